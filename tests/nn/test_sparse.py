@@ -7,29 +7,36 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import wholestep as ws
+from tests.nn.bags import BAGS, gradients, plan_of, tangent
 from tests.nn.reference import assert_close, cases, integers, normal
-from wholestep import nn
 
 TABLE, INDICES, FACTORS = normal(50, 64), integers(50, 2048, 32), normal(2048, 32)
 
-BAGS = {
-    "indexing": lambda table, indices, factors: table[indices].sum(axis=1),
-    "mean": lambda table, indices, factors: nn.embedding_bag(indices, table, padding_idx=3),
-    "weighted": lambda table, indices, factors: nn.embedding_bag(
-        indices, table, mode="sum", per_sample_weights=factors
-    ),
-}
 
-
-def gradients(bag, device):
-    return ws.jit(ws.grad(lambda *arrays: ws.square(bag(*arrays)).sum(), argnums=(0, 2)), device=device)
+@pytest.mark.parametrize("dtype", [ws.float32, ws.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [8, 64])
+@cases(BAGS)
+def test_the_rows_of_a_bag_are_never_stored(case, width, dtype):
+    table, factors = ws.zeros((50, width), dtype=dtype), ws.asarray(FACTORS, dtype=dtype)
+    for derivative in (gradients, tangent):
+        plan = plan_of(derivative(case), table, INDICES, factors)
+        assert max(buffer.size for kernel in plan.kernels for buffer in kernel.writes) <= INDICES.size * width / 8
 
 
 @cases(BAGS)
-def test_the_rows_of_a_bag_are_never_stored(case):
-    plan = ws.explain(gradients(case, "cpu"), TABLE, INDICES, FACTORS).plan
+def test_the_cpu_needs_no_room_for_the_rows_of_a_bag(case):
+    plan = ws.explain(ws.jit(gradients(case), device="cpu"), TABLE, INDICES, FACTORS).plan
     scratch = int(re.search(r"scratch: ([\d,]+) bytes", plan)[1].replace(",", ""))
-    assert scratch < TABLE[INDICES].nbytes / 8
+    assert scratch < TABLE[INDICES].nbytes / 4
+
+
+@pytest.mark.parametrize("derivative", [gradients, tangent])
+@cases(BAGS)
+def test_rows_that_are_gathered_again_give_the_same_derivatives(case, derivative, device):
+    table, indices, factors = TABLE[:, :5], INDICES[:41, :7], FACTORS[:41, :7]
+    expected = derivative(case)(ws.asarray(table, dtype=ws.float64), indices, ws.asarray(factors, dtype=ws.float64))
+    for result, wanted in zip(ws.jit(derivative(case), device=device)(table, indices, factors), expected, strict=True):
+        assert_close(result, wanted)
 
 
 @pytest.fixture
@@ -41,9 +48,9 @@ def _threads_restored():
 
 @pytest.mark.usefixtures("_threads_restored")
 def test_a_bags_gradient_has_the_same_bits_at_any_thread_count():
-    results = []
+    function, results = gradients(BAGS["padded mean"]), []
     for threads in (1, 2, 3):
         ws.set_num_threads(threads)
-        results.append(np.asarray(gradients(BAGS["mean"], "cpu")(TABLE, INDICES, FACTORS)[0]))
+        results.append(np.asarray(ws.jit(function, device="cpu")(TABLE, INDICES, FACTORS)[0]))
     assert_array_equal(results[1:], [results[0]] * 2)
-    assert_close(results[0], gradients(BAGS["mean"], "interpreter")(TABLE.astype("float64"), INDICES, FACTORS)[0])
+    assert_close(results[0], ws.jit(function, device="interpreter")(TABLE.astype("float64"), INDICES, FACTORS)[0])

@@ -32,30 +32,34 @@ _SLOW_OPS = {
     "atan2",
 }
 _MAX_RECOMPUTED = 4  # this many quick operations cost less than a store and a load
+_MAX_EXPANDED = 16  # and this many cost less than holding an array that is larger than its sources
 _MAX_INLINED = 250  # bounds the size of a kernel, and with it the time to compile one
 _MAX_LOADED = 24
 _MAX_NESTED = 16  # reshapes and gathers, each of which may put one index inside another
-_LONG_ROW, _LARGE_COPY = 16, 2**17  # elements
 _MIN_MASK = 2**16  # elements; a smaller array stays in cache anyway
 
 
 def stored_values(graph: Graph) -> set[Value]:
     required = _required(graph)
     shared = _evaluated_repeatedly(graph, required)
+    needed_whole = _needed_whole(graph, required)
     stored = set(required)
     inlined: dict[Value, _Inlined] = {}
     for node in graph.nodes:
         value = node.outputs[0] if node.outputs else None
         if value is None or value in stored:
             continue
-        parts = [inlined.get(x) or _Inlined(frozenset(), frozenset([x]), 0) for x in _operands(node)]
+        parts = [inlined.get(x) or _Inlined(frozenset(), frozenset([x]), 0, x.size) for x in _operands(node)]
+        sources = parts[1:] if isinstance(node.primitive, Gather) else parts
         work = [node] if isinstance(node.primitive, (*_ELEMENTWISE, Gather)) else []
         whole = _Inlined(
             frozenset(work).union(*(part.work for part in parts)),
             frozenset().union(*(part.loads for part in parts)),
             max((part.nesting for part in parts), default=0) + isinstance(node.primitive, Reshape | Gather),
+            min(value.size, max((part.largest_source for part in sources), default=0)),
         )
-        if whole.is_too_large() or (work and value in shared and not whole.is_cheaper_than_loading(value)):
+        repeatable = whole.is_cheaper_than_loading(value) or (value not in needed_whole and whole.expands_to(value))
+        if whole.is_too_large() or (work and value in shared and not repeatable):
             stored.add(value)
         else:
             inlined[value] = whole
@@ -91,20 +95,24 @@ class _Inlined:
     work: frozenset[Node]
     loads: frozenset[Value]
     nesting: int
+    largest_source: int  # elements of the largest array that it reads through, which a gather's table is not
 
     def is_too_large(self) -> bool:
         return len(self.work) > _MAX_INLINED or len(self.loads) > _MAX_LOADED or self.nesting > _MAX_NESTED
 
     def is_cheaper_than_loading(self, value: Value) -> bool:
-        quick = all(map(_is_quick, self.work))
+        quick = not any(_is_slow(node) or isinstance(node.primitive, Gather) for node in self.work)
         loaded = sum(min(x.size, value.size) * x.dtype.itemsize for x in self.loads)
         return quick and len(self.work) <= _MAX_RECOMPUTED and loaded <= 1.5 * value.size * value.dtype.itemsize
 
+    def expands_to(self, value: Value) -> bool:
+        """Whether a few quick operations make the value from smaller arrays, as a table's rows are from indices."""
+        quick = len(self.work) <= _MAX_EXPANDED and not any(map(_is_slow, self.work))
+        return quick and self.largest_source < value.size
 
-def _is_quick(node: Node) -> bool:
-    if isinstance(node.primitive, Gather):  # long rows come as quickly from their table as from a large copy
-        return node.outputs[0].size >= max(_LONG_ROW * node.inputs[1].size, _LARGE_COPY)
-    return not (isinstance(node.primitive, Map) and node.primitive.op in _SLOW_OPS)
+
+def _is_slow(node: Node) -> bool:
+    return isinstance(node.primitive, Map) and node.primitive.op in _SLOW_OPS
 
 
 def _required(graph: Graph) -> set[Value]:
@@ -122,6 +130,19 @@ def _required(graph: Graph) -> set[Value]:
             if isinstance(node.primitive, Contract | Scan | Cond):
                 wanted.update(node.inputs)
     return required
+
+
+def _needed_whole(graph: Graph, required: set[Value]) -> set[Value]:
+    """All but the values that, through maps and views, feed only reductions and the updates of scatters."""
+    needed = {*required, *graph.outputs}
+    for node in reversed(graph.nodes):
+        value, primitive = node.outputs[0], node.primitive
+        passes_on = isinstance(primitive, (*_ELEMENTWISE, *VIEWS)) and value not in needed
+        for position, x in enumerate(_operands(node)):
+            combined = isinstance(primitive, Reduce) or (isinstance(primitive, Scatter) and position == 1)
+            if not combined and not (passes_on and value.size <= x.size):
+                needed.add(x)
+    return needed
 
 
 def _evaluated_repeatedly(graph: Graph, required: set[Value]) -> set[Value]:
