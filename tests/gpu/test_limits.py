@@ -91,6 +91,22 @@ LARGER_THAN_A_PAGE = {
         lambda x, i, j: x[i[j]] + 1,
         (whole(2500, 2, dtype="i8"), places(2500, 5000), places(5000, 99)),
     ),
+    "gather by its own elements": (lambda x: (x[x[:99]], x[x[:99].reshape(9, 11)].sum(1)), (places(9001, 9001),)),
+    "gather beside a row of its own": (lambda x, i: (x[i] - x[0]).sum(1), (whole(3000, 3), places(3000, 20, 11))),
+    "each reduction of a gather": (
+        lambda x, i: [reduce(x[i], axis=1) for reduce in (ws.max, ws.min, ws.prod, ws.any, ws.all)],
+        (whole(3000, 3), places(3000, 20, 4)),
+    ),
+    "gather of words and bytes": (
+        lambda x, y, i: (x[i] * y[i]).sum(1),
+        (whole(20_001, dtype="i8"), whole(20_001, dtype="i1"), places(20_001, 20, 11)),
+    ),
+    "gather kept and reduced": (lambda x, i: (x[i], x[i].sum(1)), (whole(3000, 3), places(3000, 20, 4))),
+    "gather of one infinity": (
+        lambda x, i: x[i].sum(1),
+        (np.where(np.arange(9001) % 1024 == 1023, np.inf, whole(9001)), places(9001, 99, 11)),
+    ),
+    "sets in pieces": (lambda x, i, u: x.at[i].set(u), (whole(9, 2), places(9, 7, 150), whole(7, 150, 2))),
     "scatter afar": (lambda x, i, u: x.at[i].add(u), (whole(5000, 2), places(9, 40) * 600, whole(40, 2))),
     "sorted scatter afar": (lambda x, i, u: x.at[i].set(u), (whole(9001), places(9001, 300), whole(300))),
     "long loop": (lambda xs: ws.scan(lambda total, x: (total + x, total), xs[0], xs), (whole(31, 301),)),

@@ -12,6 +12,7 @@ from typing import Any
 
 from wholestep._backends.gpu.program import Limits
 from wholestep._backends.gpu.reductions import resolve
+from wholestep._backends.gpu.running import is_running, parallel_running
 from wholestep._backends.gpu.sorting import sort
 from wholestep._backends.gpu.splitting import LONGEST_LOOP
 from wholestep._backends.gpu.threads import (
@@ -76,13 +77,18 @@ class Runs(Kernel):
         return {**super()._fields(new), "ends": new[self.ends]}
 
 
+def is_sorted(kernel: Scatter) -> bool:
+    """Whether it is long enough to be done by sorting, and free to be."""
+    longest = LONGEST_LOOP if volume(kernel.axes) >= FULL_DEVICE else _SHORT
+    return volume(kernel.stores[0].inner) > longest and not is_running(kernel)
+
+
 def parallel_scatter(kernel: Scatter) -> list[Kernel]:
-    """Kernels that do the same as a scatter whose value does not load its own buffer."""
+    """Kernels that do the same, none of which loops for long."""
+    if not is_sorted(kernel):
+        return parallel_running(kernel) if is_running(kernel) else [kernel]
     (store,) = kernel.stores
-    serial = volume(store.inner)
-    if serial <= (LONGEST_LOOP if volume(kernel.axes) >= FULL_DEVICE else _SHORT):
-        return [kernel]
-    entries, features = _entries_and_features(kernel)
+    entries, features = entries_and_features(kernel)
     moving = combine(term for term in store.index.terms if not term[0].axes.isdisjoint(entries))
     key = as_value(moving - moving.low)
     shape = [axis.size for axis in entries]
@@ -156,7 +162,7 @@ def _update(buffer: Buffer, index: Expr, value: Expr, name: str | None) -> Write
     return Write(buffer, index, op(name, Load(buffer, index), value) if name else value)
 
 
-def _entries_and_features(kernel: Scatter) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+def entries_and_features(kernel: Scatter) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
     """The axes that take part in choosing a destination, and those that only add an offset to it."""
     (store,) = kernel.stores
     chosen = set(store.inner)

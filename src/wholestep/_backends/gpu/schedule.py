@@ -1,9 +1,8 @@
-"""From a plan to a GPU program. A back end with limits of its own cuts the jobs further between the two halves."""
+"""From a plan to a GPU program. A back end with limits of its own cuts the jobs further before it makes launches."""
 
 from wholestep._backends.gpu.control import Job, as_jobs, rewrite_jobs
 from wholestep._backends.gpu.program import Launch, Limits, Program
 from wholestep._backends.gpu.rows import old_values_first, schedule_rows
-from wholestep._backends.gpu.running import is_running, parallel_running
 from wholestep._backends.gpu.scatter import Runs, parallel_scatter, schedule_runs, schedule_scatter
 from wholestep._backends.gpu.splitting import split_long_rows
 from wholestep._backends.gpu.threads import Body, ceil_div
@@ -14,12 +13,12 @@ from wholestep._compiler.plan import Contraction, Kernel, Plan, Scatter
 
 
 def schedule(plan: Plan, limits: Limits) -> Program:
-    return rewrite_jobs(parallel_jobs(plan, limits), lambda job: [make_launch(job, limits)])
+    return rewrite_jobs(as_jobs(plan), lambda job: [make_launch(x, limits) for x in parallel_jobs(job, limits)])
 
 
-def parallel_jobs(plan: Plan, limits: Limits) -> Program:
-    """The plan as jobs, each with work for many threads and no long loop."""
-    return rewrite_jobs(as_jobs(plan), lambda job: [Job(x, job.condition) for x in _parallel(job.kernel, limits)])
+def parallel_jobs(job: Job, limits: Limits) -> list[Job]:
+    """Jobs that do the same, each with work for many threads and no long loop."""
+    return [Job(kernel, job.condition) for kernel in _parallel(job.kernel, limits)]
 
 
 def make_launch(job: Job, limits: Limits) -> Launch:
@@ -37,7 +36,7 @@ def make_launch(job: Job, limits: Limits) -> Launch:
 def _parallel(kernel: Kernel, limits: Limits) -> list[Kernel]:
     kernels = [coalesce(kernel)]
     if isinstance(kernels[0], Scatter):
-        kernels = parallel_running(kernels[0]) if is_running(kernels[0]) else parallel_scatter(kernels[0])
+        kernels = parallel_scatter(kernels[0])
     elif any(store.inner for store in kernels[0].stores):
         kernels = old_values_first(kernels[0])
     return [part for x in kernels for part in ([x] if isinstance(x, Scatter | Runs) else split_long_rows(x, limits))]

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from wholestep._backends.gpu.control import Job, rewrite_jobs
+from wholestep._backends.gpu.control import Job, as_jobs, rewrite_jobs
 from wholestep._backends.gpu.program import Launch, Program
 from wholestep._backends.gpu.schedule import make_launch, parallel_jobs
 from wholestep._backends.gpu.threads import ceil_div
-from wholestep._backends.webgpu.bindings import within_bindings
+from wholestep._backends.webgpu.bindings import sorted_in_pieces, within_bindings
 from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._backends.webgpu.pages import pages_reached
 from wholestep._backends.webgpu.printer import Shader, print_shader
@@ -36,7 +36,9 @@ def compile_plan(plan: Plan, limits: AdapterLimits, device: str) -> Compiled:
     for kernel in plan.kernels:
         _refuse_float64(kernel, device)
     with compiling:
-        jobs = rewrite_jobs(parallel_jobs(plan, limits.schedule), lambda job: within_bindings(job, limits))
+        jobs = rewrite_jobs(as_jobs(plan), lambda job: sorted_in_pieces(job, limits))
+        jobs = rewrite_jobs(jobs, lambda job: parallel_jobs(job, limits.schedule))
+        jobs = rewrite_jobs(jobs, lambda job: within_bindings(job, limits))
         scratch = set(jobs.scratch)
         shaders: dict[Launch, Shader] = {}
 

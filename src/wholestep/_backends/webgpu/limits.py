@@ -41,6 +41,11 @@ class AdapterLimits:
         return _power_of_two_within(min(self.binding_bytes, self.buffer_bytes, _LARGEST_PAGE))
 
     @property
+    def shuffled_bytes(self) -> int:
+        """How much a kernel may jump about with no sweep. The other half of a bundle is for what it reads in order."""
+        return self.page // 2
+
+    @property
     def schedule(self) -> Limits:
         threads = _power_of_two_within(min(self.threads, _MOST_THREADS))
         return Limits(threads, self.shared_bytes - _FLAG_BYTES, self.groups)

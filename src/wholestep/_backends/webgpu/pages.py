@@ -3,9 +3,11 @@
 import dataclasses
 
 from wholestep._backends.gpu.control import Job
+from wholestep._backends.webgpu.limits import AdapterLimits
+from wholestep._base.errors import DeviceError
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.index import Load
-from wholestep._compiler.plan import Store
+from wholestep._compiler.plan import Kernel, Store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Span:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Confined(Job):
-    """A job that sees only the pages of `window`. Elsewhere in that buffer, loads give 0 and stores are lost."""
+    """A job that updates only the pages of `window`, and reads no others of that buffer. Stores elsewhere are lost."""
 
     window: Span = dataclasses.field(kw_only=True)
 
@@ -43,3 +45,16 @@ def pages_reached(job: Job, page: int) -> dict[Buffer, list[int]]:
         span = job.window if isinstance(job, Confined) and access.buffer is job.window.buffer else Span.of(access)
         reached.setdefault(access.buffer, set()).update(span.pages(page))
     return {buffer: sorted(pages) for buffer, pages in reached.items()}
+
+
+def bundle_bytes(buffer: Buffer, elements: int) -> int:
+    """The room for that many of a buffer's elements, or for all of them, in a bundle, where none is packed."""
+    return min(elements, buffer.size) * max(buffer.dtype.itemsize, 4)
+
+
+def out_of_reach(kernel: Kernel, limits: AdapterLimits) -> DeviceError:
+    return DeviceError(
+        f"An operation on an array of {max(x.buffer.bytes for x in kernel.accesses):,} bytes cannot be cut into "
+        f"kernels that bind {limits.buffers} buffers of {limits.page:,} bytes, which is all that this device allows. "
+        "Hold the array as several smaller ones."
+    )
