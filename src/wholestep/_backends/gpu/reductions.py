@@ -19,7 +19,7 @@ from wholestep._compiler.loops import Carry, For, Statement, Write
 from wholestep._graph.core import DType
 from wholestep._graph.reduction import identity
 
-_UNROLLED = 9  # a reduction this short, such as a pooling window, needs no loop
+UNROLLED = 9  # a reduction this short, such as a pooling window, needs no loop
 _FAN_IN = 8  # values that one thread combines between two barriers
 
 
@@ -71,15 +71,16 @@ def resolve(
     With a team, every thread of the workgroup must run the statements, and every member gets the results.
     """
     while reductions := ready(roots, known):
-        if reductions[0].count <= _UNROLLED:
-            totals = _unrolled(reductions)
+        if reductions[0].count <= UNROLLED:
+            totals = unrolled(reductions)
         else:
             totals = _looped(reductions, known, statements, team)
         roots = substitute(roots, dict(zip(reductions, totals, strict=True)))
     return list(roots)
 
 
-def _unrolled(reductions: Sequence[Reduction]) -> list[Expr]:
+def unrolled(reductions: Sequence[Reduction]) -> list[Expr]:
+    """Reductions of one shape, each with its terms written out."""
     points = itertools.product(*(map(constant, range(axis.size)) for axis in loop_order(reductions[0])))
     terms = zip(*(bodies_at(reductions, point) for point in points), strict=True)
     return [

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from wholestep._backends.gpu.program import Limits
-from wholestep._backends.gpu.reductions import bodies_at, loop_order, ready
+from wholestep._backends.gpu.reductions import UNROLLED, bodies_at, loop_order, ready, unrolled
 from wholestep._backends.gpu.rows import by_inner_axes, largest_team, row_length, row_reductions
 from wholestep._backends.gpu.threads import FULL_DEVICE, ceil_div
 from wholestep._backends.gpu.tiles import ENOUGH_TILES, choose_tiling
@@ -57,6 +57,9 @@ def split_rows(kernel: Kernel, chunks: int) -> list[Kernel]:
         return _without_inner_axes(kernel)
     if len(reductions) < len(row_reductions(kernel)) or any(store.inner for store in kernel.stores):
         return _stored_first(kernel, reductions)
+    if reductions[0].count <= UNROLLED:  # its chunks could be as many as its terms, and the row no shorter
+        totals = dict(zip(reductions, unrolled(reductions), strict=True))
+        return [Loops(kernel.axes, kernel.stores, kernel.origins).substitute(totals)]
     return _in_chunks(kernel, reductions, chunks)
 
 
