@@ -1,5 +1,3 @@
-import collections
-
 import numpy as np
 import pytest
 
@@ -7,6 +5,7 @@ import wholestep as ws
 from tests.fuzz.check import check, lowered, minimise, open_backend, report
 from tests.fuzz.generate import for_each_program
 from tests.fuzz.reference import Reference
+from tests.fuzz.suite import fuzz
 from wholestep._backends.interface import Executable
 from wholestep._backends.interpreter import InterpreterBackend
 from wholestep._graph.contraction import Conv
@@ -15,28 +14,14 @@ from wholestep._graph.core import evaluate_graph
 FEATURES = {"edge tile", "threaded", "row block", "convolution", "scatter", "scan", "donation", "grad", "update"}
 
 
-def fuzz_cpu(counts, seed):
-    backend, reached = open_backend("cpu"), collections.Counter()
-
-    def visit(program):
-        outcome = check(program, backend)
-        if outcome.kind:
-            pytest.fail(report(*minimise(program, outcome, lambda p: check(p, backend)), "cpu"), pytrace=False)
-        reached.update(outcome.features)
-
-    for scale, count in counts.items():
-        for_each_program(visit, count, seed, [scale])
-    return reached
-
-
 def test_random_graphs_agree_with_float64_and_reach_every_kind_of_kernel():
-    reached = fuzz_cpu({"small": 25, "odd": 30, "large": 5}, seed=0)
+    reached = fuzz(open_backend("cpu"), "cpu", {"small": 25, "odd": 30, "large": 5}, seed=0)
     assert reached.keys() >= FEATURES, reached
 
 
 @pytest.mark.slow
 def test_more_random_graphs_agree_with_float64():
-    reached = fuzz_cpu({"small": 200, "odd": 200, "large": 25}, seed=1)
+    reached = fuzz(open_backend("cpu"), "cpu", {"small": 200, "odd": 200, "large": 25}, seed=1)
     assert reached.keys() >= {*FEATURES, "bad index", "jvp", "second", "vmap"}, reached
 
 

@@ -3,13 +3,10 @@
 tests/operations checks every row's values in float32 or int32 there, through the `device` fixture.
 """
 
-import collections
-
 import pytest
 
 import wholestep as ws
-from tests.fuzz.check import check, minimise, report
-from tests.fuzz.generate import for_each_program
+from tests.fuzz.suite import fuzz
 from tests.operations.check import check_derivatives, check_values, check_vmap
 from tests.operations.table import ROWS
 from wholestep._backends.webgpu.limits import AdapterLimits
@@ -60,18 +57,10 @@ class Strict:
         pytest.param(AdapterLimits(), {"small": 10, "odd": 4}, 0, id="quick"),
         pytest.param(AdapterLimits(), {"small": 25, "odd": 20}, 1, id="default limits", marks=pytest.mark.slow),
         pytest.param(None, {"odd": 10, "large": 2}, 2, id="own limits", marks=pytest.mark.slow),
+        pytest.param(AdapterLimits(binding_bytes=1024), {"small": 60}, 3, id="small pages", marks=pytest.mark.slow),
     ],
 )
 def test_random_graphs_agree_with_float64(limits, counts, seed, open_webgpu):
-    backend, reached = Strict(open_webgpu(limits)), collections.Counter()
-
-    def visit(program):
-        outcome = check(program, backend)
-        if outcome.kind:
-            pytest.fail(report(*minimise(program, outcome, lambda p: check(p, backend)), "vulkan"), pytrace=False)
-        reached.update(outcome.features)
-
-    for scale, count in counts.items():
-        for_each_program(visit, count, seed, [scale])
+    reached = fuzz(Strict(open_webgpu(limits)), "vulkan", counts, seed)
     assert reached["refused"] < sum(counts.values()) / 3
     assert reached["donation"] > 0
