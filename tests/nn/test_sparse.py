@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import wholestep as ws
 from tests.nn.bags import BAGS, gradients, plan_of, tangent
 from tests.nn.reference import assert_close, cases, integers, normal
+from wholestep import nn
 
 TABLE, INDICES, FACTORS = normal(50, 64), integers(50, 2048, 32), normal(2048, 32)
 
@@ -37,6 +38,36 @@ def test_rows_that_are_gathered_again_give_the_same_derivatives(case, derivative
     expected = derivative(case)(ws.asarray(table, dtype=ws.float64), indices, ws.asarray(factors, dtype=ws.float64))
     for result, wanted in zip(ws.jit(derivative(case), device=device)(table, indices, factors), expected, strict=True):
         assert_close(result, wanted)
+
+
+@pytest.mark.parametrize("bags", [5, 200], ids=["fewer bags than rows", "more bags than rows"])
+def test_padding_is_left_out_even_where_it_is_not_finite(bags, device):
+    def sums_and_gradients(table, factors, cotangent):
+        def bag(table, factors):
+            return nn.embedding_bag(indices, table, mode="sum", per_sample_weights=factors, padding_idx=3)
+
+        y, back = ws.vjp(bag, table, factors)
+        return y, *back(cotangent)
+
+    table, indices, cotangent = TABLE.copy(), INDICES[:bags].copy(), np.ones((bags, 64), np.float32)
+    table[3], indices[:, 0], indices[0], cotangent[0] = np.nan, 3, 3, np.inf
+    counts = (indices[..., None] == np.arange(50)).sum(axis=1) * (np.arange(50) != 3)
+    for factors in (None, np.where(indices == 3, np.inf, 1).astype(np.float32)):
+        y, of_table, of_factors = ws.jit(sums_and_gradients, device=device)(table, factors, cotangent)
+        assert_close(y, counts @ TABLE.astype(np.float64))
+        assert_array_equal(of_table, np.broadcast_to(counts.sum(axis=0)[:, None], TABLE.shape))
+    assert_close(of_factors, np.where(indices == 3, 0, TABLE.sum(axis=1, dtype=np.float64)[indices]))
+
+
+@pytest.mark.parametrize("bags, beforehand", [(2048, True), (1, False)])
+def test_a_table_is_mapped_beforehand_only_if_it_is_read_many_times_over(bags, beforehand):
+    plan = plan_of(lambda table, i: (table * 2)[i].sum(axis=1), TABLE, INDICES[:bags])
+    assert any(buffer.size == TABLE.size for kernel in plan.kernels for buffer in kernel.writes) == beforehand
+
+
+def test_a_large_batch_of_bags_tests_no_row_for_padding():
+    plan = plan_of(lambda table, i: nn.embedding_bag(i, table, mode="sum", padding_idx=3), TABLE, INDICES)
+    assert sum(kernel.flops for kernel in plan.kernels) < 1.1 * INDICES.size * TABLE.shape[1]
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ _MAX_EXPANDED = 16  # and this many cost less than holding an array that is larg
 _MAX_INLINED = 250  # bounds the size of a kernel, and with it the time to compile one
 _MAX_LOADED = 24
 _MAX_NESTED = 16  # reshapes and gathers, each of which may put one index inside another
+_MANY_READS = 8  # of each element of a table, at which even one operation on it is better done beforehand
 _MIN_MASK = 2**16  # elements; a smaller array stays in cache anyway
 
 
@@ -43,6 +44,7 @@ def stored_values(graph: Graph) -> set[Value]:
     required = _required(graph)
     shared = _evaluated_repeatedly(graph, required)
     needed_whole = _needed_whole(graph, required)
+    busy = _busy_tables(graph)
     stored = set(required)
     inlined: dict[Value, _Inlined] = {}
     for node in graph.nodes:
@@ -58,7 +60,8 @@ def stored_values(graph: Graph) -> set[Value]:
             max((part.nesting for part in parts), default=0) + isinstance(node.primitive, Reshape | Gather),
             min(value.size, max((part.largest_source for part in sources), default=0)),
         )
-        repeatable = whole.is_cheaper_than_loading(value) or (value not in needed_whole and whole.expands_to(value))
+        cheap = whole.is_cheaper_than_loading(value) and value not in busy
+        repeatable = cheap or (value not in needed_whole and whole.expands_to(value))
         if whole.is_too_large() or (work and value in shared and not repeatable):
             stored.add(value)
         else:
@@ -130,6 +133,13 @@ def _required(graph: Graph) -> set[Value]:
             if isinstance(node.primitive, Contract | Scan | Cond):
                 wanted.update(node.inputs)
     return required
+
+
+def _busy_tables(graph: Graph) -> set[Value]:
+    """The results of maps that a gather reads many times over. A cast is left to the gather, which then reads less."""
+    mapped = {node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Map)}
+    gathers = [(node.inputs[0], node.outputs[0]) for node in graph.nodes if isinstance(node.primitive, Gather)]
+    return {table for table, rows in gathers if table in mapped and rows.size >= _MANY_READS * table.size}
 
 
 def _needed_whole(graph: Graph, required: set[Value]) -> set[Value]:

@@ -1,5 +1,6 @@
 """Tables of vectors, looked up by index. An index out of range raises `IndexError`; a negative one does not wrap."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from wholestep.nn._parameters import Source
 
 def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> ws.Array:
     """The row of `weight` for each index, along a new last axis. The row `padding_idx` gets no gradient."""
-    rows, is_padding = _look_up("embedding", input, weight, padding_idx)
-    return rows if is_padding is None else ws.where(is_padding[..., None], ws.stop_gradient(rows), rows)
+    table, indices, padding = _operands("embedding", input, weight, padding_idx)
+    rows = _rows(table, indices)
+    return rows if padding is None else ws.where((indices == padding)[..., None], ws.stop_gradient(rows), rows)
 
 
 def embedding_bag(
@@ -40,24 +42,30 @@ def embedding_bag(
             f"embedding_bag takes a row of indices for each bag, got shape {indices.shape}. "
             "In place of offsets, fill the rows to one length with padding_idx."
         )
-    rows, is_padding = _look_up(name, indices, weight, padding_idx)
+    table, indices, padding = _operands(name, indices, weight, padding_idx)
+    if padding is None:
+        rows = _rows(table, indices)
+    elif len(table) <= math.prod(indices.shape[:-1]):  # a copy, no larger than the sums, spares a test of each row
+        rows = _rows(ws.where(ws.arange(len(table))[:, None] == padding, 0, table), indices)
+    else:
+        rows = ws.where((indices == padding)[..., None], 0, _rows(table, indices))
     if per_sample_weights is not None:
         if mode != "sum":
             raise ArgumentError(f"embedding_bag takes per_sample_weights only with mode='sum', got {mode!r}.")
         factors = _arguments.shaped(name, "per_sample_weights", per_sample_weights, indices.shape, rows.dtype)
-        rows = rows * factors[..., None]
-    if is_padding is None:
-        return rows.sum(axis=-2) if mode == "sum" else rows.sum(axis=-2) / max(indices.shape[-1], 1)
-    total = ws.where(is_padding[..., None], 0, rows).sum(axis=-2)
+        rows = rows * (factors if padding is None else ws.where(indices == padding, 0, factors))[..., None]
+    total = rows.sum(axis=-2)
     if mode == "sum":
         return total
-    return total / ws.maximum(_arguments.cast(~is_padding, rows.dtype).sum(axis=-1, keepdims=True), 1)
+    if padding is None:
+        return total / max(indices.shape[-1], 1)
+    return total / ws.maximum(_arguments.cast(indices != padding, rows.dtype).sum(axis=-1, keepdims=True), 1)
 
 
-def _look_up(
+def _operands(
     name: str, input: ArrayLike, weight: ArrayLike, padding_idx: int | None
-) -> tuple[ws.Array, ws.Array | None]:
-    """The rows, and where the padding is, if there can be any."""
+) -> tuple[ws.Array, ws.Array, int | None]:
+    """The table, the checked indices, and the padding's index if there can be any."""
     table, indices = ws.asarray(weight), _arguments.integers(name, "indices", input)
     if table.ndim != 2 or not len(table):
         raise ShapeError(f"{name} takes a table [rows, width] with at least one row, got shape {table.shape}.")
@@ -66,8 +74,11 @@ def _look_up(
         f"{len(table) - 1}. Check the indices, and num_embeddings."
     )
     indices, padding = checked(indices, len(table), message), _padding_row(name, padding_idx, len(table))
-    rows = ws.Array(Gather()(table._as(table.dtype), indices._value))
-    return rows, None if padding is None or padding > np.iinfo(indices.dtype).max else indices == padding
+    return table, indices, None if padding is None or padding > np.iinfo(indices.dtype).max else padding
+
+
+def _rows(table: ws.Array, indices: ws.Array) -> ws.Array:
+    return ws.Array(Gather()(table._as(table.dtype), indices._value))
 
 
 def _padding_row(name: str, padding_idx: int | None, rows: int) -> int | None:
