@@ -1,6 +1,7 @@
 """Labelled images by name or by path."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,14 @@ def load(source: str | os.PathLike[str]) -> tuple[Split, Split]:
             raise MissingFileError(f"There is no data set, file or folder called {str(source)!r}. {_CHOICES}")
         stored = _read_folder(path) if path.is_dir() else _read_npz(path)
     return prepare(*stored)
+
+
+def own_files(source: str) -> Sequence[Path]:
+    """The user's files that `load(source)` has read. A data set that it knows by name has none."""
+    if source == "sample" or source in REMOTES:
+        return []
+    path = Path(os.path.expanduser(source))
+    return find_idx_files(path) if path.is_dir() else [path]
 
 
 def _read_folder(folder: Path) -> list[Stored]:

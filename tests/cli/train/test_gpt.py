@@ -52,6 +52,7 @@ def test_loaded_weights_go_on_with_their_own_characters_only(train):
         ("--data missing.txt", "no such file"),
         ("--data .", "Name a text file"),
         ("--data empty.txt", "has no text"),
+        ("--save ./text.txt", "would replace the text"),
         ("--batch-size 100", "176 characters is too short"),
     ],
 )

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import wholestep as ws
 from tests.cli.train.commands import epochs_in
+from tests.data.idx import NAMES, write_set
 from wholestep import data, nn
 from wholestep._cli.train import example
 from wholestep.recipes import images
@@ -56,6 +57,14 @@ def test_sizes_channels_and_classes_come_from_the_data(train, model, shapes):
     expected = {f"{name}.weight": shape for name, shape in shapes.items()}
     expected |= {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
     assert {name: tensor.shape for name, tensor in ws.load("w").items()} == expected
+
+
+def test_weights_may_be_saved_beside_idx_files_but_not_over_one(train, tmp_path):
+    write_set(tmp_path)
+    labels = (tmp_path / NAMES[1]).read_bytes()
+    assert "would replace a file of the data set" in train(f"linear --data . --epochs 1 --save {NAMES[1]}").err
+    assert (tmp_path / NAMES[1]).read_bytes() == labels
+    assert train("linear --data . --epochs 1 --save weights").code == 0
 
 
 def test_the_short_last_batch_is_dropped_and_evaluation_has_its_interval(train):
@@ -119,6 +128,7 @@ def test_a_saved_cnn_gives_pytorch_the_same_logits_and_the_reverse(train, torch,
         ("cnn --save absent/w", "there is no folder"),
         ("cnn --save .", "needs the name of a file"),
         ("cnn --save cut.npz/w", "Cannot write --save"),
+        ("cnn --data zeros.npz --save zeros.npz", "would replace a file of the data set"),
         ("cnn --load absent", "no such file"),
         ("cnn --load cut.npz", "not a safetensors file"),
         ("cnn --load absent:latest", "no artifact called 'absent'"),

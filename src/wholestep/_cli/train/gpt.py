@@ -41,6 +41,7 @@ def gpt(
     optimizer, text = recipe.optimizer(lr, steps), recipe.read_text(data)
     if not text.strip():
         raise ArgumentError(f"{data} has no text. Name another file.")
+    job.protect([data], "the text")
     fresh = recipe.GPT(text)
     tokens = fresh.encode(text)
     train, validation = recipe.batches(tokens, batch_size, seed=job.seed)

@@ -81,10 +81,12 @@ def example(name: str, device: str) -> tuple[Any, tuple[Any, ...]]:
 
 def _train(job: "Job", name: str, data: str, epochs: int, batch_size: int | None, lr: float, eval_every: int) -> None:
     import wholestep as ws
+    from wholestep.data._datasets import own_files
     from wholestep.recipes import images
 
     optimizer = ws.optim.sgd(lr)
     train, test = ws.data.load(data)
+    job.protect(own_files(data), "a file of the data set")
     classes = int(max(train[1].max(), test[1].max())) + 1
     if classes > _MAX_CLASSES:
         raise FormatError(f"{data} has the label {classes - 1:,}. Number the classes from 0, without gaps.")

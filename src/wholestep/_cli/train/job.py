@@ -45,10 +45,10 @@ def _make_room_to_save(path: Path, checkpoint_dir: Path | None) -> None:
     if checkpoint_dir is not None and os.path.realpath(path.parent) == os.path.realpath(checkpoint_dir):
         with contextlib.suppress(OSError):
             checkpoint_dir.mkdir(parents=True, exist_ok=True)
-    require_writable(path, "--save")
+    _require_writable(path, "--save")
 
 
-def require_writable(path: Path, option: str) -> None:
+def _require_writable(path: Path, option: str) -> None:
     """Find out now, and not after the training, that a file cannot be written."""
     target = Path(os.path.realpath(path))
     try:
@@ -79,6 +79,19 @@ class Job:
     def print(self, text: str) -> None:
         if self.leads:
             print(text, flush=True)
+
+    def protect(self, data: Sequence[Path], what: str, *, export: Path | None = None) -> None:
+        """Refuse a --save or an --export that would replace a file of `data`, which is `what`, or any weights."""
+        if not self.leads:
+            return
+        if export is not None:
+            _require_writable(export, "--export")
+        held, load = dict.fromkeys(map(os.path.realpath, data), what), self._options.load
+        for option, path in (("--save", self._options.save), ("--export", export)):
+            if path is not None and (lost := held.get(os.path.realpath(path))):
+                raise ArgumentError(f"{option} {path} would replace {lost}. Choose another name.")
+            # --save may replace the file of --load with newer weights, but an export cannot be trained on.
+            held |= {os.path.realpath(file): f"the weights in {file}" for file in (path, load) if file is not None}
 
     def start(
         self,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from wholestep._base.errors import ArgumentError, Error
-from wholestep._cli.train.options import Options, command
+from wholestep._base.errors import Error
+from wholestep._cli.train.options import command
 
 if TYPE_CHECKING:
     from wholestep._cli.train.job import Job
@@ -77,14 +77,10 @@ def nnue(
 ) -> None:
     """A sparse network that evaluates chess positions."""
     import wholestep as ws
-    from wholestep._cli.train.job import require_writable
     from wholestep.data import chess
     from wholestep.recipes import nnue as recipe
 
-    if job.leads:
-        if export is not None:
-            require_writable(export, "--export")
-        _refuse_to_overwrite([*data, *(validation or ())], export, job._options)
+    job.protect([*data, *(validation or ())], "a file of positions", export=export)
     optimizer, loss_fn = recipe.optimizer(lr, clamp=clamp), recipe.loss_fn(wdl)
     rate = recipe.schedule(
         lr_schedule.value, start=lr, gamma=lr_gamma, step=lr_step, final=lr_final, superbatches=superbatches
@@ -146,15 +142,6 @@ def example(name: str, device: str) -> tuple[Any, tuple[Any, ...]]:
 
     state = ws.TrainState.create(recipe.NNUE(), recipe.optimizer())
     return ws.Trainer(recipe.loss_fn(), device=device).step, (state, np.array([_KINGS_ALONE] * _BATCH, np.uint32))
-
-
-def _refuse_to_overwrite(positions: list[Path], export: Path | None, options: Options) -> None:
-    held = dict.fromkeys(map(os.path.realpath, positions), "a file of positions")
-    for option, path in (("--save", options.save), ("--export", export)):
-        if path is not None and (what := held.get(os.path.realpath(path))):
-            raise ArgumentError(f"{option} {path} would replace {what}. Choose another name.")
-        # --save may replace the file of --load with newer weights, but an export cannot be trained on.
-        held |= {os.path.realpath(file): f"the weights in {file}" for file in (path, options.load) if file is not None}
 
 
 def _export(path: Path, model: "NNUE") -> None:
