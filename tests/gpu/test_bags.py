@@ -2,6 +2,7 @@
 
 import pytest
 
+import wholestep as ws
 from tests.gpu.cases import assert_agrees, places, whole
 from tests.nn.bags import BAGS, gradients, plan_of, tangent
 from tests.nn.reference import cases
@@ -29,6 +30,27 @@ def operands(table_pages, batch_pages, active):
 def assert_holds_no_rows(program, indices):
     """All its scratch buffers together are counted, so that storing the rows a piece at a time would show too."""
     assert sum(buffer.size for buffer in program.scratch) < indices.size * WIDTH / 2
+
+
+def descent(bag):
+    def step(table, indices):
+        factors = (indices % 3).astype(ws.float32)
+        loss, grad = ws.value_and_grad(lambda table: (bag(table, indices, factors) ** 2).mean())(table)
+        return table - grad, loss
+
+    return step
+
+
+@cases(BAGS)
+def test_a_bag_of_rows_and_its_gradient_need_no_room_for_every_row(case):
+    batch, active, width = 512, 32, 128
+    plan = plan_of(descent(case), whole(769, width), places(769, batch, active), donate=0)
+    for program in (schedule(plan, Limits()), compile_plan(plan, AdapterLimits(), "vulkan").program):
+        assert max(buffer.size for buffer in program.scratch) <= batch * active * width / 16
+
+
+def test_a_bag_of_rows_and_its_gradient_agree_with_the_interpreter(webgpu):
+    assert_agrees(webgpu, descent(BAGS["padded mean"]), (whole(30, 9), places(30, 50, 7)), donate=0)
 
 
 @derivatives

@@ -9,6 +9,7 @@ BAGS = {
     "weighted indexing": lambda table, i, factors: (table[i] * factors[..., None]).sum(axis=1),
     "sum": lambda table, i, factors: nn.embedding_bag(i, table, mode="sum"),
     "padded mean": lambda table, i, factors: nn.embedding_bag(i, table, padding_idx=3),
+    "weighted": lambda table, i, factors: nn.embedding_bag(i, table, mode="sum", per_sample_weights=factors),
     "padded and weighted": lambda table, i, factors: nn.embedding_bag(
         i, table, mode="sum", per_sample_weights=factors, padding_idx=3
     ),
@@ -28,6 +29,6 @@ def tangent(bag):
     return lambda table, i, factors: ws.jvp(lambda t, f: bag(t, i, f), (table, factors), (table + 1, factors + 1))
 
 
-def plan_of(function, *arguments):
-    _, graph, donated, _ = ws.jit(function, device="interpreter")._lower(*arguments)
+def plan_of(function, *arguments, **options):
+    _, graph, donated, _ = ws.jit(function, device="interpreter", **options)._lower(*arguments)
     return make_plan(graph, donated)

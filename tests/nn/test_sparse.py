@@ -28,7 +28,7 @@ def test_the_rows_of_a_bag_are_never_stored(case, width, dtype):
 def test_the_cpu_needs_no_room_for_the_rows_of_a_bag(case):
     plan = ws.explain(ws.jit(gradients(case), device="cpu"), TABLE, INDICES, FACTORS).plan
     scratch = int(re.search(r"scratch: ([\d,]+) bytes", plan)[1].replace(",", ""))
-    assert scratch < TABLE[INDICES].nbytes / 4
+    assert scratch < TABLE[INDICES].nbytes / 8
 
 
 @pytest.mark.parametrize("derivative", [gradients, tangent])
