@@ -12,11 +12,12 @@ from wholestep._backends.gpu.threads import (
     below,
     ceil_div,
     define_point,
+    fresh_element,
     only_if,
     power_of_two,
 )
-from wholestep._compiler.expr import Buffer, Expr, walk
-from wholestep._compiler.index import Axis, Load, Reduction, constant, flatten, new_axis, volume
+from wholestep._compiler.expr import Expr, walk
+from wholestep._compiler.index import Axis, Load, Reduction, constant, new_axis, volume
 from wholestep._compiler.loops import For, Let, Statement, Write
 from wholestep._compiler.plan import Kernel, Loops, Store
 
@@ -69,7 +70,7 @@ def old_values_first(kernel: Kernel) -> list[Kernel]:
         for load in walk(x for store in same for x in (store.index, store.value)):
             if isinstance(load, Load) and owners.get(load.buffer, inner) != inner and load not in saved:
                 axes = tuple(sorted(load.axes, key=lambda axis: axis.serial))
-                saved[load] = copy = Load(Buffer(load.dtype, volume(axes)), flatten(axes, [x.size for x in axes]))
+                saved[load] = copy = fresh_element(load.dtype, axes)
                 copies.append(Loops(axes, (Store(copy.buffer, copy.index, load),), kernel.origins))
     return [*copies, kernel.substitute(saved)] if saved else [kernel]
 

@@ -23,6 +23,7 @@ from wholestep._backends.gpu.threads import (
     below,
     ceil_div,
     define_point,
+    fresh_element,
     one_thread_each,
     only_if,
     variable,
@@ -92,7 +93,8 @@ def parallel_scatter(kernel: Scatter) -> list[Kernel]:
     moving = combine(term for term in store.index.terms if not term[0].axes.isdisjoint(entries))
     key = as_value(moving - moving.low)
     shape = [axis.size for axis in entries]
-    unsorted = Store(Buffer(key.dtype, volume(entries)), flatten(entries, shape), key)
+    slot = fresh_element(key.dtype, entries)
+    unsorted = Store(slot.buffer, slot.index, key)
     sorting, keys, order = sort(unsorted.buffer, kernel.origins)
     kernels = [Loops(entries, (unsorted,), kernel.origins), *sorting]
 

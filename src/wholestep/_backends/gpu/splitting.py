@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from wholestep._backends.gpu.program import Limits
 from wholestep._backends.gpu.reductions import UNROLLED, bodies_at, loop_order, ready, unrolled
 from wholestep._backends.gpu.rows import by_inner_axes, largest_team, row_length, row_reductions
-from wholestep._backends.gpu.threads import FULL_DEVICE, ceil_div
+from wholestep._backends.gpu.threads import FULL_DEVICE, ceil_div, fresh_element
 from wholestep._backends.gpu.tiles import ENOUGH_TILES, choose_tiling
 from wholestep._compiler.expr import Buffer, Expr, substitute
 from wholestep._compiler.index import (
@@ -76,9 +76,9 @@ def _without_inner_axes(kernel: Kernel) -> list[Kernel]:
 
 def _stored_first(kernel: Kernel, reductions: Sequence[Reduction]) -> list[Kernel]:
     """A kernel that stores the reductions, and the kernel with loads in their place."""
-    axes, point = _point(kernel, reductions)
-    stores = tuple(Store(Buffer(x.dtype, volume(axes)), point, x) for x in reductions)
-    loads = {store.value: Load(store.buffer, point) for store in stores}
+    axes, _ = _point(kernel, reductions)
+    loads = {x: fresh_element(x.dtype, axes) for x in reductions}
+    stores = tuple(Store(load.buffer, load.index, x) for x, load in loads.items())
     return [Loops(axes, stores, kernel.origins), kernel.substitute(loads)]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from wholestep._backends.gpu.program import Define
 from wholestep._compiler.expr import Buffer, Expr, op
-from wholestep._compiler.index import Axis, Index, Load, clamp, new_axis, position, unflatten, volume
+from wholestep._compiler.index import Axis, Index, Load, clamp, flatten, new_axis, position, unflatten, volume
 from wholestep._compiler.loops import If, Statement, Variable
 from wholestep._graph.core import DType
 
@@ -88,6 +88,11 @@ def one_thread_each(count: int, most: int) -> tuple[Axis, Axis, Index]:
     thread = new_axis(min(most, power_of_two(count)))
     group = new_axis(ceil_div(count, thread.size))
     return group, thread, group * thread.size + thread
+
+
+def fresh_element(dtype: DType, axes: Sequence[Axis]) -> Load:
+    """An element of a new buffer that has one for each point of `axes`."""
+    return Load(Buffer(dtype, volume(axes)), flatten(axes, [axis.size for axis in axes]))
 
 
 def in_memory_order(axes: Sequence[Axis], load: Load | None) -> tuple[Axis, ...]:

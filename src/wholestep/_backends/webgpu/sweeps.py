@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from wholestep._backends.gpu.control import Job
 from wholestep._backends.gpu.running import is_running
 from wholestep._backends.gpu.scatter import Runs
-from wholestep._backends.gpu.threads import as_value, in_memory_order
+from wholestep._backends.gpu.threads import as_value, fresh_element, in_memory_order
 from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._backends.webgpu.pages import Confined, Span, bundle_bytes, out_of_reach
-from wholestep._compiler.expr import Buffer, Expr, const, op, substitute, walk
-from wholestep._compiler.index import Axis, Load, Reduction, clamp, flatten, volume
+from wholestep._compiler.expr import Expr, const, op, substitute, walk
+from wholestep._compiler.index import Axis, Load, Reduction, clamp, volume
 from wholestep._compiler.plan import Contraction, Kernel, Loops, Scatter, Store
 from wholestep._graph.reduction import identity
 
@@ -37,7 +37,7 @@ def swept(job: Job, limits: AdapterLimits) -> Iterator[Job]:
     while loads := [x for x in _jumping(kernel, limits) if isinstance(x, Load)]:
         value, loads = _next_to_hold(kernel, loads, _window_pages(limits))
         axes = in_memory_order(sorted(value.axes, key=lambda axis: axis.serial), loads[0])
-        held = _plain(value, axes)
+        held = fresh_element(value.dtype, axes)
         for number, window in enumerate(_windows(loads[0], limits, shared_by=len(loads))):
             store = Store(held.buffer, held.index, _including(window, value, loads, held if number else None))
             yield Job(Loops(axes, (store,), kernel.origins), job.condition)
@@ -110,15 +110,10 @@ def _stores_swept(kernel: Kernel, condition: Expr | None, limits: AdapterLimits)
     stores, later = list(kernel.stores), list[Job]()
     for number in far:
         store = stores[number]
-        held = _plain(store.value, axes := (*kernel.axes, *store.inner))
+        held = fresh_element(store.value.dtype, axes := (*kernel.axes, *store.inner))
         stores[number] = Store(held.buffer, held.index, store.value, store.inner)
         later += sweep(store, Loops(axes, (Store(store.buffer, store.index, held),), kernel.origins))
     return [Job(dataclasses.replace(kernel, stores=tuple(stores)), condition), *later]
-
-
-def _plain(value: Expr, axes: Sequence[Axis]) -> Load:
-    """An element of a new buffer that has room for the value at each point."""
-    return Load(Buffer(value.dtype, volume(axes)), flatten(axes, [axis.size for axis in axes]))
 
 
 def _window_pages(limits: AdapterLimits) -> int:
