@@ -2,7 +2,7 @@
 
 import lazy_loader as _lazy_loader
 
-from wholestep._base import launcher as _launcher
+from wholestep._base import forks as _forks, launcher as _launcher
 
 __version__ = "0.1.0"
 
@@ -10,4 +10,5 @@ __version__ = "0.1.0"
 # and lets `wholestep.track` run without the compiler.
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
+_forks.watch()
 _launcher.watch()

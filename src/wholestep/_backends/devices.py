@@ -3,14 +3,14 @@
 import contextlib
 import re
 import sys
-import threading
 
 from wholestep._backends.interface import Backend
 from wholestep._base.errors import ArgumentError, DeviceError
+from wholestep._base.forks import new_lock
 
 _NAME = re.compile(r"cpu|interpreter|metal|vulkan|auto|cuda(?::([0-9]+))?")
 _opened: dict[str, Backend] = {}  # by every spelling seen so far
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def canonical_name(name: object) -> str:

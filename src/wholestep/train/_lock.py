@@ -10,11 +10,11 @@ import errno
 import fcntl
 import os
 import socket
-import threading
 import weakref
 from pathlib import Path
 
 from wholestep._base.errors import StorageError
+from wholestep._base.forks import new_lock
 
 LOCK_FILE = ".lock"
 
@@ -36,12 +36,12 @@ class WriterLock:
         with contextlib.suppress(OSError):  # the name only improves a message, and the disk may be full
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-        self.writing = threading.Lock()  # held for each save or deletion
-        self.training = threading.Lock()  # held for a whole `fit`
+        self.writing = new_lock(reentrant=False)  # held for each save or deletion
+        self.training = new_lock(reentrant=False)  # held for a whole `fit`
 
 
 _locks: weakref.WeakValueDictionary[tuple[int, int, int], WriterLock] = weakref.WeakValueDictionary()
-_guard = threading.Lock()
+_guard = new_lock(reentrant=False)
 
 
 def acquire(directory: Path) -> WriterLock:

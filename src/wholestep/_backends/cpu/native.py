@@ -3,20 +3,19 @@
 import ctypes
 import functools
 import itertools
-import os
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from wholestep._backends.cpu.target import Target, host
+from wholestep._base.forks import delay_forks
 
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
 _serials = itertools.count()
 
-# A child that is forked while another thread is inside LLVM would find its lock taken for ever.
-_lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)
+# A child that is forked while another thread is inside LLVM would find LLVM's own locks taken for ever.
+delay_forks(llvm.ffi.lib._lock._lock)
 
 
 def object_code(source: str, target: Target) -> bytes:

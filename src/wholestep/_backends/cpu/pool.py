@@ -12,13 +12,13 @@ import ctypes
 import functools
 import os
 import signal
-import threading
 
 import numpy as np
 
 from wholestep._backends import cache
 from wholestep._backends.cpu import native
 from wholestep._backends.cpu.target import Target, host
+from wholestep._base.forks import new_lock
 
 # Offsets in bytes. Whatever different threads write lies on different cache lines.
 _RUN, _THREADS, _STARTED, _BUSY, _SLEEPERS, _STATE, _JOB, _MUTEX, _CONDITION, _RANGES = (
@@ -39,7 +39,7 @@ _SPINS = 200  # some microseconds
 _YIELDS = 1500  # about a millisecond, which covers the gap between two steps
 
 _pools: dict[int, np.ndarray] = {}
-_lock = threading.Lock()
+_lock = new_lock(reentrant=False)
 
 
 def mode_functions(target: Target) -> str:
@@ -333,8 +333,6 @@ def _library() -> native.Library:
 
 def _forget_workers() -> None:
     """A forked child has none of the threads."""
-    global _lock
-    _lock = threading.Lock()
     _pools.clear()
 
 

@@ -1,7 +1,6 @@
 """Device memory, taken from and given back to the driver's pool in stream order, so that the host never waits."""
 
 import gc
-import threading
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -9,6 +8,7 @@ from cuda.bindings import driver as cu
 from wholestep._backends.cuda.context import Context
 from wholestep._backends.cuda.driver import Gpu, call
 from wholestep._base.errors import DeviceMemoryError
+from wholestep._base.forks import new_lock
 
 ALIGNMENT = 256  # that of the driver's allocations, which every buffer placed inside one keeps
 
@@ -36,7 +36,7 @@ class Memory:
     def __init__(self, context: Context, gpu: Gpu) -> None:
         self._context, self._total = context, gpu.memory
         self._arena: Block | None = None
-        self.arena_lock = threading.RLock()
+        self.arena_lock = new_lock()
         self._pool = call(cu.cuDeviceGetDefaultMemPool, gpu.handle) if gpu.has_pool else None
         if self._pool is not None:
             # By default a pool returns its free memory to the system at every wait, and so at every step.

@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from cuda.bindings import driver as cu
 
 from wholestep._backends.cuda.context import new_marker
 from wholestep._backends.cuda.driver import call
+from wholestep._base.forks import new_lock
 from wholestep._graph.core import Host
 
 
@@ -22,7 +22,7 @@ class Staging:
 
     def __init__(self, stream: Any, slots: int, slot_bytes: int) -> None:
         self._stream, self._slot_bytes = stream, slot_bytes
-        self._lock = threading.Lock()
+        self._lock = new_lock(reentrant=False)
         self._slots: collections.deque[tuple[int, Host, Any]] = collections.deque()
         base = int(call(cu.cuMemHostAlloc, slots * slot_bytes, 0))
         for address in range(base, base + slots * slot_bytes, slot_bytes):

@@ -1,9 +1,9 @@
 """Counts of what passes between the host and a GPU."""
 
 import dataclasses
-import threading
 
 from wholestep._backends.interface import Backend
+from wholestep._base.forks import new_lock
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class GpuBackend(Backend):
     def __init__(self, name: str) -> None:
         self.name = name
         self._counts = dict(vars(TransferCounts()))
-        self._counting = threading.Lock()
+        self._counting = new_lock(reentrant=False)
 
     def count(self, **increments: int) -> None:
         """Add to fields of `TransferCounts`, from any thread."""

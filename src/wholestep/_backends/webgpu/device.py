@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import wgpu
 
 from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._base.errors import DeviceError, DeviceMemoryError
+from wholestep._base.forks import new_lock
 from wholestep._graph.core import Host
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -41,7 +41,7 @@ class Device:
         self.name, self.native, self.limits, self.capacity = name, native, limits, capacity
         self._freed: list[int] = []  # sizes not yet taken off `_used`, since `free` cannot wait for the lock
         self._used = 0
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._process = os.getpid()
         self._submissions_ahead = self._bytes_ahead = 0
         self._awaited: list[Any] = []
