@@ -24,10 +24,10 @@ def reference(program):
     return devices.backend("interpreter").compile(program.graph, program.donated).run(copies(program))
 
 
-def assert_exact(function, *arguments, target=None, donate=()):
+def assert_exact(function, *arguments, processor=None, donate=()):
     """Runs with guard bytes round every buffer, compares with NumPy, and returns the kinds of code that ran."""
     program = lowered(function, *arguments, donate=donate)
-    executable = CpuBackend(target, guard=True).compile(program.graph, program.donated)
+    executable = CpuBackend(processor, guard=True).compile(program.graph, program.donated)
     for actual, expected in zip(executable.run(copies(program)), reference(program), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
     return executable.features

@@ -11,7 +11,7 @@ from tests.cpu.programs import copies, lowered, small_integers
 from wholestep._backends import cache
 from wholestep._backends.cpu.backend import CpuBackend
 from wholestep._backends.cpu.build import Build
-from wholestep._backends.cpu.target import Target, host
+from wholestep._backends.cpu.processor import Processor, host
 
 X = small_integers(5, 5)
 SCRIPT = """
@@ -85,9 +85,9 @@ def test_a_folder_that_cannot_be_written_costs_only_a_compile(folder, builds):
 
 
 def test_the_key_covers_whatever_changes_the_code(builds):
-    def compile_(function, *arguments, target=None, donate=()):
+    def compile_(function, *arguments, processor=None, donate=()):
         program = lowered(function, *arguments, donate=donate)
-        return CpuBackend(target).compile(program.graph, program.donated).run(copies(program))
+        return CpuBackend(processor).compile(program.graph, program.donated).run(copies(program))
 
     for _ in range(2):
         assert not np.signbit(compile_(lambda x: abs(x) * 0.0, X)).any()
@@ -95,7 +95,7 @@ def test_the_key_covers_whatever_changes_the_code(builds):
         compile_(lambda x: abs(x) * 0.0, X, donate=0)
         compile_(lambda x: abs(x) * 0.0, X[:4])
         compile_(lambda x: abs(x) * 0.0, X.astype(np.float64))
-        compile_(lambda x: abs(x) * 0.0, X, target=Target(host().triple, "generic", ""))
+        compile_(lambda x: abs(x) * 0.0, X, processor=Processor(host().triple, "generic", ""))
         assert len(builds) == 6
 
 

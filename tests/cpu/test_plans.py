@@ -1,6 +1,6 @@
 """The shape of the benchmark's plans, which shows a lost fusion or a lost vector without any timing.
 
-The target is fixed, so that the figures are the same on every machine. Lower them when the compiler improves.
+The processor is fixed, so that the figures are the same on every machine. Lower them when the compiler improves.
 """
 
 import functools
@@ -14,14 +14,14 @@ from benchmarks import workloads
 from tests.cpu.programs import lowered
 from wholestep import nn
 from wholestep._backends.cpu.build import Build
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Stage
-from wholestep._backends.cpu.target import Target
 from wholestep._base import memory
 from wholestep._compiler import arena
 from wholestep._compiler.plan import Kernel
 from wholestep._compiler.text import loops_text
 
-AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
+AVX2 = Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 
 
 @functools.cache

@@ -11,11 +11,11 @@ from tests.cpu.programs import assert_like_reference, copies, tour
 from wholestep._backends.cpu import native, pool
 from wholestep._backends.cpu.backend import CpuBackend
 from wholestep._backends.cpu.build import Build
-from wholestep._backends.cpu.target import Target, host
+from wholestep._backends.cpu.processor import Processor, host
 
 LINUX = "x86_64-unknown-linux-gnu"
-AVX512 = Target(LINUX, "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl")
-ARM64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+AVX512 = Processor(LINUX, "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl")
+ARM64 = Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +23,8 @@ def program():
     return tour()
 
 
-def run(program, target):
-    executable = CpuBackend(target, guard=True).compile(program.graph, program.donated)
+def run(program, processor):
+    executable = CpuBackend(processor, guard=True).compile(program.graph, program.donated)
     assert executable.features >= {"row block", "edge tile", "scatter", "scan", "threaded"}
     return executable.run(copies(program))
 
@@ -36,32 +36,36 @@ def test_the_host(program):
 @pytest.mark.skipif(not host().has("avx"), reason="needs an x86-64 host with AVX")
 @pytest.mark.parametrize("cpu, features", [("x86-64", "+sse2"), ("sandybridge", "+sse4.2,+avx")])
 def test_an_older_x86_64(program, cpu, features):
-    target = Target(host().triple, cpu, features)
-    assembly = Build(program.graph, program.donated, target).describe()["assembly"]
-    assert "vfmadd" not in assembly and ("%ymm" in assembly) == target.has("avx")
-    assert_like_reference(run(program, target), program)
+    processor = Processor(host().triple, cpu, features)
+    assembly = Build(program.graph, program.donated, processor).describe()["assembly"]
+    assert "vfmadd" not in assembly and ("%ymm" in assembly) == processor.has("avx")
+    assert_like_reference(run(program, processor), program)
 
 
 def test_the_schedules_for_avx512_give_right_answers_when_narrower_registers_run_them(program):
-    wide = Target(host().triple, host().cpu, host().features + ",")
+    wide = Processor(host().triple, host().cpu, host().features + ",")
     vars(wide).update(vector_bytes=AVX512.vector_bytes, registers=AVX512.registers)
     assert_like_reference(run(program, wide), program)
 
 
 @pytest.mark.parametrize(
-    "target, magic, multiply",
+    "processor, magic, multiply",
     [
         (AVX512, b"\x7fELF", r"vfmadd231ps\s.*%zmm2\d"),
-        (Target("arm64-apple-macosx12.0", "apple-m1", ""), b"\xcf\xfa\xed\xfe", r"fmla\.4s\s+v2\d"),
-        (Target("x86_64-apple-macosx12.0", "haswell", "+avx,+avx2,+fma"), b"\xcf\xfa\xed\xfe", r"vfmadd231ps\s.*%ymm"),
+        (Processor("arm64-apple-macosx12.0", "apple-m1", ""), b"\xcf\xfa\xed\xfe", r"fmla\.4s\s+v2\d"),
+        (
+            Processor("x86_64-apple-macosx12.0", "haswell", "+avx,+avx2,+fma"),
+            b"\xcf\xfa\xed\xfe",
+            r"vfmadd231ps\s.*%ymm",
+        ),
     ],
     ids=["avx-512", "macos on arm64", "macos on x86-64"],
 )
-def test_other_targets_compile_to_their_own_vector_instructions(program, target, magic, multiply):
-    source = Build(program.graph, program.donated, target).module.source
-    assert re.search(multiply, native.assembly(source, target))
-    assert native.object_code(source, target).startswith(magic)
-    assert native.object_code(pool.source(target), target).startswith(magic)
+def test_other_targets_compile_to_their_own_vector_instructions(program, processor, magic, multiply):
+    source = Build(program.graph, program.donated, processor).module.source
+    assert re.search(multiply, native.assembly(source, processor))
+    assert native.object_code(source, processor).startswith(magic)
+    assert native.object_code(pool.source(processor), processor).startswith(magic)
 
 
 def test_arm64_under_emulation(program, tmp_path):

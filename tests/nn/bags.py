@@ -2,6 +2,8 @@
 
 import wholestep as ws
 from wholestep import nn
+from wholestep._backends.cpu.processor import host
+from wholestep._backends.cpu.target import cpu_target
 from wholestep._compiler.pipeline import make_plan
 
 BAGS = {
@@ -31,4 +33,4 @@ def tangent(bag):
 
 def plan_of(function, *arguments, **options):
     _, graph, donated, _ = ws.jit(function, device="interpreter", **options)._lower(*arguments)
-    return make_plan(graph, donated)
+    return make_plan(graph, donated, cpu_target(host()))

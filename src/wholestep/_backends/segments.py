@@ -4,7 +4,6 @@ The graph is cut into segments, which the back end compiles, and the host runs t
 last segment is given the donated inputs to overwrite, so a failed `Check` in any segment leaves them as they were.
 """
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from wholestep._backends.interface import Backend, Executable, Storage
 from wholestep._base.errors import TraceError
 from wholestep._graph.collective import AllReduce
-from wholestep._graph.core import Graph, Node, Value, live_nodes
+from wholestep._graph.core import Graph, Node, Value, all_nodes, live_nodes
 from wholestep._graph.movement import Broadcast, Reshape, Slice, Transpose
 from wholestep._graph.scalar import Literal
 
@@ -22,7 +21,8 @@ _FREE = (Literal, Broadcast, Reshape, Slice, Transpose)
 
 def compile_graph(backend: Backend, graph: Graph, donated: Mapping[int, int]) -> Executable:
     """`backend.compile`, for a graph that may have all-reduces. Raises TraceError for one inside a loop or branch."""
-    if any(_has_all_reduce(inner) for node in graph.nodes for inner in _nested_graphs(node)):
+    nested = (inner for node in graph.nodes for body in node.primitive.graphs for inner in all_nodes(body))
+    if any(isinstance(node.primitive, AllReduce) for node in nested):
         raise TraceError(
             "In data-parallel training, apply_gradients cannot be inside ws.cond or ws.scan: every rank must reach it "
             "at every step. Call it outside, and choose between the two states with ws.where."
@@ -93,12 +93,3 @@ def _segment(nodes: Sequence[Node], outputs: Iterable[Value], also_takes: Iterab
     made = {value for node in nodes for value in node.outputs}
     used = [*(value for node in nodes for value in node.inputs), *outputs, *also_takes]
     return Graph(tuple(dict.fromkeys(value for value in used if value not in made)), tuple(nodes), outputs)
-
-
-def _nested_graphs(node: Node) -> list[Graph]:
-    fields = (getattr(node.primitive, field.name) for field in dataclasses.fields(node.primitive))
-    return [field for field in fields if isinstance(field, Graph)]
-
-
-def _has_all_reduce(graph: Graph) -> bool:
-    return any(isinstance(n.primitive, AllReduce) or any(map(_has_all_reduce, _nested_graphs(n))) for n in graph.nodes)

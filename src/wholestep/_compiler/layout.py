@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from wholestep._compiler.axes import by_stride
 from wholestep._compiler.expr import Buffer, Expr, walk
 from wholestep._compiler.halves import storage_dtype
-from wholestep._compiler.index import Axis, Index, Load, Reduction, combine, constant, loop_axes, row_major, volume
+from wholestep._compiler.index import Index, Load, combine, constant, loop_axes, row_major, volume
 from wholestep._compiler.primitives import Region, Window
 from wholestep._graph.core import Graph, Type, Value
 from wholestep._graph.movement import Reshape
@@ -70,22 +70,3 @@ def wanted_innermost(graph: Graph) -> dict[Value, int]:
             case Reshape() if axis == result.ndim - 1 and node.inputs[0].ndim:
                 wanted.setdefault(node.inputs[0], node.inputs[0].ndim - 1)
     return wanted
-
-
-def vector_axis(axes: Sequence[Axis], total: Reduction, lanes: int, wanted: Axis, changing: Sequence[Expr]) -> Axis:
-    """The axis of a contraction to run vectors along: the one with the fewest cycles by a rough count.
-
-    An operand that is not `changing` from turn to turn of a loop can be rearranged once, at no cost to speak of.
-    """
-    operands = [operand for operand in total.body.args if isinstance(operand, Load)]
-    outputs = volume(axes)
-
-    def cycles(axis: Axis) -> float:
-        vectors = [operand for operand in operands if axis in operand.axes]
-        multiplies = outputs * total.count / axis.size * math.ceil(axis.size / lanes)
-        # Two multiplies start each cycle, if the tile is wide enough for loads not to be the limit.
-        rate = 1 if len(vectors) == 2 or axis.size <= lanes else 2
-        gathered = sum(volume(x.axes) for x in vectors if x in changing and x.index.coefficient(axis) != 1)
-        return multiplies / rate + gathered + (0 if axis is wanted else 2 * outputs)
-
-    return min(reversed(axes), key=cycles)

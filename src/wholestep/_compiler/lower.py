@@ -31,6 +31,7 @@ from wholestep._compiler.order import order_in_place
 from wholestep._compiler.plan import Branch, Contraction, Guard, Kernel, Loops, Repeat, Scatter, Step, Store, unique
 from wholestep._compiler.primitives import Assemble, Contract, Verify, Window
 from wholestep._compiler.storage import stored_values
+from wholestep._compiler.target import Target
 from wholestep._graph import indexing
 from wholestep._graph.control import Cond, Scan
 from wholestep._graph.core import Graph, Node, Origin, Value
@@ -44,19 +45,19 @@ _INT32 = np.dtype(np.int32)
 
 
 def lower(
-    graph: Graph, inputs: Sequence[Reader], outputs: Sequence[View | None], lanes: int, constants: int = 0
+    graph: Graph, inputs: Sequence[Reader], outputs: Sequence[View | None], target: Target, constants: int = 0
 ) -> list[Step]:
     """The fused steps that fill each view in `outputs`. In a loop, the first `constants` inputs never change."""
-    steps = _Lowering(graph, inputs, outputs, lanes, constants).steps
+    steps = _Lowering(graph, inputs, outputs, target, constants).steps
     return fuse(steps, keep={view.buffer for view in outputs if view})
 
 
 class _Lowering:
     def __init__(
-        self, graph: Graph, inputs: Sequence[Reader], outputs: Sequence[View | None], lanes: int, constants: int
+        self, graph: Graph, inputs: Sequence[Reader], outputs: Sequence[View | None], target: Target, constants: int
     ) -> None:
         self.steps: list[Step] = []
-        self._lanes = lanes
+        self._target = target
         self._readers = dict(zip(graph.inputs, inputs, strict=True))
         self._producers = {value: node for node in graph.nodes for value in node.outputs}
         self._unchanging = set(graph.inputs[:constants])
@@ -250,7 +251,7 @@ class _Lowering:
         last_digits = {loop_axes([index])[-1]: axis for axis, index in enumerate(kept) if index.terms}
         wanted = next((digit for digit, axis in last_digits.items() if axis == self._innermost.get(result)), None)
         changing = [operand for operand, x in zip(operands, node.inputs, strict=True) if x not in self._unchanging]
-        vector = layout.vector_axis(list(last_digits), total, self._lanes, wanted or list(last_digits)[-1], changing)
+        vector = self._target.innermost_axis(list(last_digits), total, wanted or list(last_digits)[-1], changing)
         order = sorted(range(result.ndim), key=lambda axis: axis == last_digits[vector])
         view = self._stored(result, View.allocate(result.type, order))
         axes = loop_axes(kept[axis] for axis in order)
@@ -317,7 +318,9 @@ class _Lowering:
         stacked = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs[scan.carries :]]
         kept = zip(scan.body.inputs[scan.constants :], scan.body.outputs[: scan.carries], strict=False)
         updated = [None if new is old else View.allocate(new.type) for old, new in kept]
-        body = lower(scan.body, readers, [*updated, *(view.row(turn) for view in stacked)], self._lanes, scan.constants)
+        body = lower(
+            scan.body, readers, [*updated, *(view.row(turn) for view in stacked)], self._target, scan.constants
+        )
         in_place = {new.buffer: old.buffer for new, old in zip(updated, carries, strict=True) if new}
         self.steps.append(Repeat(scan.length, turns, tuple(order_in_place(body, in_place, guarded=False))))
         for value, view in zip(node.outputs, [*carries, *stacked], strict=True):
@@ -330,7 +333,7 @@ class _Lowering:
         flag = self._scalar_buffer(node.inputs[0])
         readers = [functools.partial(self._read, x) for x in node.inputs[1:]]
         views = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs]
-        if_true, if_false = (tuple(lower(g, readers, views, self._lanes)) for g in (cond.if_true, cond.if_false))
+        if_true, if_false = (tuple(lower(g, readers, views, self._target)) for g in (cond.if_true, cond.if_false))
         self.steps.append(Branch(flag, if_true, if_false))
         for value, view in zip(node.outputs, views, strict=True):
             self._stored(value, view)

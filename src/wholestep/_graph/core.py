@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -120,6 +120,20 @@ class Primitive:
         """
         raise NotImplementedError
 
+    @property
+    def graphs(self) -> tuple["Graph", ...]:
+        """The nested graphs, such as the body of a loop. A field may hold one graph or a tuple of them."""
+        return tuple(graph for field in vars(self).values() for graph in graphs_in(field))
+
+    def map_graphs(self, change: Callable[["Graph"], "Graph"]) -> Self:
+        """The same primitive, with each nested graph replaced by `change(graph)`."""
+        changed: dict[str, Any] = {
+            name: change(field) if isinstance(field, Graph) else tuple(map(change, field))
+            for name, field in vars(self).items()
+            if graphs_in(field)
+        }
+        return dataclasses.replace(self, **changed) if changed else self
+
     def __call__(self, *inputs: Value) -> Value:
         (output,) = bind(self, inputs)
         return output
@@ -187,6 +201,21 @@ class Graph:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+
+
+def graphs_in(field: object) -> tuple[Graph, ...]:
+    """The graphs that one field of a primitive holds."""
+    if isinstance(field, tuple):
+        return field if field and isinstance(field[0], Graph) else ()
+    return (field,) if isinstance(field, Graph) else ()
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """The nodes of a graph and of the graphs nested in it, at any depth."""
+    for node in graph.nodes:
+        yield node
+        for inner in node.primitive.graphs:
+            yield from all_nodes(inner)
 
 
 class _Tape(threading.local):

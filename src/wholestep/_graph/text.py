@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from wholestep._graph.core import Graph, Primitive, Type, Value
+from wholestep._graph.core import Graph, Primitive, Type, Value, graphs_in
 from wholestep._graph.scalar import Literal, Map
 
 
@@ -26,9 +26,7 @@ def graph_text(graph: Graph, *, origins: bool = False, indent: str = "") -> str:
         file, line, phase = node.origin
         note = f"  # {os.path.basename(file)}:{line} {phase}" if origins else ""
         lines.append(f"{indent}  {define(node.outputs)} = {spell_primitive(node.primitive)}({operands}){note}")
-        for field in vars(node.primitive).values():
-            if isinstance(field, Graph):
-                lines.append(graph_text(field, origins=origins, indent=indent + "    "))
+        lines += [graph_text(inner, origins=origins, indent=indent + "    ") for inner in node.primitive.graphs]
     lines.append(f"{indent}  return {', '.join(names[value] for value in graph.outputs)}")
     return "\n".join(lines)
 
@@ -44,6 +42,6 @@ def primitive_text(primitive: Primitive) -> str:
     parameters = ", ".join(
         f"{name}={value.name if isinstance(value, np.dtype) else repr(value)}"
         for name, value in fields.items()
-        if not isinstance(value, Graph)
+        if not graphs_in(value)
     )
     return type(primitive).__name__.lower() + (f"[{parameters}]" if parameters else "")

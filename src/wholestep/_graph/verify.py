@@ -30,8 +30,7 @@ def verify(graph: Graph) -> None:
         if [y.type for y in node.outputs] != ([inferred] if isinstance(inferred, Type) else list(inferred)):
             raise MalformedGraph(f"{where} does not give {', '.join(str(y.type) for y in node.outputs)}")
         define(node.outputs, where)
-        for field in vars(node.primitive).values():
-            if isinstance(field, Graph):
-                verify(field)
+        for inner in node.primitive.graphs:
+            verify(inner)
     if not defined.issuperset(graph.outputs):
         raise MalformedGraph("the graph returns a value that nothing defines")

@@ -10,7 +10,7 @@ from wholestep._backends import cache
 from wholestep._backends.cpu import native
 from wholestep._backends.cpu.executable import CpuExecutable
 from wholestep._backends.cpu.image import ARRAY_DATA, TUPLE_ITEMS, Image
-from wholestep._backends.cpu.target import Target, host
+from wholestep._backends.cpu.processor import Processor, host
 from wholestep._backends.interface import Backend, KernelProfile, Storage
 from wholestep._base.errors import DeviceError
 from wholestep._graph.core import Graph
@@ -21,20 +21,20 @@ if TYPE_CHECKING:
 
 
 class CpuBackend(Backend):
-    """Tests may choose another `target`, or ask for `guard` bytes round every buffer."""
+    """Tests may choose another `processor`, or ask for `guard` bytes round every buffer."""
 
     name = "cpu"
 
-    def __init__(self, target: Target | None = None, *, guard: bool = False) -> None:
-        self._target, self._guard = target or host(), guard
-        _check_platform(self._target)
+    def __init__(self, processor: Processor | None = None, *, guard: bool = False) -> None:
+        self._processor, self._guard = processor or host(), guard
+        _check_platform(self._processor)
 
     def compile(self, graph: Graph, donated: Mapping[int, int]) -> CpuExecutable:
         if self._guard:
             from wholestep._backends.cpu.guarded import GuardedExecutable
 
             return GuardedExecutable(self._build(graph, donated).image(), graph, donated)
-        platform = repr((self._target, native.VERSION, np.__version__, TUPLE_ITEMS, ARRAY_DATA))
+        platform = repr((self._processor, native.VERSION, np.__version__, TUPLE_ITEMS, ARRAY_DATA))
         key = ["cpu", platform, repr(sorted(donated.items())), graph_text(graph)]
         contents = cache.fetch(key, lambda: self._build(graph, donated).image().to_bytes())
         return CpuExecutable(Image.from_bytes(contents), graph, donated)
@@ -52,17 +52,17 @@ class CpuBackend(Backend):
     def _build(self, graph: Graph, donated: Mapping[int, int], *, timed: bool = False) -> "Build":
         from wholestep._backends.cpu.build import Build
 
-        return Build(graph, donated, self._target, timed=timed)
+        return Build(graph, donated, self._processor, timed=timed)
 
 
-def _check_platform(target: Target) -> None:
+def _check_platform(processor: Processor) -> None:
     """Compiled code reads the addresses of its arrays straight from a tuple of them, so try that once from here."""
     array = np.empty(1)
     arrays = (array,)
     item = ctypes.c_void_p.from_address(id(arrays) + TUPLE_ITEMS).value
     readable = item == id(array) and ctypes.c_void_p.from_address(id(array) + ARRAY_DATA).value == array.ctypes.data
-    if not (readable and target.triple.startswith(("x86_64", "aarch64", "arm64"))):
+    if not (readable and processor.triple.startswith(("x86_64", "aarch64", "arm64"))):
         raise DeviceError(
-            f"The cpu device needs CPython on x86-64 or arm64, and this is {target.triple}. "
+            f"The cpu device needs CPython on x86-64 or arm64, and this is {processor.triple}. "
             'Use device="interpreter", which runs anywhere.'
         )

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from wholestep._backends.cpu import native
 from wholestep._backends.cpu.image import Failure, Image, Place
 from wholestep._backends.cpu.module import Module
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Stage
 from wholestep._backends.cpu.schedule import cpu_plan
-from wholestep._backends.cpu.target import Target
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
 from wholestep._compiler.plan import Plan, Repeat, Scatter, all_steps
@@ -17,16 +17,16 @@ from wholestep._graph.core import Graph
 
 
 class Build:
-    def __init__(self, graph: Graph, donated: Mapping[int, int], target: Target, *, timed: bool = False) -> None:
-        self._graph, self._target = graph, target
+    def __init__(self, graph: Graph, donated: Mapping[int, int], processor: Processor, *, timed: bool = False) -> None:
+        self._graph, self._processor = graph, processor
         with compiling:
-            self.plan = cpu_plan(graph, donated, target)
-            self.module = Module(self.plan, target, timed=timed)
+            self.plan = cpu_plan(graph, donated, processor)
+            self.module = Module(self.plan, processor, timed=timed)
 
     def image(self) -> Image:
         guards = [(guard.check, guard.least.dtype.kind == "i") for guard in self.module.guards]
         failures = [Failure(check.low, check.high, check.message, signed) for check, signed in guards]
-        code = native.object_code(self.module.source, self._target)
+        code = native.object_code(self.module.source, self._processor)
         return Image(code, _places(self.plan, self.module), failures, sorted(set(self._features())))
 
     def describe(self) -> dict[str, str]:
@@ -36,7 +36,7 @@ class Build:
                 for k, r in self.module.routines.items()
             )
             texts = {"plan": plan_text(self.plan), "loops": "\n\n".join(loops), "source": self.module.source}
-        return texts | {"assembly": native.assembly(self.module.source, self._target)}
+        return texts | {"assembly": native.assembly(self.module.source, self._processor)}
 
     def _features(self) -> Iterator[str]:
         for step in all_steps(self.plan.steps):

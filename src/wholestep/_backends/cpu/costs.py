@@ -4,10 +4,12 @@ import collections
 import math
 from collections.abc import Collection, Iterable
 
-from wholestep._backends.cpu.target import Target
+from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Expr, Op
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction
 from wholestep._compiler.plan import Contraction, Kernel, Store
+
+FMAS_PER_CYCLE = 2
 
 _POLYNOMIALS = {"exp": 14, "expm1": 16, "log": 22, "log1p": 34, "tanh": 22, "logistic": 20, "erf": 24}
 _LIBRARY = {*_POLYNOMIALS, "sin", "cos", "pow", "atan2", "rem"}
@@ -17,11 +19,11 @@ _HORIZONTAL = 10
 _PER_CYCLE = 2  # instructions
 
 
-def lanes_for(kernel: Kernel, target: Target) -> int:
+def lanes_for(kernel: Kernel, processor: Processor) -> int:
     """The vector length that suits the kernel's commonest size of element."""
     typed = [*(e for e in kernel.expressions if isinstance(e, Op | Load)), *(store.value for store in kernel.stores)]
     wide = collections.Counter(expr.dtype.itemsize == 8 for expr in typed if expr.dtype.kind != "b")
-    return target.vector_bytes // (8 if wide[True] > wide[False] else 4)
+    return processor.vector_bytes // (8 if wide[True] > wide[False] else 4)
 
 
 def instructions(item: Expr | Store, vector: Axis | None, width: int) -> int:
@@ -51,9 +53,9 @@ def cycles(items: Iterable[Expr | Store], vectors: Collection[Axis], width: int)
     return total / _PER_CYCLE
 
 
-def kernel_cycles(kernel: Kernel, target: Target) -> float:
+def kernel_cycles(kernel: Kernel, processor: Processor) -> float:
     """The time for a kernel whose vectors are full."""
-    width = lanes_for(kernel, target)
+    width = lanes_for(kernel, processor)
     scalar = cycles([*kernel.expressions, *kernel.stores], (), width)
     if isinstance(kernel, Contraction):
         scalar -= cycles([kernel.total.body, *kernel.operands], (), width)

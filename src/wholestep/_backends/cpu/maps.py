@@ -22,7 +22,7 @@ from wholestep._backends.cpu.nests import (
     wanted_tasks,
     writes,
 )
-from wholestep._backends.cpu.target import Target
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.vectors import transposed
 from wholestep._compiler.expr import Expr, Op, const, op, substitute, walk
 from wholestep._compiler.index import Axis, Clamp, Load, Reduction, constant, new_axis, volume
@@ -35,16 +35,16 @@ _WIDE_INSTRUCTIONS = 128  # the most that a loop's body may grow to by using sev
 _TRANSPOSED_INSTRUCTIONS = 24
 
 
-def schedule(kernel: Kernel, target: Target, *, threaded: bool) -> Tasks:
-    return _Schedule(kernel, target).tasks(threaded)
+def schedule(kernel: Kernel, processor: Processor, *, threaded: bool) -> Tasks:
+    return _Schedule(kernel, processor).tasks(threaded)
 
 
 class _Schedule:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, processor: Processor) -> None:
         self._axes = kernel.axes
         self._scatters = isinstance(kernel, Scatter)
-        self._width = costs.lanes_for(kernel, target)
-        self._registers = target.registers
+        self._width = costs.lanes_for(kernel, processor)
+        self._registers = processor.registers
         values = substitute([store.value for store in kernel.stores], {}, _unrolled)
         if isinstance(kernel, Scatter) and kernel.op:
             values = [op(kernel.op, Load(kernel.stores[0].buffer, kernel.stores[0].index), values[0])]

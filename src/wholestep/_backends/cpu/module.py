@@ -12,10 +12,10 @@ from collections.abc import Hashable, Sequence
 
 from wholestep._backends.cpu import pool, printer
 from wholestep._backends.cpu.image import ARRAY_DATA, TUPLE_ITEMS
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Prefetching, Routine, Stage
 from wholestep._backends.cpu.scalars import scalar_type
 from wholestep._backends.cpu.schedule import buffers_of, schedule
-from wholestep._backends.cpu.target import Target
 from wholestep._compiler.expr import Buffer, Const, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Load, Parameter, Quotient, Reduction
 from wholestep._compiler.plan import Branch, Guard, Kernel, Plan, Repeat, Scatter, Step, all_steps, unique
@@ -90,8 +90,8 @@ run:
 class Module:
     """If `timed`, each of `timers` adds the nanoseconds that it takes to a word of the exported array `@times`."""
 
-    def __init__(self, plan: Plan, target: Target, *, timed: bool = False) -> None:
-        self._target = target
+    def __init__(self, plan: Plan, processor: Processor, *, timed: bool = False) -> None:
+        self._processor = processor
         self._read_only = set(plan.inputs).difference(plan.outputs)
         external = unique([*plan.inputs, *plan.outputs])
         used = (buffer for step in all_steps(plan.steps) for buffer in step.writes)
@@ -103,7 +103,7 @@ class Module:
         self._functions: dict[Hashable, tuple[str, Routine]] = {}
         self._declarations: set[str] = set()
         self._parts = [
-            pool.mode_functions(target),
+            pool.mode_functions(processor),
             _ENTRY.format(items=TUPLE_ITEMS, data=ARRAY_DATA, count=len(external)),
         ]
         if timed:
@@ -152,7 +152,7 @@ class Module:
     def _kernel(self, kernel: Kernel, block: Parameter | None) -> None:
         key = _form(kernel), block is None, *(buffer in self._read_only for buffer in kernel.reads)
         if key not in self._functions:
-            routine = schedule(kernel, self._target, block, self._read_only)
+            routine = schedule(kernel, self._processor, block, self._read_only)
             body, declarations = printer.function_body(routine)
             name = f"@kernel{len(self._functions)}"
             self._parts.append(f"define internal void {name}({printer.PARAMETERS}) nounwind {{\n{body}\n}}\n")

@@ -8,7 +8,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from wholestep._backends.cpu.target import Target, host
+from wholestep._backends.cpu.processor import Processor, host
 from wholestep._base.forks import delay_forks
 
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
@@ -18,18 +18,18 @@ _serials = itertools.count()
 delay_forks(llvm.ffi.lib._lock._lock)
 
 
-def object_code(source: str, target: Target) -> bytes:
+def object_code(source: str, processor: Processor) -> bytes:
     """The text is already vectorised and in SSA form, so only code generation runs, in a quarter of the time."""
-    with _parsed(source, target) as module:
-        code = bytes(_machine(target).emit_object(module))
+    with _parsed(source, processor) as module:
+        code = bytes(_machine(processor).emit_object(module))
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # glibc would keep the megabytes that LLVM has just freed
     return code
 
 
-def assembly(source: str, target: Target) -> str:
-    with _parsed(source, target) as module:
-        return str(_machine(target).emit_assembly(module))
+def assembly(source: str, processor: Processor) -> str:
+    with _parsed(source, processor) as module:
+        return str(_machine(processor).emit_assembly(module))
 
 
 class Library:
@@ -49,20 +49,20 @@ class Library:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
-def _parsed(source: str, target: Target) -> Any:
-    header = f'target triple = "{target.triple}"\ntarget datalayout = "{_machine(target).target_data}"\n'
+def _parsed(source: str, processor: Processor) -> Any:
+    header = f'target triple = "{processor.triple}"\ntarget datalayout = "{_machine(processor).target_data}"\n'
     module = llvm.parse_assembly(header + source, llvm.create_context())  # a shared context would never shrink
     module.verify()
     return module
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        cpu=processor.cpu, features=processor.features, opt=2, reloc="pic", codemodel="small"
     )
 
 

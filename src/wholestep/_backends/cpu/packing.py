@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 
 from wholestep._backends.cpu import tiling
+from wholestep._backends.cpu.processor import L1_BYTES, L1_WAY_BYTES, L2_BYTES, Processor
 from wholestep._backends.cpu.routine import Local, Stage
-from wholestep._backends.cpu.target import L1_BYTES, L1_WAY_BYTES, L2_BYTES, Target
 from wholestep._base.memory import LINE
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.expr import Buffer, substitute, walk
@@ -36,16 +36,18 @@ _MIN_READS = 4  # of each element, for a copy that only brings elements closer t
 _ROWS_AT_ONCE = 32
 
 
-def pack(steps: Sequence[Step], target: Target, loop: Stage | Repeat | None = None) -> list[Step]:
+def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repeat | None = None) -> list[Step]:
     """What is the same on every turn of `loop` is packed inside it too, for `hoist_invariants` to move out."""
     packed: list[Step] = []
     for step in steps:
         if isinstance(step, Kernel):
-            kernels = _contraction(step, target, loop) if isinstance(step, Contraction) else _tables(step, target, loop)
+            kernels = (
+                _contraction(step, processor, loop) if isinstance(step, Contraction) else _tables(step, processor, loop)
+            )
             packed += [coalesce(dataclasses.replace(kernel, origins=step.origins)) for kernel in kernels]
         else:
             inner = step if isinstance(step, Stage | Repeat) else None
-            packed.append(step.with_bodies([pack(body, target, inner) for body in step.bodies]))
+            packed.append(step.with_bodies([pack(body, processor, inner) for body in step.bodies]))
     return packed
 
 
@@ -57,11 +59,11 @@ def _turns_unchanged(load: Load, loop: Stage | Repeat | None) -> int:
     return 1 if any(isinstance(buffer, Local) or buffer in loop.writes for buffer in buffers) else loop.count
 
 
-def _contraction(kernel: Contraction, target: Target, loop: Stage | Repeat | None) -> Sequence[Kernel]:
+def _contraction(kernel: Contraction, processor: Processor, loop: Stage | Repeat | None) -> Sequence[Kernel]:
     if not kernel.axes:
         return [kernel]
     kernel = _with_channels_apart(kernel)
-    tile, columns = tiling.outer_tile(kernel, target, packed=True), kernel.axes[-1]
+    tile, columns = tiling.outer_tile(kernel, processor, packed=True), kernel.axes[-1]
     copies: list[Kernel] = []
     loads: dict[Load, Load] = {}
     copying = 0.0
@@ -72,14 +74,14 @@ def _contraction(kernel: Contraction, target: Target, loop: Stage | Repeat | Non
         reads = math.prod(-(-a.size // tile.extent(a)) for a in kernel.axes if a not in operand.index.axes) * repeats
         transposed = columns in cut and operand.index.coefficient(columns) != 1 and reads > 1
         scattered = len(cut) == 1 and reads >= _MIN_READS and _is_scattered(operand, kernel, tile.extent(cut[0]))
-        straddling = cut == [columns] and reads >= 2 * _MIN_READS and _straddles(operand, kernel, tile, target)
+        straddling = cut == [columns] and reads >= 2 * _MIN_READS and _straddles(operand, kernel, tile, processor)
         if not (transposed or scattered or straddling):
             continue
         if found := _panels(kernel, operand, cut[-1], tile.extent(cut[-1]), Local if is_local else Buffer):
             copies += found[0]
             loads[operand] = found[1]
             copying += found[1].buffer.size * _TRANSPOSE_CYCLES / repeats
-    inner = tiling.inner_tile(kernel, target)
+    inner = tiling.inner_tile(kernel, processor)
     if inner and inner.cycles < tile.cycles + copying:
         return [kernel]
     return [*copies, kernel.substitute(loads)]
@@ -104,10 +106,10 @@ def _is_scattered(operand: Load, kernel: Contraction, extent: int) -> bool:
     return kernel.total.count * max(LINE, math.gcd(stride, L1_WAY_BYTES)) > L1_BYTES
 
 
-def _straddles(operand: Load, kernel: Contraction, tile: tiling.Tile, target: Target) -> bool:
+def _straddles(operand: Load, kernel: Contraction, tile: tiling.Tile, processor: Processor) -> bool:
     """Whether the operand's rows are long, and such that their vectors lie across two cache lines."""
     is_long = kernel.axes[-1].size > tile.extent(kernel.axes[-1])
-    return is_long and operand.stride_bytes(kernel.total.over[-1]) % target.vector_bytes != 0
+    return is_long and operand.stride_bytes(kernel.total.over[-1]) % processor.vector_bytes != 0
 
 
 def _panels(
@@ -147,7 +149,7 @@ def _panels(
     return copies, Load(buffer, new_index)
 
 
-def _tables(kernel: Kernel, target: Target, loop: Stage | Repeat | None) -> Sequence[Kernel]:
+def _tables(kernel: Kernel, processor: Processor, loop: Stage | Repeat | None) -> Sequence[Kernel]:
     if not kernel.axes or any(store.inner for store in kernel.stores if not isinstance(kernel, Scatter)):
         return [kernel]
     columns, scatters = kernel.axes[-1], isinstance(kernel, Scatter)
@@ -156,7 +158,7 @@ def _tables(kernel: Kernel, target: Target, loop: Stage | Repeat | None) -> Sequ
         return [kernel]
     table = accesses[0].buffer
     accesses = [access for access in accesses if access.buffer is table]
-    rows, lanes = table.size // columns.size, target.lanes(table.dtype)
+    rows, lanes = table.size // columns.size, processor.lanes(table.dtype)
     widths = [n * lanes for n in (8, 4, 2) if columns.size % (n * lanes) == 0 and columns.size > n * lanes]
     width = next((n for n in widths if rows * n * table.dtype.itemsize <= L2_BYTES // 2), None)
     counts = (volume(a.index.axes) for a in accesses)  # in a stage, that includes the blocks

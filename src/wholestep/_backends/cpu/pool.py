@@ -17,7 +17,7 @@ import numpy as np
 
 from wholestep._backends import cache
 from wholestep._backends.cpu import native
-from wholestep._backends.cpu.target import Target, host
+from wholestep._backends.cpu.processor import Processor, host
 from wholestep._base.forks import new_lock
 
 # Offsets in bytes. Whatever different threads write lies on different cache lines.
@@ -42,9 +42,9 @@ _pools: dict[int, np.ndarray] = {}
 _lock = new_lock(reentrant=False)
 
 
-def mode_functions(target: Target) -> str:
+def mode_functions(processor: Processor) -> str:
     """`@flush()` makes subnormal numbers count as zero, and returns the mode for `@restore` to bring back."""
-    if target.is_x86:
+    if processor.is_x86:
         return """
 declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse.ldmxcsr(ptr)
@@ -88,9 +88,9 @@ define internal void @relax() nounwind {
 """
 
 
-def source(target: Target) -> str:
+def source(processor: Processor) -> str:
     """`@run` and `@worker`. A job is (function, addresses, slots, local memory, its bytes for each thread)."""
-    return f"""{mode_functions(target)}
+    return f"""{mode_functions(processor)}
 declare i32 @sched_yield()
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -324,8 +324,10 @@ def _start(threads: int) -> np.ndarray:
 
 @functools.cache
 def _library() -> native.Library:
-    target = host()
-    code = cache.fetch(["pool", repr(target), native.VERSION], lambda: native.object_code(source(target), target))
+    processor = host()
+    code = cache.fetch(
+        ["pool", repr(processor), native.VERSION], lambda: native.object_code(source(processor), processor)
+    )
     library = native.Library(code, "run", "worker")
     library.keep_for_ever()
     return library

@@ -5,8 +5,8 @@ The hardware's own prefetcher starts afresh on each row, and so leaves a kernel 
 
 from collections.abc import Sequence
 
+from wholestep._backends.cpu.processor import L2_BYTES
 from wholestep._backends.cpu.routine import Local, Prefetching, Region, Stage
-from wholestep._backends.cpu.target import L2_BYTES
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.plan import Contraction, Kernel, Step
 

@@ -3,16 +3,15 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-import numpy as np
-
 from wholestep._backends.cpu import maps, sums, tiles, tiling
 from wholestep._backends.cpu.packing import pack
 from wholestep._backends.cpu.prefetching import prefetch
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Prefetching, Routine, Stage
 from wholestep._backends.cpu.scattering import split_scatters
 from wholestep._backends.cpu.splitting import split_sums
 from wholestep._backends.cpu.staging import form_stages
-from wholestep._backends.cpu.target import Target
+from wholestep._backends.cpu.target import cpu_target
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.index import Parameter
@@ -23,23 +22,23 @@ from wholestep._compiler.verify import verify_loops
 from wholestep._graph.core import Graph
 
 
-def cpu_plan(graph: Graph, donated: Mapping[int, int], target: Target) -> Plan:
-    plan = make_plan(graph, donated, lanes=target.lanes(np.dtype(np.float32)))
-    steps = form_stages(dataclasses.replace(plan, steps=tuple(_prepared(plan.steps))), target)
-    steps = split_sums(steps, target)
-    steps = split_scatters(pack(steps, target))
+def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> Plan:
+    plan = make_plan(graph, donated, cpu_target(processor))
+    steps = form_stages(dataclasses.replace(plan, steps=tuple(_prepared(plan.steps))), processor)
+    steps = split_sums(steps, processor)
+    steps = split_scatters(pack(steps, processor))
     return dataclasses.replace(plan, steps=tuple(prefetch(hoist_invariants(steps, (Repeat, Stage)))))
 
 
-def schedule(kernel: Kernel, target: Target, block: Parameter | None, read_only: Collection[Buffer]) -> Routine:
+def schedule(kernel: Kernel, processor: Processor, block: Parameter | None, read_only: Collection[Buffer]) -> Routine:
     """Within a stage, whose counter is `block`, the threads are busy with other blocks and a kernel is not shared."""
     has_edge_tile = False
     if isinstance(kernel, Contraction) and kernel.axes:
-        tile = tiling.best_tile(kernel, target)
+        tile = tiling.best_tile(kernel, processor)
         has_edge_tile = any(len(level.runs) > 1 for level in tile.levels)
-        tasks = tiles.schedule(kernel, tile, target, read_only, threaded=block is None)
+        tasks = tiles.schedule(kernel, tile, processor, read_only, threaded=block is None)
     else:
-        tasks = maps.schedule(kernel, target, threaded=block is None)
+        tasks = maps.schedule(kernel, processor, threaded=block is None)
     given = tasks.given | ({"block": block} if block else {})
     verify_loops(tasks.statements, set(given.values()))
     return Routine(tasks.count, tasks.statements, given, buffers_of(kernel), has_edge_tile)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from wholestep._backends.cpu import costs, sums
+from wholestep._backends.cpu.processor import L2_BYTES, Processor
 from wholestep._backends.cpu.routine import Stage
-from wholestep._backends.cpu.target import L2_BYTES, Target
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.expr import Buffer, Expr, op, walk
 from wholestep._compiler.index import Load, Reduction, clamp, constant, counter, flatten, loop_axes, unflatten, volume
@@ -25,26 +25,26 @@ _SHORTEST = 128  # terms, below which storing and adding the totals costs too la
 _TILE = 96  # outputs that one task needs for itself
 
 
-def split_sums(steps: Sequence[Step], target: Target) -> list[Step]:
+def split_sums(steps: Sequence[Step], processor: Processor) -> list[Step]:
     split: list[Step] = []
     for step in steps:
         if isinstance(step, Loops | Contraction):
-            split += _split(step, target)
+            split += _split(step, processor)
         elif isinstance(step, Stage):
             split.append(step)
         else:
-            split.append(step.with_bodies([split_sums(body, target) for body in step.bodies]))
+            split.append(step.with_bodies([split_sums(body, processor) for body in step.bodies]))
     return split
 
 
-def _split(kernel: Kernel, target: Target) -> list[Step]:
+def _split(kernel: Kernel, processor: Processor) -> list[Step]:
     for group in sums.long_sums(kernel, 2 * _SHORTEST):
         # With outputs enough for every thread, the chunks take turns at one set of totals.
         in_turn = isinstance(kernel, Contraction) and volume(kernel.axes) >= _CHUNKS * _TILE
-        chunks = _turns(group[0]) if in_turn else _parallel_chunks(kernel, group[0], target)
+        chunks = _turns(group[0]) if in_turn else _parallel_chunks(kernel, group[0], processor)
         if (chunks := min(chunks, group[0].count // _SHORTEST)) > 1:
             steps, totals = _parts(kernel, group, chunks, in_turn)
-            return [*steps, *_split(sums.remainder(kernel, group, totals), target)]
+            return [*steps, *_split(sums.remainder(kernel, group, totals), processor)]
     return [kernel]
 
 
@@ -55,9 +55,9 @@ def _turns(reduction: Reduction) -> int:
     return max(-(-terms // _LONGEST), min(_swept(reduction) // L2_BYTES, terms // 512)) if terms > _LONGEST // 2 else 1
 
 
-def _parallel_chunks(kernel: Kernel, reduction: Reduction, target: Target) -> int:
+def _parallel_chunks(kernel: Kernel, reduction: Reduction, processor: Processor) -> int:
     outputs, terms = volume(reduction.axes), reduction.count
-    for_threads = min(_CHUNKS, int(costs.kernel_cycles(kernel, target) / _CHUNK_CYCLES))
+    for_threads = min(_CHUNKS, int(costs.kernel_cycles(kernel, processor) / _CHUNK_CYCLES))
     # Outputs that interleave in memory, as the columns of a matrix do, sweep the same lines unless the sum is cut.
     loads = (expr for expr in walk([reduction.body]) if isinstance(expr, Load))
     if isinstance(kernel, Contraction) or any(x.index.coefficient(a) == 1 for x in loads for a in reduction.axes):

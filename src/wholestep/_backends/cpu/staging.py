@@ -14,8 +14,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from wholestep._backends.cpu import costs, sums
+from wholestep._backends.cpu.processor import L1_BYTES, L2_BYTES, Processor
 from wholestep._backends.cpu.routine import Local, Stage
-from wholestep._backends.cpu.target import L1_BYTES, L2_BYTES, Target
 from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, op, walk
 from wholestep._compiler.fuse import preliminaries
@@ -61,26 +61,26 @@ class _Group:
     written_after: frozenset[Buffer]
 
 
-def form_stages(plan: Plan, target: Target) -> list[Step]:
+def form_stages(plan: Plan, processor: Processor) -> list[Step]:
     users = collections.Counter([*plan.inputs, *plan.outputs])
     for step in all_steps(plan.steps):
         # A loop or a branch has a buffer of its own, which no kernel of a stage slices.
         users.update(() if step.bodies else {*step.reads, *step.writes})
-    return _staged(plan.steps, users, set(plan.inputs).intersection(plan.outputs), target)
+    return _staged(plan.steps, users, set(plan.inputs).intersection(plan.outputs), processor)
 
 
 def _staged(
-    steps: Sequence[Step], users: Mapping[Buffer, int], donated: Collection[Buffer], target: Target
+    steps: Sequence[Step], users: Mapping[Buffer, int], donated: Collection[Buffer], processor: Processor
 ) -> list[Step]:
     graph: Dependencies[_Group | Step] = Dependencies(donated)
     apart = preliminaries(steps)
     for step in steps:
         member = _member(step) if isinstance(step, Loops | Contraction) and step not in apart else None
         if member:
-            vertex = graph.add(step, _group(member, target))
+            vertex = graph.add(step, _group(member, processor))
             graph.merge(vertex, list(vertex.before), _join)
         else:
-            graph.add(step, step.with_bodies([_staged(body, users, (), target) for body in step.bodies]))
+            graph.add(step, step.with_bodies([_staged(body, users, (), processor) for body in step.bodies]))
     staged: list[Step] = []
     for item in (vertex.item for vertex in graph.ordered()):
         if isinstance(item, Step):
@@ -116,14 +116,14 @@ def _block_counts(rows: int, most: int) -> list[int]:
     return sorted(n for n in {*small, *(rows // n for n in small)} if _MIN_BLOCKS <= n <= most)
 
 
-def _group(member: _Member, target: Target) -> _Group:
+def _group(member: _Member, processor: Processor) -> _Group:
     kernel, sliced = member.kernel, dict[Buffer, bool]()
     for access in member.accesses:
         sliced[access.buffer] = sliced.get(access.buffer, True) and _is_sliced(access.buffer, access.index, member.axis)
     rest = walk((store.value for store in kernel.stores if member.sums), lambda expr: expr not in member.sums)
     read_after = frozenset(expr.buffer for expr in rest if isinstance(expr, Load))
     written, written_after = (frozenset(kernel.writes if after == bool(member.sums) else ()) for after in (False, True))
-    cycles = costs.kernel_cycles(kernel, target)
+    cycles = costs.kernel_cycles(kernel, processor)
     return _Group((member,), member.axis.size, member.most_blocks, cycles, sliced, written, read_after, written_after)
 
 

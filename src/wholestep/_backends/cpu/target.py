@@ -1,50 +1,44 @@
-"""The processor that code is generated for. Schedules read only the vector unit's size from it."""
+"""What the CPU tells the passes that all devices share."""
 
 import dataclasses
-import functools
+import math
+from collections.abc import Sequence
 
-import llvmlite.binding as llvm
+import numpy as np
 
-from wholestep._graph.core import DType
+from wholestep._backends.cpu.costs import FMAS_PER_CYCLE
+from wholestep._backends.cpu.processor import Processor
+from wholestep._compiler.expr import Expr
+from wholestep._compiler.index import Axis, Load, Reduction, volume
+from wholestep._compiler.rewrites import halves, products, sorting
+from wholestep._compiler.target import Target
 
-# Sizes that most recent cores have. They are not probed, so that a plan depends on the target alone.
-L1_BYTES = 32 * 2**10
-L1_WAY_BYTES = 4 * 2**10  # addresses this far apart compete for the same few lines
-L2_BYTES = 512 * 2**10
+# Reading a result across its layout costs about this much more than reading along it.
+_TRANSPOSE_CYCLES_PER_ELEMENT = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    triple: str
-    cpu: str
-    features: str  # as LLVM writes them: "+avx2,-avx512f"
+class CpuTarget(Target):
+    lanes: int  # float32 numbers in one vector
 
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
+    def innermost_axis(self, axes: Sequence[Axis], total: Reduction, wanted: Axis, changing: Sequence[Expr]) -> Axis:
+        """Vectors run along the innermost axis, so choose the axis that takes the fewest cycles by a rough count."""
+        operands = [operand for operand in total.body.args if isinstance(operand, Load)]
+        outputs = volume(axes)
 
-    @functools.cached_property
-    def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+        def cycles(axis: Axis) -> float:
+            vectors = [operand for operand in operands if axis in operand.axes]
+            multiplies = outputs * total.count / axis.size * math.ceil(axis.size / self.lanes)
+            # Loads are the limit if both operands are vectors, or if the tile is only one vector wide.
+            rate = 1 if len(vectors) == 2 or axis.size <= self.lanes else FMAS_PER_CYCLE
+            # An operand that is not contiguous must be packed. If it never changes, that happens outside the loop.
+            packing = sum(volume(x.axes) for x in vectors if x in changing and x.index.coefficient(axis) != 1)
+            transpose = 0 if axis is wanted else _TRANSPOSE_CYCLES_PER_ELEMENT * outputs
+            return multiplies / rate + packing + transpose
 
-    @functools.cached_property
-    def registers(self) -> int:
-        """Vector registers that a tile may fill. Without fused multiply-add, the product needs one of its own."""
-        if not self.is_x86 or self.has("avx512f"):
-            return 32
-        return 16 if self.has("fma") else 15
-
-    def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // max(dtype.itemsize, 4)
-
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return min(reversed(axes), key=cycles)
 
 
-@functools.cache
-def host() -> Target:
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+def cpu_target(processor: Processor) -> CpuTarget:
+    rewrites = (halves.compute_in_float32, sorting.as_network, products.as_contraction)
+    return CpuTarget(rewrites, lanes=processor.lanes(np.dtype(np.float32)))

@@ -22,8 +22,8 @@ from wholestep._backends.cpu.nests import (
     wanted_tasks,
     writes,
 )
+from wholestep._backends.cpu.processor import L1_BYTES, L2_BYTES, Processor
 from wholestep._backends.cpu.routine import Prefetch, Prefetching
-from wholestep._backends.cpu.target import L1_BYTES, L2_BYTES, Target
 from wholestep._backends.cpu.tiling import Tile
 from wholestep._backends.cpu.vectors import Shuffle, totals
 from wholestep._base.memory import LINE
@@ -41,7 +41,7 @@ _Place = dict[Axis, Piece]
 
 
 def schedule(
-    kernel: Contraction, tile: Tile, target: Target, read_only: Collection[Buffer], *, threaded: bool
+    kernel: Contraction, tile: Tile, processor: Processor, read_only: Collection[Buffer], *, threaded: bool
 ) -> Tasks:
     cut = {level.axis: level for level in tile.levels}
     *outer, columns = (cut.get(axis) or Level.cut(axis, 1) for axis in kernel.axes)
@@ -52,7 +52,7 @@ def schedule(
     each = wanted // volume(level.axis for level in batches)
     panel = kernel.total.count * tile.extent(columns.axis) * kernel.total.dtype.itemsize
     blocks = -(-columns.turns // max(1, L2_BYTES // 2 // panel))
-    leaf = _MicroKernel(kernel, tile, target)
+    leaf = _MicroKernel(kernel, tile, processor)
     if each > 1 and rows and _is_better_shared_by_columns(kernel, read_only):
         levels = [*batches, columns, *rows]
         return as_tasks(levels, shares(levels, wanted), leaf)
@@ -91,10 +91,10 @@ def _is_strided(kernel: Contraction, tile: Tile) -> bool:
 
 
 class _MicroKernel:
-    def __init__(self, kernel: Contraction, tile: Tile, target: Target) -> None:
+    def __init__(self, kernel: Contraction, tile: Tile, processor: Processor) -> None:
         self._kernel, self._is_inner = kernel, tile.is_inner
         self._columns = kernel.axes[-1]
-        self._width = target.lanes(kernel.total.dtype)
+        self._width = processor.lanes(kernel.total.dtype)
         epilogue = walk((store.value for store in kernel.stores), lambda expr: expr is not kernel.total)
         items: list[Expr | Store] = [*epilogue, *kernel.stores]
         self._is_rolled = (

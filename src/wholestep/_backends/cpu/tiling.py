@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from wholestep._backends.cpu.nests import Level
-from wholestep._backends.cpu.target import L1_BYTES, L1_WAY_BYTES, Target
+from wholestep._backends.cpu.processor import L1_BYTES, L1_WAY_BYTES, Processor
 from wholestep._base.memory import LINE
 from wholestep._compiler.index import Axis, Load, Quotient, volume
 from wholestep._compiler.plan import Contraction
@@ -37,25 +37,27 @@ class Tile:
         return next((level.runs[0].extent for level in self.levels if level.axis is axis), 1)
 
 
-def outer_tile(kernel: Contraction, target: Target, *, packed: bool = False) -> Tile:
+def outer_tile(kernel: Contraction, processor: Processor, *, packed: bool = False) -> Tile:
     """The best tile of the outer form. If `packed`, it is as though every operand lay along the last axis."""
-    width, columns = target.lanes(kernel.total.dtype), kernel.axes[-1]
+    width, columns = processor.lanes(kernel.total.dtype), kernel.axes[-1]
     cuts = _panels(kernel, columns) or [
         Level.cut(columns, n * width) for n in range(1, 9) if (n - 1) * width < columns.size
     ]
-    return _best(kernel, target, cuts, is_inner=False, packed=packed)
+    return _best(kernel, processor, cuts, is_inner=False, packed=packed)
 
 
-def inner_tile(kernel: Contraction, target: Target) -> Tile | None:
-    width, along = target.lanes(kernel.total.dtype), kernel.total.over[-1]
+def inner_tile(kernel: Contraction, processor: Processor) -> Tile | None:
+    width, along = processor.lanes(kernel.total.dtype), kernel.total.over[-1]
     if along.size % width or any(operand.index.stride(along) != 1 for operand in kernel.operands):
         return None
     cuts = [Level.cut(kernel.axes[-1], count) for count in (2, 4) if count <= width]
-    return _best(kernel, target, cuts, is_inner=True, packed=True)
+    return _best(kernel, processor, cuts, is_inner=True, packed=True)
 
 
-def best_tile(kernel: Contraction, target: Target) -> Tile:
-    return min(filter(None, [outer_tile(kernel, target), inner_tile(kernel, target)]), key=lambda tile: tile.cycles)
+def best_tile(kernel: Contraction, processor: Processor) -> Tile:
+    return min(
+        filter(None, [outer_tile(kernel, processor), inner_tile(kernel, processor)]), key=lambda tile: tile.cycles
+    )
 
 
 def _panels(kernel: Contraction, axis: Axis) -> list[Level]:
@@ -64,20 +66,20 @@ def _panels(kernel: Contraction, axis: Axis) -> list[Level]:
     return [Level.cut(axis, atom.divisor) for atom in atoms if isinstance(atom, Quotient) and atom.dividend is axis]
 
 
-def _best(kernel: Contraction, target: Target, cuts: list[Level], *, is_inner: bool, packed: bool) -> Tile:
-    width = target.lanes(kernel.total.dtype)
+def _best(kernel: Contraction, processor: Processor, cuts: list[Level], *, is_inner: bool, packed: bool) -> Tile:
+    width = processor.lanes(kernel.total.dtype)
     columns = kernel.axes[-1]
     terms = kernel.total.count // (width if is_inner else 1)
     gathers = [1 if packed or _is_contiguous(operand, columns) else width for operand in kernel.operands]
     tiles = []
-    for levels in ((*rows, cut) for cut in cuts for rows in _row_levels(kernel, target)):
+    for levels in ((*rows, cut) for cut in cuts for rows in _row_levels(kernel, processor)):
         cycles = 0.0
         for runs in itertools.product(*(level.runs for level in levels)):
             sizes = {level.axis: run.extent for level, run in zip(levels, runs, strict=True)}
             sizes[columns] = sizes[columns] if is_inner else -(-sizes[columns] // width)
             sums = math.prod(sizes.values())
             held = [math.prod(n for axis, n in sizes.items() if axis in x.index.axes) for x in kernel.operands]
-            if sums + min(held) + 1 > target.registers:
+            if sums + min(held) + 1 > processor.registers:
                 break
             loads = sum(count * gather for count, gather in zip(held, gathers, strict=True))
             misses = 0 if is_inner else sum(_misses(kernel, operand, sizes) for operand in kernel.operands)
@@ -113,7 +115,7 @@ def _missing_lines(rows: tuple[tuple[int, int], ...], step: int) -> int:
     return sum(crowd for crowd in crowds.values() if crowd >= L1_BYTES // L1_WAY_BYTES)
 
 
-def _row_levels(kernel: Contraction, target: Target) -> Iterator[tuple[Level, ...]]:
+def _row_levels(kernel: Contraction, processor: Processor) -> Iterator[tuple[Level, ...]]:
     """No rows, rows along one axis, or a short axis whole with rows along the one before it."""
     candidates = kernel.axes[:-1][::-1][:3]
     if fixed := [level for axis in candidates for level in _panels(kernel, axis)]:
@@ -121,10 +123,10 @@ def _row_levels(kernel: Contraction, target: Target) -> Iterator[tuple[Level, ..
         return
     yield ()
     for axis in candidates:
-        yield from ((level,) for level in _balanced(axis, target.registers - 2))
+        yield from ((level,) for level in _balanced(axis, processor.registers - 2))
     for inner, outer in itertools.pairwise(candidates):
         if inner.size < 8:
-            levels = _balanced(outer, (target.registers - 2) // inner.size)
+            levels = _balanced(outer, (processor.registers - 2) // inner.size)
             yield from ((level, Level.cut(inner, inner.size)) for level in levels)
 
 

@@ -18,6 +18,7 @@ from wholestep._backends.cuda.memory import ALIGNMENT, Block, aligned, size_text
 from wholestep._backends.cuda.printer import Source, print_program
 from wholestep._backends.gpu.program import STATUS_WORDS, Limits, Program
 from wholestep._backends.gpu.schedule import schedule
+from wholestep._backends.gpu.target import GPU_TARGET
 from wholestep._backends.gpu.text import program_text
 from wholestep._backends.interface import Executable, KernelProfile, Storage
 from wholestep._compiler import arena
@@ -48,7 +49,7 @@ class CudaBackend(Device):
 
 def translate(graph: Graph, donated: Mapping[int, int]) -> tuple[Plan, Program, Source]:
     with compiling:
-        plan = make_plan(graph, donated)
+        plan = make_plan(graph, donated, GPU_TARGET)
         program = schedule(plan, LIMITS)
         return plan, program, print_program(program)
 

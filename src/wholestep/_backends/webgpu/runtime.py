@@ -6,6 +6,7 @@ from typing import Any
 
 from wholestep._backends.gpu.counters import GpuBackend
 from wholestep._backends.gpu.program import in_order
+from wholestep._backends.gpu.target import GPU_TARGET
 from wholestep._backends.gpu.text import program_text
 from wholestep._backends.interface import KernelProfile, Storage
 from wholestep._backends.webgpu.adapters import is_software, memory_of
@@ -34,7 +35,7 @@ class WebGpuBackend(GpuBackend):
         self._pipelines = Pipelines(native)
 
     def compile(self, graph: Graph, donated: Mapping[int, int]) -> WebGpuExecutable:
-        plan = make_plan(graph, donated)
+        plan = make_plan(graph, donated, GPU_TARGET)
         scratch = arena.place(plan.steps, arena.scratch(plan))[1]
         results = sum(buffer.bytes for buffer in set(plan.outputs) - set(plan.inputs))
         with self.device.using():
@@ -61,7 +62,7 @@ class WebGpuBackend(GpuBackend):
         return WebGpuArray(self, self.device, storage.shape, storage.dtype, memory)
 
     def describe(self, graph: Graph, donated: Mapping[int, int]) -> dict[str, str]:
-        plan = make_plan(graph, donated)
+        plan = make_plan(graph, donated, GPU_TARGET)
         compiled = compile_plan(plan, self.device.limits, self.name)
         names = {shader.source: kernel_name(launch.kernel) for launch, shader in compiled.shaders.items()}
         source = "\n".join(f"// {name}\n{text}" for text, name in names.items())

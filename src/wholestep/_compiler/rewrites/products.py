@@ -8,21 +8,31 @@ from collections.abc import Sequence
 from wholestep._compiler.index import Axis, Index, new_axis, volume
 from wholestep._compiler.primitives import Assemble, Contract, Region, new_axes, window
 from wholestep._graph import build
-from wholestep._graph.contraction import Conv
-from wholestep._graph.core import Value
+from wholestep._graph.contraction import Conv, Dot
+from wholestep._graph.core import Primitive, Value, Values
 from wholestep._graph.reduction import Reduce
 from wholestep._graph.scalar import is_float
 
 _Operand = tuple[Value, Sequence[Index]]
 
 
-def dot(a: Value, b: Value) -> Value:
+def as_contraction(primitive: Primitive, inputs: Values) -> Values | None:
+    """Write a matrix product or a convolution as sums of products of strided windows."""
+    match primitive:
+        case Dot():
+            return [_dot(*inputs)]
+        case Conv():
+            return [_convolution(primitive, *inputs)]
+    return None
+
+
+def _dot(a: Value, b: Value) -> Value:
     *batch, m, k, n = new_axes((*a.shape, b.shape[-1]))
     # A matrix times a vector uses each element once, so a register tile has nothing to gain.
     return _contract((a, [*batch, m, k]), (b, [*batch, k, n]), [*batch, m, n], [k], tiled=min(m.size, n.size) > 1)
 
 
-def convolution(conv: Conv, a: Value, b: Value) -> Value:
+def _convolution(conv: Conv, a: Value, b: Value) -> Value:
     if conv.role == "input":
         return _input_gradient(conv, a, b)
     n, g, outs, ins = _channel_axes(conv)

@@ -7,16 +7,21 @@ import numpy as np
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.control import Scan
-from wholestep._graph.core import Value, bind, trace
+from wholestep._graph.core import Primitive, Value, Values, bind, trace
 from wholestep._graph.indexing import Gather
 from wholestep._graph.movement import Concat, Slice
-from wholestep._graph.reduction import identity
+from wholestep._graph.reduction import Argsort, identity
 from wholestep._graph.scalar import Iota, is_float
 
 _INT = np.dtype(np.int32)
 
 
-def argsort(x: Value) -> Value:
+def as_network(primitive: Primitive, inputs: Values) -> Values | None:
+    """Write an `Argsort` as a loop over the stages of a sorting network."""
+    return [_argsort(*inputs)] if isinstance(primitive, Argsort) else None
+
+
+def _argsort(x: Value) -> Value:
     """Keys are held as [position, row], so that vectors run across the rows and every gather is contiguous."""
     count, rows = x.shape[-1], math.prod(x.shape[:-1])
     levels = (count - 1).bit_length()

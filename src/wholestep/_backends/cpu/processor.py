@@ -1,0 +1,50 @@
+"""The processor that code is generated for. Schedules read only the vector unit's size from it."""
+
+import dataclasses
+import functools
+
+import llvmlite.binding as llvm
+
+from wholestep._graph.core import DType
+
+# Sizes that most recent cores have. They are not probed, so that a plan depends on the processor alone.
+L1_BYTES = 32 * 2**10
+L1_WAY_BYTES = 4 * 2**10  # addresses this far apart compete for the same few lines
+L2_BYTES = 512 * 2**10
+
+
+@dataclasses.dataclass(frozen=True)
+class Processor:
+    triple: str
+    cpu: str
+    features: str  # as LLVM writes them: "+avx2,-avx512f"
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """Vector registers that a tile may fill. Without fused multiply-add, the product needs one of its own."""
+        if not self.is_x86 or self.has("avx512f"):
+            return 32
+        return 16 if self.has("fma") else 15
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+@functools.cache
+def host() -> Processor:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -1,0 +1,45 @@
+"""Primitives that only move elements, as windows and assemblies."""
+
+import itertools
+
+from wholestep._compiler.index import constant
+from wholestep._compiler.primitives import Assemble, Region, new_axes, window
+from wholestep._graph.core import Primitive, Value, Values
+from wholestep._graph.movement import Broadcast, Concat, Pad, Slice, Transpose
+
+
+def as_window(primitive: Primitive, inputs: Values) -> Values | None:
+    """Write a broadcast, a transpose or a slice as a `Window`."""
+    if not isinstance(primitive, Broadcast | Transpose | Slice):
+        return None
+    (x,) = inputs
+    axes = new_axes(primitive.infer(x).shape)
+    match primitive:
+        case Broadcast():
+            point = [axis if size > 1 else constant(0) for axis, size in zip(axes, x.shape, strict=True)]
+        case Transpose(order):
+            point = [axes[order.index(source)] for source in range(x.ndim)]
+        case Slice(starts, steps):
+            point = [axis * step + start for axis, step, start in zip(axes, steps, starts, strict=True)]
+    return [window(x, axes, point)]
+
+
+def as_assembly(primitive: Primitive, inputs: Values) -> Values | None:
+    """Write a pad or a concatenation as an `Assemble`."""
+    match primitive:
+        case Pad(starts, steps, shape):
+            return [Assemble(shape, (Region(starts, steps, inputs[0].shape),), 1)(*inputs)]
+        case Concat():
+            return [_concat(primitive, [x for x in inputs if x.size])]
+    return None
+
+
+def _concat(concat: Concat, parts: list[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    starts = itertools.accumulate((x.shape[concat.axis] for x in parts), initial=0)
+    regions = tuple(
+        Region.dense(x.shape, [start * (axis == concat.axis) for axis in range(x.ndim)])
+        for x, start in zip(parts, starts, strict=False)
+    )
+    return Assemble(concat.infer(*parts).shape, regions, len(regions))(*parts)
