@@ -11,6 +11,7 @@ import typer
 
 import wholestep
 from wholestep._base.errors import Error
+from wholestep._base.text import printable_lines
 from wholestep._cli import devices, explain, runs, train, watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -37,7 +38,7 @@ def _options(
 def _plain_warnings() -> Iterator[None]:
     """Python's own form names a line of our source, which means nothing to someone who typed a command."""
     usual = warnings.formatwarning
-    warnings.formatwarning = lambda message, *place, **line: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *place, **line: f"warning: {printable_lines(str(message))}\n"
     try:
         yield
     finally:
@@ -50,7 +51,7 @@ def main() -> None:
         with _plain_warnings():
             app(prog_name="wholestep")
     except Error as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable_lines(str(error))}", file=sys.stderr)
         sys.exit(1)
     except BrokenPipeError:
         # The reader has gone, as after `| head`. Python would complain again when it flushes at exit.

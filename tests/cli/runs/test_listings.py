@@ -126,3 +126,17 @@ def test_a_narrow_terminal_keeps_each_run_on_one_line(cli, ids, monkeypatch):
     lines = re.sub(r"\x1b\[[0-9;]*m", "", cli("runs")).splitlines()
     assert len(lines) == 5 and max(map(len, lines)) <= 80
     assert "longlong" in lines[1] and "finished" in lines[1]
+
+
+def test_a_paths_control_characters_are_written_out_in_output_and_in_errors(cli, hostile, tmp_path, monkeypatch):
+    name = "a\x1b]0;title\x07\x9b2J\r\u202eb"
+    written = r"a\x1b]0;title\x07\x9b2J\r\u202eb"
+    texts = [cli("artifacts", "+[red]", "-o", name)]
+    monkeypatch.setenv("WHOLESTEP_HOME", str(tmp_path / name))  # a file, so nothing can be listed
+    texts += [cli("runs", fails=True), cli("show", fails=True)]
+    monkeypatch.setenv("WHOLESTEP_HOME", str(tmp_path / f"{name}.home"))
+    texts.append(cli("show", fails=True))
+    track.start("mnist", monitor=False).finish()
+    texts.append(cli("show"))
+    for text in texts:
+        assert written in text and text.replace("\n", "").isprintable()

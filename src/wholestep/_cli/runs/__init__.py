@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from wholestep._base.errors import ArgumentError
+from wholestep._base.text import printable
 from wholestep._cli.runs.formats import Format
 
 app = typer.Typer()
@@ -102,7 +103,7 @@ def plot(
     from wholestep._cli.runs import figure, output as out, views
 
     figure.save(views.readable(runs), output, keys=key or [], smoothing=smooth, log=log)
-    out.say(f"Wrote {output}")
+    out.say(printable(f"Wrote {output}"))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -125,7 +126,7 @@ def artifacts(
         return
     chosen = track.get_artifact(ref)
     if output is not None:
-        out.say(f"Fetched {chosen.ref} to {chosen.fetch(output, overwrite=force)}")
+        out.say(printable(f"Fetched {chosen.ref} to {chosen.fetch(output, overwrite=force)}"))
     else:
         versions = track.artifacts(chosen.name, kind=kind, run=run)
         views.list_artifacts([one for one in versions if ":" not in ref or one.ref == chosen.ref], form)
@@ -151,7 +152,7 @@ def delete(
     if not yes:
         if not sys.stdin.isatty():
             raise ArgumentError(f"Deleting {', '.join(targets)} cannot be undone, so it needs --yes or a terminal.")
-        typer.confirm(f"Delete {', '.join(targets)}?", abort=True)
+        typer.confirm(printable(f"Delete {', '.join(targets)}?"), abort=True)
     for description, (remove, name) in targets.items():
         remove(name)
         say(f"Deleted {description}")

@@ -9,6 +9,7 @@ import numpy as np
 from wholestep import track
 from wholestep._base.errors import ArgumentError, NotFoundError, StateError, StorageError
 from wholestep._base.files import atomic_write
+from wholestep._base.text import printable
 from wholestep._cli import charts
 from wholestep._cli.runs import views, wording
 from wholestep.track._metrics import SYSTEM_PREFIX
@@ -49,7 +50,7 @@ def draw(records: list[track.RunRecord], *, keys: list[str], smoothing: float, l
         for number, record in enumerate(records):
             if key in record.metrics:
                 _draw_history(axes, record.history(key), f"C{number}", smoothing)
-        axes.set_title(wording.printable(key), parse_math=False)
+        axes.set_title(printable(key), parse_math=False)
         axes.set_xlabel("sample" if key.startswith(SYSTEM_PREFIX) else "step")
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from wholestep._base.text import printable, printable_lines
 from wholestep._cli.runs.formats import Format
-from wholestep._cli.runs.wording import printable
 
 _GAP = "  "
 _NARROWEST = 10
@@ -31,7 +31,7 @@ def console() -> Console:
 
 def say(text: str = "", style: str = "") -> None:
     """Print text that may have several lines."""
-    console().print("\n".join(map(printable, text.split("\n"))), style=style)
+    console().print(printable_lines(text), style=style)
 
 
 def print_table(

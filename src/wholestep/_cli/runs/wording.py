@@ -4,10 +4,11 @@ import json
 import math
 import re
 import shlex
-import unicodedata
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
+
+from wholestep._base.text import printable
 
 STATUS_COLORS = {
     "running": "bold cyan",
@@ -19,19 +20,6 @@ STATUS_COLORS = {
 }
 
 _MAIN_PACKAGES = ("wholestep", "numpy", "llvmlite", "torch", "jax", "tensorflow")
-_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of some scripts and emoji
-
-
-def printable(text: str) -> str:
-    """`text` with whatever a terminal would act on written out as an escape: controls, line breaks, bidi overrides."""
-    if text.isprintable():
-        return text
-    return "".join(
-        ascii(letter)[1:-1]
-        if unicodedata.category(letter) in ("Cc", "Cf", "Cs", "Zl", "Zp") and letter not in _JOINERS
-        else letter
-        for letter in text
-    )
 
 
 def shown(value: Any, *, digits: int | None = 4) -> str:

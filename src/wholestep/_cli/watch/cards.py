@@ -13,8 +13,9 @@ from textual.message import Message
 from textual.widget import Widget
 
 from wholestep import track
+from wholestep._base.text import printable
 from wholestep._cli import charts
-from wholestep._cli.runs.wording import printable, shown
+from wholestep._cli.runs.wording import shown
 from wholestep._cli.watch.feed import Watched
 from wholestep.track._metrics import SYSTEM_PREFIX
 

@@ -13,6 +13,7 @@ from textual.widgets import ContentSwitcher, Footer, Static
 
 from wholestep import track
 from wholestep._base.errors import Error
+from wholestep._base.text import printable
 from wholestep._cli.runs import wording
 from wholestep._cli.watch import panels
 from wholestep._cli.watch.cards import BACKGROUND, Card, CardGrid, Style
@@ -147,7 +148,7 @@ class Dashboard(App[None]):
         try:
             records = await asyncio.to_thread(track.runs)
         except Error as error:
-            self.notify(wording.printable(str(error)), severity="error", markup=False)
+            self.notify(printable(str(error)), severity="error", markup=False)
             return
         self.push_screen(RunPicker(records, {run.record.id for run in self.runs}), self._watch_instead)
 
@@ -155,7 +156,7 @@ class Dashboard(App[None]):
         try:
             self._feed = Feed(refs) if refs else self._feed
         except Error as error:
-            self.notify(wording.printable(str(error)), severity="error", markup=False)
+            self.notify(printable(str(error)), severity="error", markup=False)
         self._feed_changed.set()
         self.call_after_refresh(self._show)
 
@@ -169,7 +170,7 @@ class Dashboard(App[None]):
                 if self._feed.follows_latest:
                     self._notice = "Waiting for a run…\n\nStart one in another terminal: wholestep train moons"
             except (Error, OSError) as error:
-                self.runs, self._notice = [], wording.printable(str(error))
+                self.runs, self._notice = [], printable(str(error))
             if before != (self._notice, [run.record for run in self.runs]):
                 self._show()
             with contextlib.suppress(TimeoutError):
@@ -232,7 +233,7 @@ class Dashboard(App[None]):
             return self._notice
         record = self.runs[0].record
         if record.status == "damaged":
-            return wording.printable(record.error or "")
+            return printable(record.error or "")
         what = "system load" if self._tab == "system" else "metrics"
         return f"No {what} yet." if record.status == "running" else f"This run recorded no {what}."
 

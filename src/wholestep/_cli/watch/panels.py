@@ -7,8 +7,9 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from wholestep._base.text import printable, printable_lines
 from wholestep._cli.runs import views, wording
-from wholestep._cli.runs.wording import printable, shown
+from wholestep._cli.runs.wording import shown
 from wholestep._cli.watch.cards import run_color
 from wholestep._cli.watch.feed import Watched
 from wholestep.track._metrics import SYSTEM_PREFIX
@@ -83,8 +84,7 @@ def provenance(runs: Sequence[Watched]) -> Group:
         table = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 2))
         for name, text in lines.items():
             if text:
-                safe = "\n".join(map(printable, text.split("\n")))
-                table.add_row(Text(name), Text(safe, "red" if name == "error" else ""))
+                table.add_row(Text(name), Text(printable_lines(text), "red" if name == "error" else ""))
         parts += [label, table, Text()] if len(runs) > 1 else [table]
     return Group(*parts)
 

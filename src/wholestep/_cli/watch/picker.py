@@ -11,6 +11,7 @@ from textual.screen import ModalScreen
 from textual.widgets import SelectionList
 
 from wholestep import track
+from wholestep._base.text import printable
 from wholestep._cli.runs import wording
 
 
@@ -47,7 +48,7 @@ class RunPicker(ModalScreen[list[str] | None]):
 
 def _line(record: track.RunRecord) -> Text:
     return Text.assemble(
-        set_cell_size(wording.printable(record.name), 26),
+        set_cell_size(printable(record.name), 26),
         (f"  {record.id}  ", "dim"),
         (f"{record.status:8}", wording.STATUS_COLORS.get(record.status, "")),
         (f"  {wording.ago(record.started):>10}", "dim"),
