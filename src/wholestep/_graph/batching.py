@@ -45,3 +45,9 @@ def dependents(nodes: Iterable[Node], sources: Values) -> set[Value]:
         if not values.isdisjoint(node.inputs):
             values.update(node.outputs)
     return values
+
+
+def dependent_outputs(graph: Graph, sources: Flags) -> Flags:
+    """Which outputs are computed from one of the flagged inputs."""
+    values = dependents(graph.nodes, [x for x, flag in zip(graph.inputs, sources, strict=True) if flag])
+    return [y in values for y in graph.outputs]

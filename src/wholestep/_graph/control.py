@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from wholestep._graph import build, derivatives
-from wholestep._graph.batching import batch_graph, dependents
+from wholestep._graph.batching import batch_graph, dependent_outputs, dependents
 from wholestep._graph.core import (
     Flags,
     Graph,
     Host,
-    StopGradient,
     Tangents,
     Type,
     Value,
@@ -22,45 +21,26 @@ from wholestep._graph.core import (
     replay,
     trace,
 )
-from wholestep._graph.indexing import Gather
 from wholestep._graph.kinds import Nested, Pullback, pick, place
+from wholestep._graph.masking import batch_where, choose
 from wholestep._graph.residuals import Halves, split
 from wholestep._graph.scalar import BOOL
 
 T = TypeVar("T")
+Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]  # from (carries, slices) to (carries, ys)
 
 
 @dataclasses.dataclass(frozen=True)
-class Scan(Nested):
-    """Run `body` once for each slice along the first axis of the `xs`, and stack its `ys`.
+class Loop(Nested):
+    """Run `body` repeatedly. Each iteration passes its leading `carries` results on to the next.
 
     The inputs are (*constants, *carries, *xs) and the results are (*carries, *ys). The body has the same, with one
-    slice for each of the xs and ys. With `reverse`, the last slice comes first, and the ys keep their places.
+    slice along the first axis for each of the xs and ys.
     """
 
     body: Graph
-    length: int
     constants: int
     carries: int
-    reverse: bool = False
-
-    def infer(self, *inputs: Value) -> list[Type]:
-        whole = self.constants + self.carries
-        expected = [x.type if i < whole else self._stacked(x) for i, x in enumerate(self.body.inputs)]
-        carried = [x.type for x in self.body.outputs[: self.carries]]
-        assert [x.type for x in inputs] == expected and carried == expected[self.constants : whole]
-        return [*carried, *map(self._stacked, self.body.outputs[self.carries :])]
-
-    def evaluate(self, *inputs: Host) -> list[Host]:
-        whole = self.constants + self.carries
-        constants, carries, xs = inputs[: self.constants], list(inputs[self.constants : whole]), inputs[whole:]
-        ys = [np.empty(*self._stacked(y)) for y in self.body.outputs[self.carries :]]
-        for step in range(self.length)[:: -1 if self.reverse else 1]:
-            results = evaluate_graph(self.body, [*constants, *carries, *(x[step, ...] for x in xs)])
-            carries = results[: self.carries]
-            for y, result in zip(ys, results[self.carries :], strict=True):
-                y[step] = result
-        return [*carries, *ys]
 
     def push_forward(self, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
         active = self._settle([t is not None for t in tangents], derivatives.active_outputs)
@@ -80,9 +60,73 @@ class Scan(Nested):
             )
 
         start = [*carries, *pick(list(map(build.or_zeros, carry_dots, carries)), live_carries)]
-        end, ys = scan(step, start, [*xs, *(t for t in x_dots if t is not None)], self.length, self.reverse)
+        end, ys = self._rebuilt(step, start, [*xs, *(t for t in x_dots if t is not None)])
         dots = [*place(end[count:], live_carries), *place(ys[len(live_ys) :], live_ys)]
         return [*end[:count], *ys[: len(live_ys)]], dots
+
+    def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
+        constants, carries, xs = self._parts(inputs)
+        _, given, batched_xs = self._parts(batched)
+        wide = self._parts(self._settle(batched, dependent_outputs))[1]
+
+        def widen(carry: Values, has: Flags) -> Values:
+            return build.all_batched(carry, [a or not b for a, b in zip(has, wide, strict=True)], size)
+
+        def step(carry: Values, x: Values) -> tuple[Values, Values]:
+            outputs, has = batch_graph(self.body, [*constants, *carry, *x], size)
+            return widen(outputs[: self.carries], has[: self.carries]), outputs[self.carries :]
+
+        xs = [build.moveaxis(x, 0, 1) if has else x for x, has in zip(xs, batched_xs, strict=True)]
+        end, ys = self._rebuilt(step, widen(carries, given), xs)
+        pairs = zip(ys, self.body.outputs[self.carries :], strict=True)
+        return [*end, *(build.moveaxis(y, 1, 0) if y.ndim > one.ndim + 1 else y for y, one in pairs)]
+
+    def _rebuilt(self, step: Step, carries: Values, xs: Values) -> tuple[Values, Values]:
+        """Apply a loop that iterates as this one does, with another body. Returns its carries and its ys."""
+        raise NotImplementedError
+
+    def _parts(self, items: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """One item for each input, as (constants, carries, xs)."""
+        whole = self.constants + self.carries
+        return items[: self.constants], items[self.constants : whole], items[whole:]
+
+    def _settle(self, flags: Flags, spread: Callable[[Graph, Flags], Flags]) -> Flags:
+        """The flags of the inputs, once every carry that the body can pass one to has it."""
+        while True:
+            constants, carries, xs = self._parts(flags)
+            reached = spread(self.body, flags)[: self.carries]
+            if all(pick(carries, reached)):
+                return flags
+            flags = [*constants, *(old or new for old, new in zip(carries, reached, strict=True)), *xs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan(Loop):
+    """A loop with one iteration for each slice of the xs, whose ys are stacked.
+
+    With `reverse`, the last slice comes first, and the ys keep their places.
+    """
+
+    length: int
+    reverse: bool = False
+
+    def infer(self, *inputs: Value) -> list[Type]:
+        whole = self.constants + self.carries
+        expected = [x.type if i < whole else self._stacked(x) for i, x in enumerate(self.body.inputs)]
+        carried = [x.type for x in self.body.outputs[: self.carries]]
+        assert [x.type for x in inputs] == expected and carried == expected[self.constants : whole]
+        return [*carried, *map(self._stacked, self.body.outputs[self.carries :])]
+
+    def evaluate(self, *inputs: Host) -> list[Host]:
+        whole = self.constants + self.carries
+        constants, carries, xs = inputs[: self.constants], list(inputs[self.constants : whole]), inputs[whole:]
+        ys = [np.empty(*self._stacked(y)) for y in self.body.outputs[self.carries :]]
+        for step in range(self.length)[:: -1 if self.reverse else 1]:
+            results = evaluate_graph(self.body, [*constants, *carries, *(x[step, ...] for x in xs)])
+            carries = results[: self.carries]
+            for y, result in zip(ys, results[self.carries :], strict=True):
+                y[step] = result
+        return [*carries, *ys]
 
     def linearize(self, inputs: Values, active: Flags, useful: Flags) -> tuple[Values, Pullback]:
         count, varies = self.carries, self._settle(active, derivatives.active_outputs)
@@ -108,7 +152,7 @@ class Scan(Nested):
         sliced = [value for value in halves.residuals if value in changes]
         kept = [value for value in sliced if value not in stacks and value not in forward.outputs[count:]]
         saving = halves.computing(forward.inputs, [*forward.outputs, *kept])
-        results = bind(Scan(saving, self.length, len(constants), count, self.reverse), [*constants, *carries, *xs])
+        results = bind(Scan(saving, len(constants), count, self.length, self.reverse), [*constants, *carries, *xs])
         stacks.update(zip(saving.outputs[count:], results[count:], strict=True))
         outputs, carried = results[: len(forward.outputs)], sum(live_carries)
 
@@ -136,40 +180,8 @@ class Scan(Nested):
 
         return outputs, pullback
 
-    def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
-        def affected(body: Graph, flags: Flags) -> Flags:
-            values = dependents(body.nodes, pick(body.inputs, flags))
-            return [value in values for value in body.outputs]
-
-        constants, carries, xs = self._parts(inputs)
-        _, given, batched_xs = self._parts(batched)
-        wide = self._parts(self._settle(batched, affected))[1]
-
-        def widen(carry: Values, has: Flags) -> Values:
-            return build.all_batched(carry, [a or not b for a, b in zip(has, wide, strict=True)], size)
-
-        def step(carry: Values, x: Values) -> tuple[Values, Values]:
-            outputs, has = batch_graph(self.body, [*constants, *carry, *x], size)
-            return widen(outputs[: self.carries], has[: self.carries]), outputs[self.carries :]
-
-        xs = [build.moveaxis(x, 0, 1) if has else x for x, has in zip(xs, batched_xs, strict=True)]
-        end, ys = scan(step, widen(carries, given), xs, self.length, self.reverse)
-        pairs = zip(ys, self.body.outputs[self.carries :], strict=True)
-        return [*end, *(build.moveaxis(y, 1, 0) if y.ndim > one.ndim + 1 else y for y, one in pairs)]
-
-    def _parts(self, items: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-        """One item for each input, as (constants, carries, xs)."""
-        whole = self.constants + self.carries
-        return items[: self.constants], items[self.constants : whole], items[whole:]
-
-    def _settle(self, flags: Flags, spread: Callable[[Graph, Flags], Flags]) -> Flags:
-        """The flags of the inputs, once every carry that the body can pass one to has it."""
-        while True:
-            constants, carries, xs = self._parts(flags)
-            reached = spread(self.body, flags)[: self.carries]
-            if all(pick(carries, reached)):
-                return flags
-            flags = [*constants, *(old or new for old, new in zip(carries, reached, strict=True)), *xs]
+    def _rebuilt(self, step: Step, carries: Values, xs: Values) -> tuple[Values, Values]:
+        return scan(step, carries, xs, self.length, self.reverse)
 
     def _stacked(self, one: Value) -> Type:
         return Type((self.length, *one.shape), one.dtype)
@@ -235,11 +247,9 @@ class Cond(Nested):
         if batched[0]:
             choices = zip(self._branches, (predicate, build.apply("not", predicate)), strict=True)
             true, false = (_run_where(taken, graph, operands, batched[1:]) for graph, taken in choices)
-            return [_choose(predicate, *pair) for pair in zip(true, false, strict=True)]
-        wide = [False] * len(self.if_true.outputs)
-        for graph in self._branches:
-            affected = dependents(graph.nodes, pick(graph.inputs, batched[1:]))
-            wide = [flag or value in affected for flag, value in zip(wide, graph.outputs, strict=True)]
+            return [choose(predicate, *pair) for pair in zip(true, false, strict=True)]
+        either = zip(*(dependent_outputs(graph, batched[1:]) for graph in self._branches), strict=True)
+        wide = [any(pair) for pair in either]
 
         def run(graph: Graph) -> Values:
             outputs, has = batch_graph(graph, operands, size)
@@ -252,9 +262,7 @@ class Cond(Nested):
         return self.if_true, self.if_false
 
 
-def scan(
-    step: Callable[[Values, Values], tuple[Values, Values]], carries: Values, xs: Values, length: int, reverse: bool
-) -> tuple[Values, Values]:
+def scan(step: Step, carries: Values, xs: Values, length: int, reverse: bool) -> tuple[Values, Values]:
     """Apply a `Scan` of `step(carries, slices) -> (carries, ys)`. What `step` takes from outside is constant."""
     count = len(carries)
 
@@ -263,7 +271,7 @@ def scan(
         return [*carry, *ys]
 
     body, constants = trace(flat, [*(x.type for x in carries), *(Type(x.shape[1:], x.dtype) for x in xs)])
-    results = bind(Scan(body, length, len(constants), count, reverse), [*constants, *carries, *xs])
+    results = bind(Scan(body, len(constants), count, length, reverse), [*constants, *carries, *xs])
     return results[:count], results[count:]
 
 
@@ -279,26 +287,9 @@ def cond(predicate: Value, if_true: Callable[[], Values], if_false: Callable[[],
 
 
 def _run_where(taken: Value, branch: Graph, operands: Values, batched: Flags) -> Values:
-    """A branch for a whole batch, of which only some examples take it.
-
-    The others are given the operands of one that does. So they fail no `Check` of their own, and multiply their zero
-    cotangents by no NaN of their own. If there is no such example, the branch does not run.
-    """
-    (size,) = taken.shape
-    donor = build.reduce("max", build.apply("select", taken, build.iota((size,), 0), 0), [0])
-
-    def run() -> Values:
-        safe = [
-            _choose(taken, x, build.broadcast(Gather()(StopGradient()(x), donor), x.shape)) if has else x
-            for x, has in zip(operands, batched, strict=True)
-        ]
-        return build.all_batched(*batch_graph(branch, safe, size), size)
+    """A branch for a whole batch, of which only some examples take it. If none does, the branch does not run."""
 
     def skip() -> Values:
-        return [build.full((size, *y.shape), 0, y.dtype) for y in branch.outputs]
+        return [build.full((taken.size, *y.shape), 0, y.dtype) for y in branch.outputs]
 
-    return cond(build.reduce("max", taken, [0]), run, skip)
-
-
-def _choose(which: Value, if_true: Value, if_false: Value) -> Value:
-    return build.apply("select", build.spread(which, if_true.shape, [0]), if_true, if_false)
+    return cond(build.reduce("max", taken, [0]), lambda: batch_where(taken, branch, operands, batched), skip)
