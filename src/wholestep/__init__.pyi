@@ -195,7 +195,7 @@ from ._base.errors import (
     TraceError as TraceError,
 )
 from ._base.settings import get_num_threads as get_num_threads, set_num_threads as set_num_threads
-from ._transforms.control import cond as cond, scan as scan
+from ._transforms.branches import cond as cond, switch as switch
 from ._transforms.counts import transfer_counts as transfer_counts
 from ._transforms.custom import custom_jvp as custom_jvp, custom_vjp as custom_vjp, stop_gradient as stop_gradient
 from ._transforms.debug import debug as debug
@@ -203,6 +203,7 @@ from ._transforms.forward import jvp as jvp
 from ._transforms.inspection import explain as explain, profile as profile
 from ._transforms.jacobians import hessian as hessian, jacfwd as jacfwd, jacobian as jacobian, jacrev as jacrev
 from ._transforms.jit import jit as jit
+from ._transforms.loops import fori_loop as fori_loop, scan as scan, while_loop as while_loop
 from ._transforms.placement import device_put as device_put
 from ._transforms.reverse import grad as grad, value_and_grad as value_and_grad, vjp as vjp
 from ._transforms.vmap import vmap as vmap

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterable, Sequence
 
 from wholestep._compiler.expr import Buffer
-from wholestep._compiler.plan import Branch, Plan, Repeat, Step, unique
+from wholestep._compiler.plan import Branch, Plan, Repetition, Step, unique
 
 
 def scratch(plan: Plan) -> list[Buffer]:
@@ -75,22 +75,22 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, list[int]]:
 
     def visit(steps: Sequence[Step]) -> None:
         for step in steps:
-            if not isinstance(step, Repeat | Branch):
+            if not isinstance(step, Repetition | Branch):
                 touch((*step.reads, *step.writes))
                 continue
-            touch([step.counter if isinstance(step, Repeat) else step.flag])
+            touch([step.control if isinstance(step, Repetition) else step.flag])
             from_outside = [buffer for buffer in (*step.reads, *step.writes) if buffer in spans]
             refilled = {buffer for buffer in step.writes if buffer not in spans}
             start = now
             for body in step.bodies:
                 visit(body)
-            touch(from_outside)  # the next turn needs them again
+            touch(from_outside)  # The next iteration needs them again.
             for buffer in refilled:
                 entered.setdefault(buffer, []).append((start, now))
 
     entered: dict[Buffer, list[tuple[int, int]]] = {}
     visit(steps)
-    # What a loop fills turn by turn for a later step holds its earlier turns throughout the loop.
+    # A buffer that a loop fills row by row for a later step must keep its earlier rows throughout the loop.
     for buffer, loops in entered.items():
         for start, stop in loops:
             if spans[buffer][1] > stop:

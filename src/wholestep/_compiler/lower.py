@@ -28,16 +28,29 @@ from wholestep._compiler.index import (
 )
 from wholestep._compiler.layout import View
 from wholestep._compiler.order import order_in_place
-from wholestep._compiler.plan import Branch, Contraction, Guard, Kernel, Loops, Repeat, Scatter, Step, Store, unique
+from wholestep._compiler.plan import (
+    Branch,
+    Contraction,
+    Guard,
+    Kernel,
+    Loops,
+    Repeat,
+    RepeatWhile,
+    Scatter,
+    Step,
+    Store,
+    unique,
+)
 from wholestep._compiler.primitives import Assemble, Contract, Verify, Window
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
-from wholestep._graph.control import Cond, Scan
+from wholestep._graph.control import Cond, Loop, Scan
 from wholestep._graph.core import Graph, Node, Origin, Value
 from wholestep._graph.movement import Reshape
 from wholestep._graph.reduction import Cumulate, Reduce
 from wholestep._graph.scalar import Bitcast, Cast, Iota, Literal, Map
+from wholestep._graph.while_loop import While
 
 Point = tuple[Index, ...]
 Reader = Callable[[Point], Expr]
@@ -99,6 +112,8 @@ class _Lowering:
                 self._cumulate(node, cumulate)
             case Scan() as scan:
                 self._scan(node, scan)
+            case While() as loop:
+                self._while(node, loop)
             case Cond() as cond:
                 self._cond(node, cond)
             case primitive:
@@ -307,24 +322,32 @@ class _Lowering:
     # Nested graphs.
 
     def _scan(self, node: Node, scan: Scan) -> None:
-        turns = Buffer(_INT32, 1)
-        turn = clamp(Load(turns, constant(0)), scan.length)
-        turn = turn * -1 + (scan.length - 1) if scan.reverse else turn
+        count = Buffer(_INT32, 1)
+        iteration = clamp(Load(count, constant(0)), scan.length)
+        row = iteration * -1 + (scan.length - 1) if scan.reverse else iteration
+        _, body = self._loop_body(node, scan, row)
+        self.steps.append(Repeat(scan.length, count, body))
+
+    def _while(self, node: Node, loop: While) -> None:
+        starts = self._scalar_buffer(node.inputs[loop.constants])
+        carries, body = self._loop_body(node, loop, constant(0))
+        self.steps.append(Branch(starts, (RepeatWhile(carries[0].buffer, body),), ()))
+
+    def _loop_body(self, node: Node, loop: Loop, row: Index) -> tuple[list[View], tuple[Step, ...]]:
+        """Initialise the carries. Returns them, and the steps of the iteration that has that `row` of the xs and ys."""
         inputs = iter(node.inputs)
-        readers: list[Reader] = [functools.partial(self._read, x) for x in itertools.islice(inputs, scan.constants)]
-        carries = [self._copy(x, View.allocate(x.type)) for x in itertools.islice(inputs, scan.carries)]
+        readers: list[Reader] = [functools.partial(self._read, x) for x in itertools.islice(inputs, loop.constants)]
+        carries = [self._copy(x, View.allocate(x.type)) for x in itertools.islice(inputs, loop.carries)]
         readers += [view.load for view in carries]
-        readers += [functools.partial(self._read_row, x, turn) for x in inputs]
-        stacked = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs[scan.carries :]]
-        kept = zip(scan.body.inputs[scan.constants :], scan.body.outputs[: scan.carries], strict=False)
+        readers += [functools.partial(self._read_row, x, row) for x in inputs]
+        stacked = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs[loop.carries :]]
+        kept = zip(loop.body.inputs[loop.constants :], loop.body.outputs[: loop.carries], strict=False)
         updated = [None if new is old else View.allocate(new.type) for old, new in kept]
-        body = lower(
-            scan.body, readers, [*updated, *(view.row(turn) for view in stacked)], self._target, scan.constants
-        )
+        body = lower(loop.body, readers, [*updated, *(view.row(row) for view in stacked)], self._target, loop.constants)
         in_place = {new.buffer: old.buffer for new, old in zip(updated, carries, strict=True) if new}
-        self.steps.append(Repeat(scan.length, turns, tuple(order_in_place(body, in_place, guarded=False))))
         for value, view in zip(node.outputs, [*carries, *stacked], strict=True):
             self._stored(value, view)
+        return carries, tuple(order_in_place(body, in_place, guarded=False))
 
     def _read_row(self, x: Value, row: Index, point: Point) -> Expr:
         return self._read(x, (row, *point))

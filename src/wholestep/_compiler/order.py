@@ -7,7 +7,18 @@ from collections.abc import Mapping, Sequence
 from wholestep._compiler.dependencies import Dependencies, Vertex
 from wholestep._compiler.expr import Buffer, walk
 from wholestep._compiler.index import Load, Parameter, Reduction, counter, loop_axes
-from wholestep._compiler.plan import Branch, Guard, Kernel, Loops, Repeat, Scatter, Step, Store, all_steps
+from wholestep._compiler.plan import (
+    Branch,
+    Guard,
+    Kernel,
+    Loops,
+    RepeatWhile,
+    Repetition,
+    Scatter,
+    Step,
+    Store,
+    all_steps,
+)
 
 
 def order_in_place(steps: Sequence[Step], targets: Mapping[Buffer, Buffer], *, guarded: bool) -> list[Step]:
@@ -66,12 +77,13 @@ def _renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step
         elif isinstance(step, Guard):
             renamed.append(Guard(step.check, *(names.get(buffer, buffer) for buffer in step.reads)))
         else:
-            step = dataclasses.replace(step, flag=names.get(step.flag, step.flag)) if isinstance(step, Branch) else step
+            if isinstance(step, Branch | RepeatWhile):
+                step = dataclasses.replace(step, flag=names.get(step.flag, step.flag))
             renamed.append(step.with_bodies([_renamed(body, names) for body in step.bodies]))
     return renamed
 
 
-def hoist_invariants(steps: Sequence[Step], loops: type[Step] | tuple[type[Step], ...] = Repeat) -> list[Step]:
+def hoist_invariants(steps: Sequence[Step], loops: type[Step] | tuple[type[Step], ...] = Repetition) -> list[Step]:
     """Run once, before its loop, each kernel that would store the same values on every turn."""
     hoisted: list[Step] = []
     for step in steps:
@@ -80,7 +92,7 @@ def hoist_invariants(steps: Sequence[Step], loops: type[Step] | tuple[type[Step]
             (body,) = step.bodies
             # The loop's own buffers: its counter, and those that do not exist outside it.
             own = {buffer for inner in body for buffer in inner.writes}.symmetric_difference(step.writes)
-            varying = _varying(body, own)
+            varying = _varying(body, own | {step.flag} if isinstance(step, RepeatWhile) else own)
             hoisted += [inner for inner in body if inner not in varying]
             step = step.with_bodies([[inner for inner in body if inner in varying]])
         hoisted.append(step)

@@ -183,13 +183,15 @@ class Guard(Step):
         return ()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Repeat(Step):
-    """Run `body` `count` times, with 0, 1, ... in the one int32 of `counter`."""
+class Repetition(Step):
+    """A loop. It runs `body` at least once, so a kernel may move from the body to the place before the loop."""
 
-    count: int
-    counter: Buffer
     body: tuple[Step, ...]
+
+    @property
+    def control(self) -> Buffer:
+        """The one number that decides when the loop ends."""
+        raise NotImplementedError
 
     @functools.cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -197,14 +199,47 @@ class Repeat(Step):
 
     @functools.cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        return unique([self.counter, *(buffer for step in self.body for buffer in step.writes)])
+        return unique([self.control, *(buffer for step in self.body for buffer in step.writes)])
 
     @property
     def bodies(self) -> tuple[tuple[Step, ...], ...]:
         return (self.body,)
 
     def with_bodies(self, bodies: Sequence[Sequence[Step]]) -> Self:
-        return dataclasses.replace(self, body=tuple(bodies[0]))
+        changes: dict[str, Any] = {"body": tuple(bodies[0])}
+        return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Repeat(Repetition):
+    """Run `body` `count` times, with 0, 1, ... in the one int32 of `counter`."""
+
+    count: int
+    counter: Buffer
+    body: tuple[Step, ...]
+
+    @property
+    def control(self) -> Buffer:
+        return self.counter
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RepeatWhile(Repetition):
+    """Run `body` for as long as the one boolean in `flag` is true. It is true at first, and the body writes it.
+
+    A loop that may not run at all lies inside a `Branch`.
+    """
+
+    flag: Buffer
+    body: tuple[Step, ...]
+
+    @property
+    def control(self) -> Buffer:
+        return self.flag
+
+    @functools.cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return unique([self.flag, *(buffer for step in self.body for buffer in step.reads)])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import itertools
 import math
 
 from wholestep._compiler.primitives import Assemble, Contract, Verify, Window
-from wholestep._graph.control import Cond, Scan
+from wholestep._graph.control import Cond, Loop
 from wholestep._graph.core import Graph, Node, Value
 from wholestep._graph.indexing import Gather, Scatter
 from wholestep._graph.movement import Reshape
@@ -14,7 +14,7 @@ from wholestep._graph.scalar import Bitcast, Cast, Map
 
 VIEWS = (Window, Reshape, Verify)
 _ELEMENTWISE = (Map, Cast, Bitcast)
-_ALWAYS_STORED = (Reduce, Contract, Assemble, Scatter, Cumulate, Scan, Cond)
+_ALWAYS_STORED = (Reduce, Contract, Assemble, Scatter, Cumulate, Loop, Cond)
 _SLOW_OPS = {
     "div",
     "rem",
@@ -128,9 +128,9 @@ def _required(graph: Graph) -> set[Value]:
                 wanted.add(node.inputs[0])
         elif isinstance(node.primitive, _ALWAYS_STORED) or node.outputs[0] in wanted:
             # A constant or a count that is only written out, or read by a body, needs no buffer of its own.
-            if node.inputs or isinstance(node.primitive, Scan):
+            if node.inputs or isinstance(node.primitive, Loop):
                 required.update(node.outputs)
-            if isinstance(node.primitive, Contract | Scan | Cond):
+            if isinstance(node.primitive, Contract | Loop | Cond):
                 wanted.update(node.inputs)
     return required
 

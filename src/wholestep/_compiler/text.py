@@ -10,7 +10,18 @@ from wholestep._compiler import arena
 from wholestep._compiler.expr import Buffer, Const, Expr, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Index, Load, Position, Quotient, Reduction
 from wholestep._compiler.loops import For, Horizontal, If, Lane, Let, Statement, Variable, Write
-from wholestep._compiler.plan import Branch, Contraction, Guard, Kernel, Plan, Repeat, Scatter, Step, unique
+from wholestep._compiler.plan import (
+    Branch,
+    Contraction,
+    Guard,
+    Kernel,
+    Plan,
+    Repeat,
+    RepeatWhile,
+    Scatter,
+    Step,
+    unique,
+)
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 
@@ -127,11 +138,15 @@ def _steps(steps: Sequence[Step], names: _Names) -> Iterator[str]:
             case Repeat(count, counter, body):
                 yield f"repeat {count} times, counting in {names.of(counter, 'b')}:"
                 yield from _indented(_steps(body, names))
+            case RepeatWhile(flag, body):
+                yield f"repeat while {names.of(flag, 'b')}:"
+                yield from _indented(_steps(body, names))
             case Branch(flag, if_true, if_false):
                 yield f"if {names.of(flag, 'b')}:"
                 yield from _indented(_steps(if_true, names))
-                yield "else:"
-                yield from _indented(_steps(if_false, names))
+                if if_false:
+                    yield "else:"
+                    yield from _indented(_steps(if_false, names))
             case _:
                 yield f"{step}:"
                 yield from _indented(line for body in step.bodies for line in _steps(body, names))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from wholestep._compiler.expr import Buffer, Expr, walk
 from wholestep._compiler.index import Axis, Load, Parameter, Quotient, Reduction
 from wholestep._compiler.loops import For, If, Lane, Let, Statement, Write
-from wholestep._compiler.plan import Branch, Contraction, Kernel, Plan, Repeat, Step
+from wholestep._compiler.plan import Branch, Contraction, Kernel, Plan, Repeat, RepeatWhile, Step
 
 
 def verify_plan(plan: Plan) -> None:
@@ -19,6 +19,9 @@ def _verify_steps(steps: Sequence[Step], written: set[Buffer]) -> set[Buffer]:
     for step in steps:
         if isinstance(step, Repeat):
             written = _verify_steps(step.body, written | {step.counter})
+        elif isinstance(step, RepeatWhile):
+            assert step.flag in written, "a loop tests a flag that was never written"
+            written = _verify_steps(step.body, written)
         elif isinstance(step, Branch):
             assert step.flag in written, "a branch tests a flag that was never written"
             written = _verify_steps(step.if_true, set(written)) & _verify_steps(step.if_false, set(written))

@@ -1,8 +1,11 @@
 """Removing what no output needs, inside loops and branches too: there, one node computes many gradients."""
 
-from wholestep._graph.control import Cond, Scan
+import dataclasses
+
+from wholestep._graph.control import Cond, Loop
 from wholestep._graph.core import Flags, Graph, Node, Value
 from wholestep._graph.kinds import pick
+from wholestep._graph.while_loop import While
 
 
 def prune(graph: Graph) -> Graph:
@@ -18,8 +21,8 @@ def _keep(graph: Graph, wanted: Flags) -> tuple[Graph, list[bool]]:
     for node in reversed(graph.nodes):
         if needed.isdisjoint(node.outputs):
             continue
-        if isinstance(node.primitive, Scan):
-            node = _scan(node, node.primitive, [y in needed for y in node.outputs])
+        if isinstance(node.primitive, Loop):
+            node = _loop(node, node.primitive, [y in needed for y in node.outputs])
         elif isinstance(node.primitive, Cond):
             node = _cond(node, node.primitive, [y in needed for y in node.outputs])
         needed.update(node.inputs)
@@ -27,16 +30,20 @@ def _keep(graph: Graph, wanted: Flags) -> tuple[Graph, list[bool]]:
     return Graph(graph.inputs, tuple(reversed(nodes)), tuple(outputs)), [x in needed for x in graph.inputs]
 
 
-def _scan(node: Node, scan: Scan, wanted: list[bool]) -> Node:
-    carries = slice(scan.constants, scan.constants + scan.carries)
+def _loop(node: Node, loop: Loop, wanted: list[bool]) -> Node:
+    carries = slice(loop.constants, loop.constants + loop.carries)
+    if isinstance(loop, While):
+        wanted[0] = True  # The loop itself reads its condition.
     # A carry stays if it is wanted at the end, or if the body needs it for something that stays.
     while True:
-        body, used = _keep(scan.body, wanted)
+        body, used = _keep(loop.body, wanted)
         used[carries] = [a or b for a, b in zip(used[carries], wanted, strict=False)]
-        if used[carries] == wanted[: scan.carries]:
+        if used[carries] == wanted[: loop.carries]:
             break
-        wanted[: scan.carries] = used[carries]
-    smaller = Scan(_taking(body, used), scan.length, sum(used[: scan.constants]), sum(used[carries]), scan.reverse)
+        wanted[: loop.carries] = used[carries]
+    smaller = dataclasses.replace(
+        loop, body=_taking(body, used), constants=sum(used[: loop.constants]), carries=sum(used[carries])
+    )
     return Node(smaller, tuple(pick(node.inputs, used)), tuple(pick(node.outputs, wanted)), node.origin)
 
 

@@ -127,7 +127,7 @@ def is_training() -> bool:
 def next_key(layer: Module) -> ws.Array:
     """A fresh random key for a layer, made from the key of `nn.apply`, the layer's path and its draws so far."""
     scope = _current(layer, "draw a key")
-    path = scope.path_of(layer, "draw a key", may_cross=("grad", "jvp", "cond"))
+    path = scope.path_of(layer, "draw a key", may_cross=("grad", "jvp", "cond", "switch"))
     if scope.key is None:
         raise ArgumentError(
             f"{type(layer).__name__} at {path or 'the root'} needs a random key. Pass one: nn.apply(..., key=key)."

@@ -10,7 +10,7 @@ from wholestep._backends.cpu.routine import Local, Stage
 from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
-from wholestep._compiler.plan import Plan, Repeat, Scatter, all_steps
+from wholestep._compiler.plan import Plan, Repeat, RepeatWhile, Scatter, all_steps
 from wholestep._compiler.text import kernel_name, loops_text, plan_text
 from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Graph
@@ -40,7 +40,12 @@ class Build:
 
     def _features(self) -> Iterator[str]:
         for step in all_steps(self.plan.steps):
-            kinds = {Stage: ("row block", "threaded"), Scatter: ("scatter",), Repeat: ("scan",)}
+            kinds = {
+                Stage: ("row block", "threaded"),
+                Scatter: ("scatter",),
+                Repeat: ("scan",),
+                RepeatWhile: ("while",),
+            }
             yield from kinds.get(type(step), ())
             if step in self.module.routines:
                 routine = self.module.routines[step]

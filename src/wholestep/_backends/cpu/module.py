@@ -18,7 +18,7 @@ from wholestep._backends.cpu.scalars import scalar_type
 from wholestep._backends.cpu.schedule import buffers_of, schedule
 from wholestep._compiler.expr import Buffer, Const, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Load, Parameter, Quotient, Reduction
-from wholestep._compiler.plan import Branch, Guard, Kernel, Plan, Repeat, Scatter, Step, all_steps, unique
+from wholestep._compiler.plan import Branch, Guard, Kernel, Plan, Repeat, RepeatWhile, Scatter, Step, all_steps, unique
 
 _CLOCK = """
 declare i32 @clock_gettime(i32, ptr)
@@ -140,6 +140,8 @@ class Module:
                     self._guard(step)
                 case Repeat():
                     self._repeat(step)
+                case RepeatWhile():
+                    self._repeat_while(step)
                 case Branch():
                     self._branch(step)
             self._clock(step, 1)
@@ -232,6 +234,17 @@ class Module:
             f"  %{name}.next = add i32 %{name}.turn, 1",
             f"  store i32 %{name}.next, ptr {counter}",
             f"  %{name}.again = icmp ult i32 %{name}.next, {repeat.count}",
+            f"  br i1 %{name}.again, label %{name}, label %{name}.end",
+            f"{name}.end:",
+        ]
+
+    def _repeat_while(self, loop: RepeatWhile) -> None:
+        name, flag = self._name("while"), self._pointer(loop.flag)
+        self._lines += [f"  br label %{name}", f"{name}:"]
+        self._steps(loop.body, None)
+        self._lines += [
+            f"  %{name}.byte = load i8, ptr {flag}",
+            f"  %{name}.again = icmp ne i8 %{name}.byte, 0",
             f"  br i1 %{name}.again, label %{name}, label %{name}.end",
             f"{name}.end:",
         ]

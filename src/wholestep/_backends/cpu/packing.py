@@ -29,14 +29,16 @@ from wholestep._compiler.index import (
     new_axis,
     volume,
 )
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Repeat, Scatter, Step, Store
+from wholestep._compiler.plan import Contraction, Kernel, Loops, Repeat, Repetition, Scatter, Step, Store
 
 _TRANSPOSE_CYCLES = 0.5  # an element
 _MIN_READS = 4  # of each element, for a copy that only brings elements closer together
 _ROWS_AT_ONCE = 32
+# A while loop gives no count, and most run long enough to repay packing their constants once.
+_ASSUMED_WHILE_ITERATIONS = 32
 
 
-def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repeat | None = None) -> list[Step]:
+def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repetition | None = None) -> list[Step]:
     """What is the same on every turn of `loop` is packed inside it too, for `hoist_invariants` to move out."""
     packed: list[Step] = []
     for step in steps:
@@ -46,20 +48,22 @@ def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repeat | Non
             )
             packed += [coalesce(dataclasses.replace(kernel, origins=step.origins)) for kernel in kernels]
         else:
-            inner = step if isinstance(step, Stage | Repeat) else None
+            inner = step if isinstance(step, Stage | Repetition) else None
             packed.append(step.with_bodies([pack(body, processor, inner) for body in step.bodies]))
     return packed
 
 
-def _turns_unchanged(load: Load, loop: Stage | Repeat | None) -> int:
+def _turns_unchanged(load: Load, loop: Stage | Repetition | None) -> int:
     """For how many turns of the loop a load gives the same values."""
     if loop is None or any(isinstance(axis, Parameter) for axis in load.axes):
         return 1
     buffers = (expr.buffer for expr in walk([load]) if isinstance(expr, Load))
-    return 1 if any(isinstance(buffer, Local) or buffer in loop.writes for buffer in buffers) else loop.count
+    if any(isinstance(buffer, Local) or buffer in loop.writes for buffer in buffers):
+        return 1
+    return loop.count if isinstance(loop, Stage | Repeat) else _ASSUMED_WHILE_ITERATIONS
 
 
-def _contraction(kernel: Contraction, processor: Processor, loop: Stage | Repeat | None) -> Sequence[Kernel]:
+def _contraction(kernel: Contraction, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
     if not kernel.axes:
         return [kernel]
     kernel = _with_channels_apart(kernel)
@@ -149,7 +153,7 @@ def _panels(
     return copies, Load(buffer, new_index)
 
 
-def _tables(kernel: Kernel, processor: Processor, loop: Stage | Repeat | None) -> Sequence[Kernel]:
+def _tables(kernel: Kernel, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
     if not kernel.axes or any(store.inner for store in kernel.stores if not isinstance(kernel, Scatter)):
         return [kernel]
     columns, scatters = kernel.axes[-1], isinstance(kernel, Scatter)

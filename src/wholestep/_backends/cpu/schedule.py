@@ -17,7 +17,7 @@ from wholestep._compiler.expr import Buffer
 from wholestep._compiler.index import Parameter
 from wholestep._compiler.order import hoist_invariants
 from wholestep._compiler.pipeline import make_plan
-from wholestep._compiler.plan import Contraction, Kernel, Plan, Repeat, Step, unique
+from wholestep._compiler.plan import Contraction, Kernel, Plan, Repetition, Step, unique
 from wholestep._compiler.verify import verify_loops
 from wholestep._graph.core import Graph
 
@@ -27,7 +27,7 @@ def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> 
     steps = form_stages(dataclasses.replace(plan, steps=tuple(_prepared(plan.steps))), processor)
     steps = split_sums(steps, processor)
     steps = split_scatters(pack(steps, processor))
-    return dataclasses.replace(plan, steps=tuple(prefetch(hoist_invariants(steps, (Repeat, Stage)))))
+    return dataclasses.replace(plan, steps=tuple(prefetch(hoist_invariants(steps, (Repetition, Stage)))))
 
 
 def schedule(kernel: Kernel, processor: Processor, block: Parameter | None, read_only: Collection[Buffer]) -> Routine:

@@ -30,7 +30,7 @@ def _argsort(x: Value) -> Value:
     keys = Concat(0)(keys, build.full((2**levels - count, rows), last, x.dtype))
     start = [keys, _down_columns(Iota(2**levels, _INT)(), rows), build.full((), 2, _INT), build.full((), 1, _INT)]
     body, _ = trace(_exchange, [value.type for value in start])
-    _, order, _, _ = bind(Scan(body, levels * (levels + 1) // 2, 0, len(start)), start)
+    _, order, _, _ = bind(Scan(body, 0, len(start), levels * (levels + 1) // 2), start)
     return build.reshape(build.transpose(Slice((0, 0), (1, 1), (count, rows))(order), (1, 0)), x.shape)
 
 

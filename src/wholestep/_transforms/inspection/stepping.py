@@ -11,6 +11,7 @@ from wholestep._graph.core import Graph, Host, Node, Value, evaluate
 from wholestep._graph.custom import Custom
 from wholestep._graph.indexing import Check
 from wholestep._graph.text import primitive_text
+from wholestep._graph.while_loop import While
 from wholestep._transforms.inspection.calls import Call
 from wholestep._transforms.inspection.nonfinite import Blame, Watch
 
@@ -86,6 +87,8 @@ class Stepper:
                 return self._graph(primitive.if_true if operands[0].data else primitive.if_false, operands[1:], where)
             case Scan():
                 return self._scan(node, primitive, operands, where)
+            case While():
+                return self._while(primitive, operands, where)
             case Check():
                 self._settle(operands)  # a NaN may be what put an index out of range
         hosts, results = [x.data for x in operands], []
@@ -110,6 +113,15 @@ class Stepper:
             for y, result in zip(ys, results[scan.carries :], strict=True):
                 y[turn] = result.data
         return [*carries, *(_Known(self._made(node, operands, y), y) for y in ys)]
+
+    def _while(self, loop: While, operands: list[_Known], where: str) -> list[_Known]:
+        constants, carries, iteration = operands[: loop.constants], operands[loop.constants :], 0
+        self._settle(carries[:1])
+        while carries[0].data:
+            carries = self._graph(loop.body, [*constants, *carries], f"{where}, at turn {iteration} of a loop")
+            self._settle(carries)
+            iteration += 1
+        return carries
 
     def _settle(self, values: Sequence[_Known]) -> None:
         """Raise for the earliest fault that counts, now that these values do."""
