@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholestep._base.errors import DonatedError, TraceError
+from wholestep._graph import varying
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -246,6 +247,8 @@ def record(primitive: Primitive, inputs: Values, outputs: tuple[Value, ...]) -> 
     """Append a node to the tape, if anything is recording."""
     if tape.nodes is not None:
         tape.nodes.append(Node(primitive, tuple(inputs), outputs, tape.origin or _caller()))
+        if varying.watched and primitive.differentiable:
+            varying.propagate(inputs, outputs)
 
 
 @np.errstate(all="ignore")

@@ -11,7 +11,7 @@ gets a tangent or a cotangent.
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from wholestep._graph import build
+from wholestep._graph import build, varying
 from wholestep._graph.core import (
     Alias,
     Derived,
@@ -26,6 +26,7 @@ from wholestep._graph.core import (
     replay,
     tape,
 )
+from wholestep._graph.cotangents import Cotangent, pulled_back
 from wholestep._graph.kinds import Nested, Pullback, merge, pick
 from wholestep._graph.scalar import is_float
 
@@ -79,24 +80,24 @@ def vjp(function: Function, inputs: Values, active: Flags, useful: Flags | None 
                 steps.append((node, flags, None))
 
     def pullback(cotangents: Tangents) -> Tangents:
-        bars: dict[Value, Value] = {}
+        bars: dict[Value, Cotangent] = {}
 
-        def accumulate(values: Values, terms: Tangents) -> None:
+        def accumulate(values: Values, terms: Sequence[Cotangent | None]) -> None:
             for value, term in zip(values, terms, strict=True):
                 if term is not None and value in wanted:
-                    bars[value] = build.apply("add", bars[value], term) if value in bars else term
+                    bars[value] = bars[value] + term if value in bars else term
 
-        accumulate(outputs, cotangents)
+        accumulate(outputs, [x and Cotangent.of(x) for x in cotangents])
         with _deriving():
             for node, flags, inner in reversed(steps):
                 given = [bars.pop(y, None) for y in node.outputs]
                 tape.origin = origin = Derived(node.origin.file, node.origin.line, "backward")
                 origin.of = node.primitive
                 if inner and any(given):
-                    accumulate(node.inputs, inner(given))
+                    accumulate(node.inputs, [x and Cotangent.of(x) for x in inner([y and y.value for y in given])])
                 elif given[0]:
-                    accumulate(node.inputs, node.primitive.vjp(node.inputs, node.outputs[0], given[0], flags))
-        return [bars.get(x) if flag else None for x, flag in zip(arguments, active, strict=True)]
+                    accumulate(node.inputs, pulled_back(node, given[0], flags))
+        return [bars[x].value if flag and x in bars else None for x, flag in zip(arguments, active, strict=True)]
 
     return outputs, pullback
 
@@ -157,7 +158,8 @@ def _record(function: Function, inputs: Values, active: Flags) -> tuple[Values, 
     nodes: list[Node] = []
     outer, tape.nodes = tape.nodes, nodes
     try:
-        return arguments, nodes, function(*arguments)
+        with varying.watching(pick(arguments, active)):
+            return arguments, nodes, function(*arguments)
     finally:
         tape.nodes = outer
 
