@@ -1,0 +1,159 @@
+"""Runs that have no `with` block and are never finished, in every kind of process and thread."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.track.scripts import eventually, run_script, script
+from wholestep import track
+
+START_METHODS = ["fork", "spawn", "forkserver"]
+PRELUDE = """
+import multiprocessing, sys, threading, time
+from concurrent import futures
+from multiprocessing.pool import ThreadPool
+from wholestep import track
+
+def train(name):
+    run = track.start("test", name=name, monitor=False)
+    for step in range(100):
+        run.log({"x": step})
+    if name == "raises":
+        raise ValueError("bad shape")
+    if name == "exits":
+        sys.exit("no data")
+    if name == "exits with 0":
+        sys.exit(0)
+    return run.id
+"""
+
+
+def run_program(folder, main, definitions=""):
+    """Run a program from a file, which is what spawned workers need. Returns each run's status and last point."""
+    body = textwrap.indent(textwrap.dedent(main), "    ")
+    (folder / "program.py").write_text(f"{PRELUDE}{textwrap.dedent(definitions)}\nif __name__ == '__main__':\n{body}")
+    done = subprocess.run([sys.executable, folder / "program.py"], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return {record.name: (record.status, record.summary.get("x")) for record in track.runs()}
+
+
+@pytest.mark.parametrize(
+    "last_lines, exit_status, status, error",
+    [
+        ("sys.exit('no data')", 1, "failed", "SystemExit: no data"),
+        ("raise SystemExit(3)", 3, "failed", "SystemExit: 3"),
+        ("early_exit(0.0)", 1, "failed", "SystemExit: 0.0"),
+        ("sys.exit(143)", 143, "killed", "SystemExit: 143"),
+        ("try: sys.exit(2)\nexcept SystemExit as error: assert error.code == 2", 0, "finished", ""),
+        ("try: sys.exit(2)\nfinally: sys.exit()", 0, "finished", ""),
+    ],
+)
+def test_the_exit_status_decides_how_a_run_ends(last_lines, exit_status, status, error):
+    done = run_script(f"from sys import exit as early_exit\ntrack.start('test').log({{'x': 1}})\n{last_lines}")
+    record = track.get_run("latest")
+    assert (done.returncode, record.status, record.summary) == (exit_status, status, {"x": 1})
+    assert (record.error or "").endswith(error)
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_worker_process_ends_its_run_as_it_ends_itself(tmp_path, method):
+    late = """
+        def leave_a_thread(name):
+            run = track.start("test", name=name, monitor=False)
+            threading.Thread(target=lambda: (threading.main_thread().join(), run.log({"x": 99}))).start()
+    """
+    main = f"""
+        for name in ["returns", "raises", "exits", "exits with 0", "late"]:
+            target = leave_a_thread if name == "late" else train
+            worker = multiprocessing.get_context({method!r}).Process(target=target, args=[name])
+            worker.start()
+            worker.join()
+    """
+    expected = {"returns": "finished", "raises": "failed", "exits": "failed", "exits with 0": "finished"}
+    expected["late"] = "finished"
+    assert run_program(tmp_path, main, late) == {name: (status, 99) for name, status in expected.items()}
+    assert track.get_run("raises").error.endswith("ValueError: bad shape")
+    assert track.get_run("exits").error.endswith("SystemExit: no data")
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        *(f"multiprocessing.get_context({method!r}).Pool(1)" for method in START_METHODS),
+        "multiprocessing.get_context('fork').Pool(1, maxtasksperchild=1)",
+        "futures.ProcessPoolExecutor(1)",
+        "futures.ThreadPoolExecutor(1)",
+        "ThreadPool(1)",
+    ],
+)
+def test_a_pools_task_ends_its_run_as_it_ends_itself(tmp_path, pool):
+    main = f"""
+        with {pool} as pool:
+            for name in ["first", "raises", "last"]:
+                try:
+                    list(pool.map(train, [name]))
+                except ValueError:
+                    pass
+    """
+    assert run_program(tmp_path, main) == {
+        "first": ("finished", 99),
+        "raises": ("failed", 99),
+        "last": ("finished", 99),
+    }
+    assert "The task train raised an exception" in track.get_run("raises").error
+
+
+def test_a_pool_that_is_terminated_kills_only_the_run_of_its_current_task(tmp_path):
+    hang = """
+        began = multiprocessing.get_context("fork").Event()
+        def hang(name):
+            train(name)
+            began.set()
+            while True:
+                time.sleep(0.01)
+    """
+    main = """
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(train, ["done"])
+            pool.apply_async(hang, ["hangs"])
+            began.wait()
+    """
+    assert run_program(tmp_path, main, hang) == {"done": ("finished", 99), "hangs": ("killed", 99)}
+
+
+def test_a_thread_ends_its_run_as_it_ends_itself(tmp_path):
+    main = """
+        for name in ["returns", "raises", "exits", "exits with 0"]:
+            thread = threading.Thread(target=train, args=[name])
+            thread.start()
+            thread.join()
+        began = threading.Event()
+        threading.Thread(target=lambda: (train("daemon"), began.set(), time.sleep(600)), daemon=True).start()
+        began.wait()
+    """
+    expected = {"returns": "finished", "raises": "failed", "exits": "failed", "exits with 0": "finished"}
+    expected["daemon"] = "killed"
+    assert run_program(tmp_path, main) == {name: (status, 99) for name, status in expected.items()}
+    assert track.get_run("raises").error.endswith("ValueError: bad shape")
+
+
+def test_a_signal_ends_a_run_that_another_thread_started():
+    code = """
+        import threading
+        def train():
+            run = track.start("test", monitor=False)
+            while signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                time.sleep(0.01)
+            run.log({"x": 1})
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(600)
+        threading.Thread(target=train).start()
+        while True:
+            time.sleep(0.01)
+    """
+    with script(code) as process:
+        assert eventually(process.poll) == -signal.SIGTERM
+    assert (track.get_run("latest").status, track.get_run("latest").summary) == ("killed", {"x": 1})
