@@ -79,3 +79,57 @@ def test_a_masked_class_and_a_padded_row_leave_the_loss_and_gradient_finite(devi
 def test_one_hot_marks_each_label_on_a_new_last_axis():
     assert_close(nn.one_hot(GRID, 5), np.eye(5)[GRID])
     assert nn.one_hot([1], 2, dtype=ws.int32).dtype == ws.int32
+
+
+@cases(LOSSES)
+@pytest.mark.parametrize("dtype", [ws.float16, ws.bfloat16])
+def test_a_loss_of_half_precision_input_is_rounded_once(case, dtype):
+    name, options, scores, target = case
+    loss, half = each_reduction(getattr(nn, name), **options), ws.asarray(scores).astype(dtype)
+    for ours, wide in zip(loss(half, target), loss(half.astype(ws.float32), target), strict=True):
+        assert ours.dtype == dtype
+        assert ours.tolist() == wide.astype(dtype).tolist()
+
+
+def test_the_mean_of_squares_that_overflow_float16_does_not(device):
+    errors = np.float16([300, 0, 0, 0])
+    assert ws.jit(nn.mse_loss, device=device)(errors, np.zeros(4, np.float16)) == np.float16(22500)
+
+
+INF, LN2 = np.inf, np.log(2)
+BINARY = "binary_cross_entropy_with_logits"
+
+# The name, the options, the input and the target; then the summed loss and its gradient.
+LIMITS = {
+    "binary-right": (BINARY, {}, [-INF, INF], [0.0, 1.0], 0, [0, 0]),
+    "binary-wrong": (BINARY, {}, [-INF, INF], [1.0, 0.0], INF, [-1, 1]),
+    "binary-no-weight": (BINARY, {"weight": [0.0, 2.0]}, [INF, 0], [0.0, 0.0], 2 * LN2, [0, 1]),
+    "binary-no-positive-weight": (BINARY, {"pos_weight": 0.0}, [-INF], [1.0], 0, [0]),
+    "certain-and-right": ("cross_entropy", {}, [[INF, 1, -INF]], [0], 0, [[0, 0, 0]]),
+    "certain-and-wrong": ("cross_entropy", {}, [[INF, 1, -INF]], [1], INF, [[1, -1, 0]]),
+    "certain-soft": ("cross_entropy", {}, [[INF, 1, -INF]], [[1.0, 0, 0]], 0, [[0, 0, 0]]),
+    "ignored-row-all-masked": ("cross_entropy", {}, [[0, 0], [-INF, -INF]], [0, -100], LN2, [[-0.5, 0.5], [0, 0]]),
+    "masked-label-of-no-weight": ("cross_entropy", {"weight": [1.0, 0]}, [[0, -INF]], [1], 0, [[0, 0]]),
+    "smoothed-onto-a-masked-class": ("cross_entropy", {"label_smoothing": 0.5}, [[0, -INF]], [0], INF, [[0.25, -0.25]]),
+    "smoothed-past-a-masked-class": (
+        "cross_entropy",
+        {"label_smoothing": 0.75, "weight": [1.0, 1, 0]},
+        [[0, 0, -INF]],
+        [0],
+        0.75 * LN2,
+        [[-0.125, 0.125, 0]],
+    ),
+    "nll-of-no-weight": ("nll_loss", {"weight": [1.0, 0]}, [[0, -INF]], [1], 0, [[0, 0]]),
+    "hinge": ("hinge_loss", {}, [INF, -INF, 0], [1, -1, 1], 1, [0, 0, -1]),
+    "huber": ("huber_loss", {}, [INF, -INF], [0.0, 0.0], INF, [1, -1]),
+    "margin": ("multi_margin_loss", {"p": 2}, [[INF, 0], [0, -INF]], [0, 0], 0, [[0, 0], [0, 0]]),
+}
+
+
+@cases(LIMITS)
+def test_infinite_input_gives_the_limit_of_the_loss_and_of_its_slope(case, device):
+    name, options, scores, target, value, slope = case
+    summed = ws.value_and_grad(lambda x: getattr(nn, name)(x, target, reduction="sum", **options))
+    loss, grad = ws.jit(summed, device=device)(np.float32(scores))
+    np.testing.assert_allclose(loss, value, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(grad, slope, rtol=1e-5, atol=1e-6)

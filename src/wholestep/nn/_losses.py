@@ -1,17 +1,19 @@
 """Losses. Each takes `reduction`: "mean", "sum", or "none" for the loss of each element.
 
-None of them broadcasts its input against its target: shapes (N, 1) and (N,) would silently compare every pair.
+None of them broadcasts its input against its target: shapes (N, 1) and (N,) would silently compare every pair. Each
+computes in at least float32, and rounds its result to the dtype of its input.
 """
 
 import functools
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep._graph.scalar import is_float
 from wholestep.nn import _arguments
-from wholestep.nn._activations import class_axis, log_softmax, log_softmax_terms, relu, softplus
+from wholestep.nn._activations import class_axis, relu, softplus
+from wholestep.nn._denominators import is_collecting, with_denominator
 from wholestep.nn._labels import class_labels, class_mask, require_one_label_each
 
 _Operand: TypeAlias = tuple[ws.Array]
@@ -32,25 +34,37 @@ def cross_entropy(
     Classes are on axis 1 unless `axis` says otherwise, and `weight` has a factor for each. With labels, the mean is
     over the weights of those that are not `ignore_index`. A label out of range raises `IndexError`.
     """
-    name, logits, target = "cross_entropy", _arguments.floating(input), ws.asarray(target)
+    name, (logits, dtype), target = "cross_entropy", _widened(input), ws.asarray(target)
     smoothing = _arguments.number(name, "label_smoothing", label_smoothing, high=1)
     axis = class_axis(name, axis, logits)
     if not is_float(target.dtype):
-        shifted, log_total = log_softmax_terms(logits, axis)
-        return _label_loss(name, shifted, log_total, target, weight, ignore_index, reduction, smoothing, axis)
+        return _label_loss(name, logits, target, weight, ignore_index, reduction, axis, dtype, smoothing)
     if target.shape != logits.shape:
         raise DTypeError(
             f"cross_entropy reads a floating target as probabilities, which need the logits' shape {logits.shape}, "
             f"got {target.shape}. If these are labels, convert them with .astype(ws.int32)."
         )
-    share, log_probs = _arguments.cast(target, logits.dtype), log_softmax(logits, axis)
+    share, shifted = _arguments.cast(target, logits.dtype), _shifted(logits, axis)
     if smoothing:
         share = share * (1 - smoothing) + smoothing / logits.shape[axis]
     if weight is not None:
         share = share * _class_weights(name, weight, logits, axis)
-    # A class that is masked with -inf and has no share adds nothing, rather than NaN.
-    log_probs = ws.where((share == 0) & (log_probs == -ws.inf), 0, log_probs)
-    return _reduced(name, -(share * log_probs).sum(axis=axis), reduction)
+    surprises = ws.log(ws.exp(shifted).sum(axis=axis, keepdims=True)) - shifted
+    return _reduced(name, _weighted(surprises, share).sum(axis=axis), reduction, dtype, target, axis)
+
+
+@functools.partial(ws.custom_jvp, nondiff_argnums=(1,))
+def _shifted(logits: ws.Array, axis: int) -> ws.Array:
+    """The logits less their greatest, which changes no probability. Neither infinity is subtracted from itself."""
+    if not logits.size:
+        return logits
+    greatest = ws.maximum(logits.max(axis=axis, keepdims=True), float(ws.finfo(logits.dtype).min))
+    return ws.where(logits == ws.inf, 0, logits - greatest)
+
+
+@_shifted.defjvp
+def _shifted_jvp(axis: int, primals: _Operand, tangents: _Operand) -> tuple[ws.Array, ws.Array]:
+    return _shifted(primals[0], axis), tangents[0]
 
 
 def nll_loss(
@@ -63,39 +77,49 @@ def nll_loss(
     axis: int | None = None,
 ) -> ws.Array:
     """`cross_entropy` with integer labels, for input that has been through `log_softmax`."""
-    log_probs = _arguments.floating(input)
+    log_probs, dtype = _widened(input)
     axis = class_axis("nll_loss", axis, log_probs)
-    return _label_loss("nll_loss", log_probs, None, ws.asarray(target), weight, ignore_index, reduction, 0.0, axis)
+    return _label_loss("nll_loss", log_probs, ws.asarray(target), weight, ignore_index, reduction, axis, dtype, None)
 
 
 def _label_loss(
     name: str,
     scores: ws.Array,
-    log_total: ws.Array | None,
     target: ws.Array,
     weight: ArrayLike | None,
     ignore_index: int | None,
     reduction: str,
-    smoothing: float,
     axis: int,
+    dtype: Any,
+    smoothing: float | None,
 ) -> ws.Array:
-    """The log-probabilities are `scores - log_total`. Subtracting after the pick saves the gradient a sum."""
+    """The scores are logits, or with `smoothing=None` log-probabilities."""
     require_one_label_each(name, scores, axis, target)
-    classes = scores.shape[axis]
+    weight = None if weight is None else ws.asarray(weight)
+    classes, key = scores.shape[axis], (target._value, ignore_index, None if weight is None else weight._value)
     labels = class_labels(name, target, classes, ignore_index)
     mask, counted = class_mask(labels, classes, axis), labels >= 0
-    base = 0 if log_total is None else ws.where(counted, log_total.reshape(labels.shape), 0)
-    losses, shares = base - ws.where(mask, scores, 0).sum(axis=axis), _arguments.cast(counted, scores.dtype)
+    log_total: ws.Array | int = 0
+    if smoothing is not None:
+        # Subtracting this after the label's score has been picked saves the gradient a sum.
+        scores = _shifted(scores, axis)
+        log_total = ws.log(ws.where(counted, ws.exp(scores).sum(axis=axis), 1))
+    losses, shares = log_total - ws.where(mask, scores, 0).sum(axis=axis), _arguments.cast(counted, scores.dtype)
     if weight is not None:
         weight = _class_weights(name, weight, scores, axis)
         shares = ws.where(mask, weight, 0).sum(axis=axis)
-        losses = losses * shares
-    if smoothing and log_total is not None:
-        surprises = log_total - scores if weight is None else (log_total - scores) * weight
-        losses = losses * (1 - smoothing) + ws.where(counted, surprises.sum(axis=axis), 0) * (smoothing / classes)
+        losses = _weighted(losses, shares)
+    if smoothing:
+        surprises = ws.expand_dims(log_total, axis=axis) - scores
+        spread = ws.where(counted, (surprises if weight is None else _weighted(surprises, weight)).sum(axis=axis), 0)
+        losses = spread / classes if smoothing == 1 else losses * (1 - smoothing) + spread * (smoothing / classes)
     if reduction != "mean":
-        return _reduced(name, losses, reduction)
-    return _arguments.cast(_arguments.widened(losses).sum() / _arguments.widened(shares).sum(), losses.dtype)
+        return _reduced(name, losses, reduction, dtype, target)
+    total = divisor = shares.sum()
+    if is_collecting():
+        # To the trainer, a batch with nothing to count is a part of a larger one, to which it adds nothing.
+        divisor = ws.where(total == 0, 1, total)
+    return with_denominator(_arguments.cast(losses.sum() / divisor, dtype), total, key)
 
 
 def _class_weights(name: str, weight: ArrayLike, scores: ws.Array, axis: int) -> ws.Array:
@@ -116,30 +140,32 @@ def binary_cross_entropy_with_logits(
     `weight` scales each loss and `pos_weight` its positive term. Both broadcast to the input's shape.
     """
     name = "binary_cross_entropy_with_logits"
-    logits, target = _pair(name, input, target)
-    positive = target if pos_weight is None else target * _factor(name, "pos_weight", pos_weight, logits)
-    losses = positive * softplus(-logits) + (1 - target) * softplus(logits)
-    return _reduced(name, losses if weight is None else losses * _factor(name, "weight", weight, logits), reduction)
+    logits, share, dtype = _pair(name, input, target)
+    positive = share if pos_weight is None else share * _factor(name, "pos_weight", pos_weight, logits)
+    losses = _weighted(softplus(-logits), positive) + _weighted(softplus(logits), 1 - share)
+    if weight is not None:
+        losses = _weighted(losses, _factor(name, "weight", weight, logits))
+    return _reduced(name, losses, reduction, dtype, target)
 
 
 def mse_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> ws.Array:
     """The squared error."""
-    x, target = _pair("mse_loss", input, target)
-    return _reduced("mse_loss", ws.square(x - target), reduction)
+    x, y, dtype = _pair("mse_loss", input, target)
+    return _reduced("mse_loss", ws.square(x - y), reduction, dtype, target)
 
 
 def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> ws.Array:
     """The absolute error."""
-    x, target = _pair("l1_loss", input, target)
-    return _reduced("l1_loss", ws.abs(x - target), reduction)
+    x, y, dtype = _pair("l1_loss", input, target)
+    return _reduced("l1_loss", ws.abs(x - y), reduction, dtype, target)
 
 
 def huber_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", delta: float = 1.0) -> ws.Array:
     """Half the squared error up to `delta`, and a straight line beyond."""
     if not (delta := _arguments.number("huber_loss", "delta", delta)):
         raise ArgumentError(f"huber_loss needs delta to be positive, got {delta!r}.")
-    x, target = _pair("huber_loss", input, target)
-    return _reduced("huber_loss", _huber(x - target, delta), reduction)
+    x, y, dtype = _pair("huber_loss", input, target)
+    return _reduced("huber_loss", _huber(x - y, delta), reduction, dtype, target)
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1,))
@@ -156,8 +182,8 @@ def _huber_jvp(delta: float, primals: _Operand, tangents: _Operand) -> tuple[ws.
 
 def hinge_loss(input: ArrayLike, target: ArrayLike, *, margin: float = 1.0, reduction: str = "mean") -> ws.Array:
     """`max(0, margin - input * target)`, for targets of -1 and 1."""
-    x, target = _pair("hinge_loss", input, target)
-    return _reduced("hinge_loss", relu(_arguments.weak(margin) - x * target), reduction)
+    x, y, dtype = _pair("hinge_loss", input, target)
+    return _reduced("hinge_loss", relu(_arguments.weak(margin) - x * y), reduction, dtype, target)
 
 
 def multi_margin_loss(
@@ -171,7 +197,7 @@ def multi_margin_loss(
     axis: int | None = None,
 ) -> ws.Array:
     """The hinge loss for several classes: `max(0, margin - x[label] + x[i]) ** p` over the other i, by the classes."""
-    name, scores, target = "multi_margin_loss", _arguments.floating(input), ws.asarray(target)
+    name, (scores, dtype), target = "multi_margin_loss", _widened(input), ws.asarray(target)
     _arguments.choice(name, "p", p, (1, 2))
     axis = class_axis(name, axis, scores)
     require_one_label_each(name, scores, axis, target)
@@ -180,18 +206,29 @@ def multi_margin_loss(
     excess = ws.where(mask, 0, relu(margin - ws.where(mask, scores, 0).sum(axis=axis, keepdims=True) + scores))
     losses = (excess if p == 1 else ws.square(excess)).mean(axis=axis)
     if weight is not None:
-        losses = losses * ws.where(mask, _class_weights(name, weight, scores, axis), 0).sum(axis=axis)
-    return _reduced(name, losses, reduction)
+        losses = _weighted(losses, ws.where(mask, _class_weights(name, weight, scores, axis), 0).sum(axis=axis))
+    return _reduced(name, losses, reduction, dtype, target)
 
 
-def _pair(name: str, input: ArrayLike, target: ArrayLike) -> tuple[ws.Array, ws.Array]:
-    x, target = _arguments.floating(input), ws.asarray(target)
+def _widened(input: ArrayLike) -> tuple[ws.Array, Any]:
+    """The input in the dtype to compute in, and the dtype of the result."""
+    x = _arguments.floating(input)
+    return _arguments.widened(x), x.dtype
+
+
+def _weighted(losses: ws.Array, weight: ws.Array) -> ws.Array:
+    """The product, in which an infinite loss of no weight adds nothing, rather than NaN."""
+    return weight * ws.where((weight == 0) & (losses == ws.inf), 0, losses)
+
+
+def _pair(name: str, input: ArrayLike, target: ArrayLike) -> tuple[ws.Array, ws.Array, Any]:
+    (x, dtype), target = _widened(input), ws.asarray(target)
     if x.shape != target.shape:
         raise ShapeError(
             f"{name} needs its input and target to have one shape, got {x.shape} and {target.shape}. "
             "Broadcasting them would compare the wrong pairs: reshape one, as in input.reshape(target.shape)."
         )
-    return x, _arguments.cast(target, x.dtype)
+    return x, _arguments.cast(target, x.dtype), dtype
 
 
 def _factor(name: str, argument: str, value: ArrayLike, x: ws.Array) -> ws.Array:
@@ -201,6 +238,14 @@ def _factor(name: str, argument: str, value: ArrayLike, x: ws.Array) -> ws.Array
     return factor
 
 
-def _reduced(name: str, losses: ws.Array, reduction: str) -> ws.Array:
+def _reduced(
+    name: str, losses: ws.Array, reduction: str, dtype: Any, target: ArrayLike, axis: int | None = None
+) -> ws.Array:
+    """There is one loss for each element of `target`, or for each of its rows along `axis`."""
     _arguments.choice(name, "reduction", reduction, ("mean", "sum", "none"))
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+    if reduction == "none":
+        return _arguments.cast(losses, dtype)
+    if reduction == "sum":
+        return with_denominator(_arguments.cast(losses.sum(), dtype), None, "sum")
+    key = target._value if isinstance(target, ws.Array) else object(), axis
+    return with_denominator(_arguments.cast(losses.mean(), dtype), float(losses.size), key)
