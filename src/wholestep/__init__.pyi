@@ -205,6 +205,7 @@ from ._transforms.jacobians import hessian as hessian, jacfwd as jacfwd, jacobia
 from ._transforms.jit import jit as jit
 from ._transforms.loops import fori_loop as fori_loop, scan as scan, while_loop as while_loop
 from ._transforms.placement import device_put as device_put
+from ._transforms.remat import remat as remat
 from ._transforms.reverse import grad as grad, value_and_grad as value_and_grad, vjp as vjp
 from ._transforms.vmap import vmap as vmap
 from ._weights import load as load, save as save

@@ -6,6 +6,11 @@ import wholestep as ws
 from wholestep import nn
 from wholestep._backends import devices
 from wholestep._backends.cpu.backend import CpuBackend
+from wholestep._backends.cpu.processor import Processor
+from wholestep._backends.cpu.schedule import cpu_plan
+from wholestep._compiler import arena
+
+AVX2 = Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 
 
 def small_integers(*shape, dtype=np.float32, seed=0):
@@ -14,6 +19,12 @@ def small_integers(*shape, dtype=np.float32, seed=0):
 
 def lowered(function, *arguments, donate=()):
     return ws.jit(function, device="interpreter", donate=donate)._lower(*arguments)
+
+
+def arena_bytes(program):
+    """The scratch memory that all threads share, for a fixed processor."""
+    plan = cpu_plan(program.graph, program.donated, AVX2)
+    return arena.place(plan.steps, arena.scratch(plan))[1]
 
 
 def copies(program):

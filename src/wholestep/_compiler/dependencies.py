@@ -6,18 +6,22 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from wholestep._compiler.expr import Buffer
-from wholestep._compiler.plan import Guard, Step, all_steps
+from wholestep._compiler.plan import Guard, Kernel, Step, all_steps
 
 _Item = TypeVar("_Item")
 _MAX_SEARCH = 64  # giving up on a longer search only loses a merge, and keeps the pass linear
 
 
 class Vertex(Generic[_Item]):
-    """One step, or several that have been merged. `rank` is the place of the earliest."""
+    """One step, or several that have been merged. `rank` is the place of the earliest.
 
-    def __init__(self, item: _Item, rank: int) -> None:
+    A merge may not move the vertex ahead of any step whose rank is less than `barrier_rank`.
+    """
+
+    def __init__(self, item: _Item, rank: int, barrier_rank: int) -> None:
         self.item = item
         self.rank = rank
+        self.barrier_rank = barrier_rank
         self.before: set[Vertex[_Item]] = set()
         self.after: set[Vertex[_Item]] = set()
         self._merged_into: Vertex[_Item] | None = None
@@ -35,11 +39,14 @@ class Dependencies(Generic[_Item]):
     def __init__(self, guarded: Collection[Buffer] = ()) -> None:
         self._guarded = guarded
         self._vertices: list[Vertex[_Item]] = []
+        self._barrier_ranks: dict[object, int] = {}  # the rank of the first kernel behind each barrier
         self._writer: dict[Buffer, Vertex[_Item]] = {}
         self.readers: dict[Buffer, list[Vertex[_Item]]] = collections.defaultdict(list)  # since the last write
 
     def add(self, step: Step, item: _Item) -> Vertex[_Item]:
-        vertex = Vertex(item, len(self._vertices))
+        rank = len(self._vertices)
+        barriers = step.barriers if isinstance(step, Kernel) else ()
+        vertex = Vertex(item, rank, max((self._barrier_ranks.setdefault(x, rank) for x in barriers), default=0))
         self._vertices.append(vertex)
         guards = self._guarded and any(isinstance(inner, Guard) for inner in all_steps([step]))
         reads = [*step.reads, *self._guarded] if guards else step.reads
@@ -60,9 +67,12 @@ class Dependencies(Generic[_Item]):
         for other in sorted({other.current() for other in others}, key=lambda other: -other.rank):
             if other is vertex or _has_detour(other, vertex) or _has_detour(vertex, other):
                 continue
+            if self._crosses_barrier(vertex, other):
+                continue
             first, second = (vertex, other) if other in vertex.after else (other, vertex)
             if (item := join(first.item, second.item)) is not None:
                 vertex.item, vertex.rank, other._merged_into = item, min(vertex.rank, other.rank), vertex
+                vertex.barrier_rank = max(vertex.barrier_rank, other.barrier_rank)
                 for before in other.before:
                     before.after.remove(other)
                     _link(before, vertex)
@@ -80,6 +90,12 @@ class Dependencies(Generic[_Item]):
         for vertex in reversed(_sort(vertices, lambda vertex: vertex.rank, ())):
             urgency[vertex] = min([vertex.rank, *(urgency[after] for after in vertex.after)])
         return _sort(vertices, urgency.__getitem__, waits)
+
+    def _crosses_barrier(self, a: Vertex[_Item], b: Vertex[_Item]) -> bool:
+        """Whether merging would move the later vertex ahead of a step that comes before its barrier."""
+        earlier, later = (a, b) if a.rank < b.rank else (b, a)
+        passed = (self._vertices[rank].current() for rank in reversed(range(earlier.rank, later.barrier_rank)))
+        return any(vertex.rank > earlier.rank and vertex is not later for vertex in passed)
 
 
 def _link(before: Vertex[_Item], after: Vertex[_Item]) -> None:

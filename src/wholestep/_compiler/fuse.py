@@ -91,7 +91,9 @@ def _join(first: Step, second: Step) -> Kernel | None:
     extra = tuple(axis for axis in tail.axes if axis not in head.axes)
     tail = tail.substitute({load: stored[load] for load in forwarded})
     stores = (*head.stores, *(dataclasses.replace(store, inner=extra + store.inner) for store in tail.stores))
-    return dataclasses.replace(head, stores=stores, origins=unique(head.origins + tail.origins))
+    return dataclasses.replace(
+        head, stores=stores, origins=unique(head.origins + tail.origins), barriers=head.barriers | tail.barriers
+    )
 
 
 def _align_passed(first: Kernel, second: Kernel, load: Load) -> tuple[Replacements, Replacements] | None:

@@ -41,7 +41,7 @@ from wholestep._compiler.plan import (
     Store,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, Verify, Window
+from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, Verify, Window
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
@@ -78,6 +78,7 @@ class _Lowering:
             self._unchanging.update(node.outputs if node.inputs and self._unchanging.issuperset(node.inputs) else ())
         self._innermost = layout.wanted_innermost(graph)
         self._origins: list[Origin] = []
+        self._barriers: set[object] = set()  # those that the kernel being built reads through
         results = [(value, view) for value, view in zip(graph.outputs, outputs, strict=True) if view and value.size]
         # A value is computed straight into the place where it ends up: an output, or a part of a pad or concatenation.
         self._homes = dict(reversed(results))
@@ -92,6 +93,7 @@ class _Lowering:
         for node in graph.nodes:
             if node.outputs[0] in stored or isinstance(node.primitive, Verify):
                 self._origins = [node.origin]
+                self._barriers.clear()
                 self._store(node)
         for value, view in results:
             self._copy(value, view)
@@ -161,6 +163,9 @@ class _Lowering:
                 return (yield node.inputs[0], unflatten(flat, node.inputs[0].shape))
             case Verify():
                 return (yield node.inputs[0], point)
+            case OptimizationBarrier(call):
+                self._barriers.add(call)
+                return (yield node.inputs[0], point)
             case indexing.Gather():
                 self._origins.append(node.origin)
                 table, *indices = node.inputs
@@ -206,7 +211,8 @@ class _Lowering:
         return view
 
     def _emit(self, kernel: Kernel) -> None:
-        kernel = dataclasses.replace(kernel, origins=unique(self._origins))
+        kernel = dataclasses.replace(kernel, origins=unique(self._origins), barriers=frozenset(self._barriers))
+        self._barriers.clear()
         del self._origins[1:]
         splits = even_splits(kernel.expressions)
         self.steps.append(kernel.substitute(splits) if splits else kernel)

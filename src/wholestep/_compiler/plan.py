@@ -58,6 +58,8 @@ class Kernel(Step):
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
     origins: tuple[Origin, ...]
+    # The calls with a barrier whose inputs it reads. No merge moves it ahead of the steps before one of those calls.
+    barriers: frozenset[object] = dataclasses.field(default=frozenset(), kw_only=True)
 
     @functools.cached_property
     def expressions(self) -> list[Expr]:

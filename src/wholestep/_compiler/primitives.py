@@ -91,6 +91,19 @@ class Assemble(Primitive):
 
 
 @dataclasses.dataclass(frozen=True)
+class OptimizationBarrier(Primitive):
+    """An input of a call with a barrier, passed through. `call` is an object that stands for that one call.
+
+    Barriers of different calls are not equal, so nothing that is computed from one is a common subexpression.
+    """
+
+    call: object = dataclasses.field(repr=False)
+
+    def infer(self, x: Value) -> Type:
+        return x.type
+
+
+@dataclasses.dataclass(frozen=True)
 class Verify(Primitive):
     """A `Check` of (x, least, greatest) that passes x through."""
 

@@ -3,10 +3,12 @@
 import collections
 from collections.abc import Sequence
 
-from wholestep._compiler.primitives import Assemble, Region
+from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
 from wholestep._compiler.rewrites import Rewrite, checks, movement, trivial
 from wholestep._compiler.target import Target
+from wholestep._graph.call import Call
 from wholestep._graph.core import Graph, Node, Primitive, Value, Values, bind, live_nodes, replay, tape, trace
+from wholestep._graph.pruning import prune
 from wholestep._graph.scalar import Map
 
 # A pad that joins a sum is compared with each piece so far, so the time grows with the square of their number.
@@ -23,7 +25,8 @@ def simplify(graph: Graph, target: Target) -> Graph:
         movement.as_assembly,
         movement.as_window,
     )
-    graph = apply_rewrites(graph, rewrites)
+    # Inlining shows which results of the loops and branches inside a call are never used.
+    graph = prune(apply_rewrites(graph, rewrites))
     graph = eliminate_common_subexpressions(graph)
     return _sum_pads(graph)
 
@@ -48,6 +51,8 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
 
 def _inline(primitive: Primitive, inputs: Values) -> Values | None:
     """Replace a call with its body, and remove the primitives that matter only to the transforms."""
+    if isinstance(primitive, Call) and primitive.barrier:
+        inputs = list(map(OptimizationBarrier(call=object()), inputs))
     return primitive.expand(*inputs)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 
-from wholestep._compiler.primitives import Assemble, Contract, Verify, Window
+from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, Verify, Window
 from wholestep._graph.control import Cond, Loop
 from wholestep._graph.core import Graph, Node, Value
 from wholestep._graph.indexing import Gather, Scatter
@@ -12,7 +12,7 @@ from wholestep._graph.movement import Reshape
 from wholestep._graph.reduction import Cumulate, Reduce
 from wholestep._graph.scalar import Bitcast, Cast, Map
 
-VIEWS = (Window, Reshape, Verify)
+VIEWS = (Window, Reshape, Verify, OptimizationBarrier)
 _ELEMENTWISE = (Map, Cast, Bitcast)
 _ALWAYS_STORED = (Reduce, Contract, Assemble, Scatter, Cumulate, Loop, Cond)
 _SLOW_OPS = {

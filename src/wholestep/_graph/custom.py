@@ -7,25 +7,15 @@ from typing import TypeAlias
 from wholestep._base.errors import TraceError
 from wholestep._graph import build, derivatives
 from wholestep._graph.batching import batch_function, batch_graph
+from wholestep._graph.call import Call
 from wholestep._graph.core import (
     Flags,
     Graph,
-    Host,
-    Node,
-    Primitive,
     Tangents,
-    Type,
     Value,
     Values,
-    bind,
-    cut,
-    evaluate_graph,
-    record,
-    replay,
-    tape,
-    trace,
 )
-from wholestep._graph.kinds import Nested, Pullback, pick, place
+from wholestep._graph.kinds import Pullback, pick, place
 from wholestep._graph.scalar import is_float
 
 # Rules take every input of the node, the captured ones first, and no tangent or cotangent that they see is None.
@@ -35,22 +25,10 @@ VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, Backward]]  # give
 
 
 @dataclasses.dataclass(frozen=True)
-class Custom(Nested):
+class Custom(Call):
     """The first `captured` inputs are arrays that the function took from outside, which its rule knows nothing of."""
 
-    name: str
-    body: Graph
     captured: int
-
-    def infer(self, *inputs: Value) -> list[Type]:
-        assert [x.type for x in inputs] == [x.type for x in self.body.inputs]
-        return [y.type for y in self.body.outputs]
-
-    def evaluate(self, *inputs: Host) -> list[Host]:
-        return evaluate_graph(self.body, inputs)
-
-    def expand(self, *inputs: Value) -> Values:
-        return replay(self.body, inputs, _bind_expanded)
 
     def _check_closure(self, active: Flags) -> None:
         if any(active[: self.captured]):
@@ -59,10 +37,9 @@ class Custom(Nested):
                 "Pass that array as an argument, so that the rule can account for it."
             )
 
-    def _batched_body(self, inputs: Values, size: int) -> Graph:
-        return trace(lambda *xs: build.all_batched(*batch_graph(self.body, xs, size), size), [x.type for x in inputs])[
-            0
-        ]
+    def _batched_results(self, inputs: Values, size: int) -> Values:
+        # A batched rule gives every result a batch axis, so the body must do the same.
+        return build.all_batched(*batch_graph(self.body, inputs, size), size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +62,7 @@ class CustomJvp(Custom):
         results, pullback = derivatives.vjp(joint, list(map(build.zeros, inputs)), active, [*[False] * count, *useful])
         return results[:count], lambda cotangents: pullback([*[None] * count, *cotangents])
 
-    def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
+    def _with_batched_body(self, body: Graph, batched: Flags, size: int) -> Call:
         def one(*values: Value) -> Values:
             outputs, dots = self.rule(values[: len(batched)], values[len(batched) :])
             return [*outputs, *dots]
@@ -94,7 +71,7 @@ class CustomJvp(Custom):
             results = build.all_batched(*batch_function(one, [*primals, *tangents], [*batched, *batched], size), size)
             return results[: len(self.body.outputs)], results[len(self.body.outputs) :]
 
-        return bind(CustomJvp(self.name, self._batched_body(inputs, size), self.captured, rule), inputs)
+        return dataclasses.replace(self, body=body, rule=rule)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +105,7 @@ class CustomVjp(Custom):
 
         return outputs, pullback
 
-    def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
+    def _with_batched_body(self, body: Graph, batched: Flags, size: int) -> Call:
         count = len(self.body.outputs)
 
         def rule(primals: Values) -> tuple[Values, Values, Backward]:
@@ -152,27 +129,4 @@ class CustomVjp(Custom):
 
             return build.all_batched(results[:count], has[:count], size), results[count:], backward
 
-        return bind(dataclasses.replace(self, body=self._batched_body(inputs, size), rule=rule), inputs)
-
-
-def call(function: Callable[..., Values], inputs: Values, make: Callable[[Graph, Values], Custom]) -> Values:
-    """Apply the primitive `make(body, captured)`. Outside a trace, `function` sees the inputs' contents."""
-    if tape.tracing:
-        body, captured = trace(function, [x.type for x in inputs])
-        return bind(make(body, captured), [*captured, *inputs])
-    arguments = [Value(x.shape, x.dtype, x.data) for x in inputs]
-    nodes: list[Node] = []
-    outer, tape.nodes = tape.nodes, nodes
-    try:
-        results = function(*arguments)
-    finally:
-        tape.nodes = outer
-    body, captured = cut(nodes, arguments, results)
-    outputs = tuple(Value(y.shape, y.dtype, y.data) for y in results)
-    record(make(body, captured), [*captured, *inputs], outputs)
-    return outputs
-
-
-def _bind_expanded(primitive: Primitive, inputs: Values) -> Values:
-    expanded = primitive.expand(*inputs)
-    return bind(primitive, inputs) if expanded is None else expanded
+        return dataclasses.replace(self, body=body, rule=rule)

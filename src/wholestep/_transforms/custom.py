@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, cast
 from wholestep._array.array import Array
 from wholestep._base.errors import DTypeError, ShapeError, StateError
 from wholestep._graph import build, custom
+from wholestep._graph.call import apply_call
 from wholestep._graph.core import Graph, StopGradient, Value, Values, replay, tape, trace, transform
 from wholestep._graph.kinds import merge
 from wholestep._transforms.arguments import describe, positions
@@ -26,7 +27,7 @@ def stop_gradient(x: T) -> T:
     return cast(T, parts.structure.unflatten(merge(arrays, parts.flags, parts.leaves)))
 
 
-class _Call:
+class _Invocation:
     """One call of a function with a custom derivative. Its flat inputs are (*captured, *fixed, *varying)."""
 
     result: Parts
@@ -42,7 +43,7 @@ class _Call:
         if tape.nodes is None:
             outputs = self._body(*self.fixed.values, *self.varying.values)
         else:
-            outputs = custom.call(
+            outputs = apply_call(
                 self._body, [*map(StopGradient(), self.fixed.values), *self.varying.values], self._make
             )
         return self.result.rebuild(outputs)
@@ -116,7 +117,7 @@ class _Custom:
                 f"{name_of(self)} has a custom derivative, whose rule takes arguments by position, "
                 f"but {next(iter(kwargs))} is keyword-only. Make it positional, and list it in nondiff_argnums."
             )
-        return _Call(self, args).run()
+        return _Invocation(self, args).run()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Self | types.MethodType:
         return self if instance is None else types.MethodType(self, instance)
@@ -131,7 +132,7 @@ class _Custom:
         kept = [p for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY or p.default is p.empty]
         return signature.replace(parameters=kept)
 
-    def _primitive(self, call: _Call, body: Graph) -> custom.Custom:
+    def _primitive(self, call: _Invocation, body: Graph) -> custom.Custom:
         raise NotImplementedError
 
 
@@ -169,7 +170,7 @@ class custom_jvp(_Custom):
 
         self._rule = rule
 
-    def _primitive(self, call: _Call, body: Graph) -> custom.Custom:
+    def _primitive(self, call: _Invocation, body: Graph) -> custom.Custom:
         def rule(inputs: Values, tangents: Values) -> tuple[Values, Values]:
             captured, fixed, varying = call.parts(inputs)
 
@@ -213,7 +214,7 @@ class custom_vjp(_Custom):
         require_callable(bwd, "defvjp")
         self._rules = fwd, bwd
 
-    def _primitive(self, call: _Call, body: Graph) -> custom.Custom:
+    def _primitive(self, call: _Invocation, body: Graph) -> custom.Custom:
         def rule(inputs: Values) -> tuple[Values, Values, custom.Backward]:
             if self._rules is None:
                 raise StateError(f"{call.name} is a custom_vjp function with no rules. Give it them with defvjp.")

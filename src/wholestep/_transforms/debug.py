@@ -16,7 +16,7 @@ import numpy as np
 from wholestep._backends.interface import Storage
 from wholestep._base.errors import ArgumentError, StorageError
 from wholestep._graph.text import graph_text
-from wholestep._transforms.inspection.calls import Call, traced_call
+from wholestep._transforms.inspection.calls import TracedCall, traced_call
 from wholestep._transforms.inspection.explanation import Explanation
 from wholestep._transforms.inspection.stepping import Intermediate, Stepper
 from wholestep._transforms.jit import Jitted, evaluating
@@ -104,7 +104,7 @@ class _Files:
         with self._errors():
             folder.mkdir(parents=True, exist_ok=True)
 
-    def write(self, call: Call) -> None:
+    def write(self, call: TracedCall) -> None:
         stem = re.sub(r"\W", "", call.name)[:100] or "function"
         seen = self._programs.setdefault(stem, set())
         if (program := (call.backend.name, graph_text(call.graph, origins=True))) in seen:

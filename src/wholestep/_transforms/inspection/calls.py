@@ -1,6 +1,7 @@
 """One call of a compiled function, traced but not run, with the names that its user knows things by."""
 
 import dataclasses
+import functools
 import linecache
 import os
 import types
@@ -25,7 +26,7 @@ class Staged(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class TracedCall:
     name: str
     backend: Backend
     graph: Graph
@@ -34,7 +35,7 @@ class Call:
     input_names: list[str]  # such as "state.model.l1.weight", or CAPTURED
 
 
-def traced_call(operation: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+def traced_call(operation: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedCall:
     """What `function(*args, **kwargs)` would compile and run. A plain function is taken as `jit` would take it."""
     if tape.nodes is not None:
         raise TraceError(
@@ -59,7 +60,7 @@ def traced_call(operation: str, function: Any, args: Sequence[Any], kwargs: Mapp
             leaves = zip(signature.paths, signature.leaves, strict=True)
             names += [f"{name}.{path}" if path else name for path, leaf in leaves if not isinstance(leaf, Constant)]
     names = [CAPTURED] * (len(inputs) - len(names)) + names
-    return Call(jitted.__name__, backend, _with_updates(graph), donated, inputs, names)
+    return TracedCall(jitted.__name__, backend, _with_updates(graph), donated, inputs, names)
 
 
 def place_of(origin: Origin) -> str:
@@ -69,11 +70,6 @@ def place_of(origin: Origin) -> str:
 def source_of(origin: Origin) -> str:
     """The user's line, or nothing if its file cannot be read."""
     return linecache.getline(origin.file, origin.line).strip()
-
-
-def nested_graphs(node: Node) -> dict[str, Graph]:
-    """By the field of the primitive that holds each."""
-    return {name: field for name, field in vars(node.primitive).items() if isinstance(field, Graph)}
 
 
 def _with_updates(graph: Graph, all_update: bool = False) -> Graph:
@@ -96,7 +92,6 @@ def _with_updates(graph: Graph, all_update: bool = False) -> Graph:
             from_backward.update(node.outputs)
         if origin.phase == "forward" and (all_update or (uses_gradient and feeds_backward.isdisjoint(node.outputs))):
             origin = Origin(origin.file, origin.line, "update")
-        bodies = {name: _with_updates(body, origin.phase == "update") for name, body in nested_graphs(node).items()}
-        primitive = dataclasses.replace(node.primitive, **bodies) if bodies else node.primitive
+        primitive = node.primitive.map_graphs(functools.partial(_with_updates, all_update=origin.phase == "update"))
         nodes.append(Node(primitive, node.inputs, node.outputs, origin))
     return Graph(graph.inputs, tuple(nodes), graph.outputs)

@@ -9,7 +9,7 @@ from wholestep._base.errors import StateError
 from wholestep._graph.collective import AllReduce
 from wholestep._graph.core import Value
 from wholestep._graph.text import graph_text
-from wholestep._transforms.inspection.calls import CAPTURED, Call, traced_call
+from wholestep._transforms.inspection.calls import CAPTURED, TracedCall, traced_call
 from wholestep._transforms.inspection.columns import aligned
 
 LEVELS = ("graph", "plan", "loops", "source", "assembly")
@@ -25,7 +25,7 @@ class Listing(str):
 class Explanation:
     """The levels of one compiled function. Printing it gives the plan, or on the interpreter the graph."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: TracedCall) -> None:
         self._call = call
 
     @property
@@ -90,7 +90,7 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     return Explanation(traced_call("explain", fn, args, kwargs))
 
 
-def _inputs_text(call: Call, prefix: str) -> str:
+def _inputs_text(call: TracedCall, prefix: str) -> str:
     overwritten = set(call.donated.values())
     rows = [
         (f"  {prefix}{n}", name, str(value.type), "updated in place" if n in overwritten else "")
@@ -99,7 +99,7 @@ def _inputs_text(call: Call, prefix: str) -> str:
     return "\n".join([f"{call.name} on {call.backend.name}", *aligned(rows)])
 
 
-def _memory_text(call: Call, plan: str) -> str:
+def _memory_text(call: TracedCall, plan: str) -> str:
     """The scratch depends on how the back end scheduled the kernels, and its plan is where it tells."""
     scratch = sum(int(size.replace(",", "")) for size in re.findall(r"^scratch: +([\d,]+)", plan, re.MULTILINE))
     inputs = sum(map(_bytes, call.graph.inputs))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from wholestep._graph.call import Call
 from wholestep._graph.control import Cond, Scan
 from wholestep._graph.core import Graph, Host, Node, Value, evaluate
-from wholestep._graph.custom import Custom
 from wholestep._graph.indexing import Check
 from wholestep._graph.text import primitive_text
 from wholestep._graph.while_loop import While
-from wholestep._transforms.inspection.calls import Call
+from wholestep._transforms.inspection.calls import TracedCall
 from wholestep._transforms.inspection.nonfinite import Blame, Watch
 
 _ELEMENTS_SHOWN = 6
@@ -50,7 +50,7 @@ class _Known:
 class Stepper:
     """Runs one call. `report` is given each result as it is made. With `nans`, a fault raises NonFiniteError."""
 
-    def __init__(self, call: Call, report: Callable[[Intermediate], None] | None, *, nans: bool) -> None:
+    def __init__(self, call: TracedCall, report: Callable[[Intermediate], None] | None, *, nans: bool) -> None:
         self._call = call
         self._report = report
         self._watch = Watch(call.name) if nans else None
@@ -80,7 +80,7 @@ class Stepper:
 
     def _node(self, node: Node, operands: list[_Known], where: str) -> list[_Known]:
         match primitive := node.primitive:
-            case Custom():
+            case Call():
                 return self._graph(primitive.body, operands, where)
             case Cond():
                 self._settle(operands[:1])
