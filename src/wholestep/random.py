@@ -24,6 +24,7 @@ from wholestep._array.sampling import blockwise, high_product, normal_probabilit
 from wholestep._array.sorting import argsort
 from wholestep._array.transcendental import log
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from wholestep._base.options import check_bools
 from wholestep._graph.core import DType, Shape, tape
 
 __all__ = [
@@ -204,6 +205,7 @@ def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: ShapeL
 def permutation(key: ArrayLike, x: int | ArrayLike, axis: int = 0, independent: bool = False) -> Array:
     """x shuffled along an axis, or `arange(x)` if x is an integer. With `independent`, each row has its own order."""
     name = "random.permutation"
+    check_bools(name, independent=independent)
     parent, items = _as_key(name, key), operand(name, x)
     if not isinstance(items, Array) or items.ndim == 0:
         items = arange(as_count(name, "x", items))

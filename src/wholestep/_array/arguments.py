@@ -4,11 +4,21 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from wholestep._base.errors import DTypeError, ShapeError, TraceError
+from wholestep._base.options import check_bools
 from wholestep._graph.core import Shape
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
+
+
+# What PyTorch takes a boolean for, in the place where these functions take an axis.
+_SWITCHES = {
+    "std": "x.std(ddof=0) for PyTorch's x.std(False), and ddof=1 for True",
+    "var": "x.var(ddof=0) for PyTorch's x.var(False), and ddof=1 for True",
+}
 
 
 class AxisError(ShapeError, IndexError):
@@ -16,6 +26,11 @@ class AxisError(ShapeError, IndexError):
 
 
 def as_int(operation: str, name: str, number: Any) -> int:
+    if name in ("axis", "axes") and isinstance(number, bool | np.bool_):
+        raise DTypeError(
+            f"{operation} needs an integer for `{name}`, got {number}. Pass the number of an axis, "
+            f"and other options by name: {_SWITCHES.get(operation, 'keepdims=True, for example')}."
+        )
     try:
         return operator.index(number)
     except TraceError:
@@ -43,6 +58,12 @@ def as_count(operation: str, name: str, number: Any) -> int:
     if (count := as_int(operation, name, number)) < 0:
         raise ShapeError(f"{operation} needs `{name}` to be 0 or more, got {count}.")
     return count
+
+
+def check_copy(operation: str, copy: Any) -> None:
+    """The standard's `copy` option is True, False or None."""
+    if copy is not None:
+        check_bools(operation, copy=copy)
 
 
 def as_shape(operation: str, shape: Any) -> Shape:

@@ -15,11 +15,11 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from wholestep._array import dtypes
+from wholestep._array import dtypes, reading
 from wholestep._array.arguments import Axes, ShapeLike
 from wholestep._array.dtypes import DTypeLike
 from wholestep._base.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TraceError
-from wholestep._graph import build
+from wholestep._graph import build, varying
 from wholestep._graph.core import DType, Host, Shape, Value, tape
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
@@ -107,14 +107,16 @@ class Array:
 
     def item(self) -> Any:
         """The one element, as a Python number."""
+        reading.require_constant("item()", self._value)
         return self._number("item()")
 
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
+        reading.require_constant("tolist()", self._value)
         return self._host().tolist()
 
     def reshape(self, *shape: ShapeLike) -> Array:
-        return manipulation.reshape(self, _unpacked(shape))
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
 
     def flatten(self) -> Array:
         return manipulation.reshape(self, (self.size,))
@@ -122,8 +124,7 @@ class Array:
     ravel = flatten
 
     def transpose(self, *axes: Axes) -> Array:
-        order = _unpacked(axes) if axes else None
-        return manipulation.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
+        return manipulation.transpose(self, axes)
 
     def swapaxes(self, axis1: int, axis2: int) -> Array:
         return manipulation.swap_axes(self, axis1, axis2)
@@ -240,9 +241,11 @@ class Array:
         return int(self._number("int()"))
 
     def __float__(self) -> float:
+        reading.require_constant("float(), or a function that calls it,", self._value, formatter=sys._getframe().f_back)
         return float(self._number("float()"))
 
     def __complex__(self) -> complex:
+        reading.require_constant("complex()", self._value)
         return complex(self._number("complex()"))
 
     def __index__(self) -> int:
@@ -265,6 +268,7 @@ class Array:
         return format(self._number(f"The format {spec!r}"), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        reading.require_constant("Pickling", self._value)
         return interchange.unpickle, (np.array(self._value.host(), order="C"), self._weak)
 
     __copy__ = copy
@@ -332,6 +336,8 @@ class Array:
     def _as(self, dtype: DType) -> Value:
         """The contents as `dtype`, for a function to compute on."""
         value = self._wide if self._wide is not None and dtype == dtypes.float64 else self._value
+        if varying.watched and tape.nodes is None:
+            reading.require_own_thread(value)
         if value.dtype != dtype:
             return build.cast(value, dtype)
         # A function may hand its operand straight back. As a Value of its own, that survives this array's donation.
@@ -375,11 +381,6 @@ _OPERANDS = (Array, int, float, np.ndarray, np.generic, list, tuple)
 def as_array(x: Any) -> Array:
     """An Array as it is, a Python number as a weak array, and a copy of anything else with its dtype kept."""
     return x if isinstance(x, Array) else conversion.convert("asarray", x)
-
-
-def _unpacked(arguments: tuple[Any, ...]) -> Any:
-    """Both f(2, 3) and f((2, 3))."""
-    return arguments[0] if len(arguments) == 1 else arguments
 
 
 # These modules need the class above, and its methods need them.

@@ -6,13 +6,14 @@ from typing import Any, Literal
 import numpy as np
 
 from wholestep._array import dtypes
-from wholestep._array.arguments import ShapeLike, as_count, as_int, as_shape, broadcasts_to, common_shape
+from wholestep._array.arguments import ShapeLike, as_count, as_int, as_shape, broadcasts_to, check_copy, common_shape
 from wholestep._array.array import Array, ArrayLike, Number
 from wholestep._array.conversion import RangeError, common_dtype, convert, operand, value_of
 from wholestep._array.dtypes import DTypeLike, as_dtype
 from wholestep._array.elementwise import select
 from wholestep._array.interchange import copied, placed
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from wholestep._base.options import as_bool
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import DType, Shape, Value
@@ -27,6 +28,7 @@ def asarray(
     An array keeps its dtype, and Python numbers become bool, int32 or float32; ints that int32 cannot hold get 64 bits.
     `copy=False` raises unless `obj` is an Array that needs no change.
     """
+    check_copy("asarray", copy)
     wanted = None if dtype is None else as_dtype("asarray", dtype)
     unchanged = isinstance(obj, Array) and not obj._weak and (wanted is None or wanted == obj.dtype)
     if copy is False and not (unchanged and device in (None, obj.device)):
@@ -38,7 +40,8 @@ def asarray(
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
     """x as another dtype. From float to integer it rounds toward zero, saturates, and takes NaN to 0."""
-    return asarray(convert("astype", x), dtype=as_dtype("astype", dtype), device=device, copy=copy or None)
+    array, wanted = convert("astype", x), as_dtype("astype", dtype)
+    return asarray(array, dtype=wanted, device=device, copy=as_bool("astype", "copy", copy) or None)
 
 
 def full(
@@ -88,19 +91,25 @@ def empty_like(x: ArrayLike, /, *, dtype: DTypeLike | None = None, device: str |
 def arange(
     start: Any, /, stop: Any = None, step: Any = 1, *, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Array:
-    """start, start + step, ... short of stop; or 0, 1, ... short of a single argument. It is int32 if all are ints."""
+    """start, start + step, ... short of stop; or 0, 1, ... short of a single argument.
+
+    If all are ints it is int32, or int64 if int32 cannot hold them.
+    """
     start, stop = (0, start) if stop is None else (start, stop)
     start, stop, step = (_fixed_number("arange", number) for number in (start, stop, step))
     if step == 0 or not all(math.isfinite(number) for number in (start, stop, step)):
         raise ArgumentError(f"arange needs finite numbers and a step other than 0, got {start}, {stop} and {step}.")
     whole = all(isinstance(number, int) for number in (start, stop, step))
-    dtype = as_dtype("arange", (int if whole else float) if dtype is None else dtype)
     count = max(0, -((start - stop) // step) if whole else math.ceil((stop - start) / step))
     last = start + (count - 1) * step
+    if dtype is None and whole:
+        fits = not count or (dtypes.holds(dtypes.int32, start) and dtypes.holds(dtypes.int32, last))
+        dtype = dtypes.int32 if fits else dtypes.int64
+    dtype = as_dtype("arange", float if dtype is None else dtype)
     if dtype.kind == "b":
         raise DTypeError("arange cannot count in bool. Use an integer or floating dtype.")
     if dtype.kind in "iu" and count and not (dtypes.holds(dtype, int(start)) and dtypes.holds(dtype, int(last))):
-        raise RangeError(f"arange cannot hold {start} to {last} in {dtype}. Ask for a wider dtype.")
+        raise RangeError(f"arange cannot hold {start} to {last} in {dtype}. Ask for a wider one with dtype=.")
     if whole and dtype.kind in "iu":
         value = Iota(count, dtype)()
         # The elements fit, so arithmetic that wraps round reaches them even where the step does not fit.
@@ -126,7 +135,7 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     """`num` evenly spaced numbers from start to stop, along a new first axis."""
-    count = as_count("linspace", "num", num)
+    count, endpoint = as_count("linspace", "num", num), as_bool("linspace", "endpoint", endpoint)
     low, high = operand("linspace", start), operand("linspace", stop)
     dtype = dtypes.floating(common_dtype("linspace", [low, high])) if dtype is None else as_dtype("linspace", dtype)
     shape = (count, *common_shape("linspace", np.shape(low), np.shape(high)))
@@ -185,16 +194,17 @@ def along(vector: Value, axis: int, shape: Shape) -> Value:
     return build.broadcast(build.reshape(vector, [n if i == axis else 1 for i, n in enumerate(shape)]), shape)
 
 
-def positions(shape: Shape, axis: int) -> Value:
-    """Each element's int32 position along an axis."""
-    return along(Iota(shape[axis], dtypes.int32)(), axis, shape)
+def positions(shape: Shape, axis: int, dtype: DType | None = None) -> Value:
+    """Each element's position along an axis."""
+    return along(Iota(shape[axis], dtypes.position_dtype(shape[axis]) if dtype is None else dtype)(), axis, shape)
 
 
 def _diagonals(operation: str, shape: Shape, k: int) -> tuple[Value, int]:
-    """The diagonal that each element is on, and k brought within reach of int32."""
+    """The diagonal that each element is on, and k brought within reach of its dtype."""
     if len(shape) < 2:
         raise ShapeError(f"{operation} needs a matrix or a stack of them, got the shape {shape}.")
-    diagonal = apply("sub", positions(shape, len(shape) - 1), positions(shape, len(shape) - 2))
+    dtype = dtypes.position_dtype(max(shape[-2:]))
+    diagonal = apply("sub", positions(shape, len(shape) - 1, dtype), positions(shape, len(shape) - 2, dtype))
     return diagonal, max(-shape[-2], min(as_int(operation, "k", k), shape[-1]))
 
 

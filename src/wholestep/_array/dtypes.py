@@ -105,6 +105,11 @@ def holds(dtype: DType, number: int) -> builtins.bool:
     return -(1 << bits - 1) <= number < 1 << bits - 1 if dtype.kind == "i" else 0 <= number < 1 << bits
 
 
+def position_dtype(size: int) -> DType:
+    """The dtype for positions among so many elements, and for counts of them: int32 if it holds them."""
+    return int32 if holds(int32, size) else int64
+
+
 @dataclasses.dataclass(frozen=True)
 class FloatInfo:
     bits: int

@@ -8,11 +8,10 @@ from collections.abc import Collection
 
 from wholestep._array.array import Array, ArrayLike
 from wholestep._array.manipulation import moved, sliced
-from wholestep._array.products import contract, factors
-from wholestep._array.reductions import reduced
+from wholestep._array.products import contract, factors, multiplied
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph import build
-from wholestep._graph.core import Shape, Value
+from wholestep._graph.core import Shape, Value, Values
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -27,7 +26,7 @@ class _Term:
 
     def summed(self, kept: Collection[str]) -> "_Term":
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in kept)
-        return _Term(reduced("add", self.value, axes), [label for label in self.labels if label in kept])
+        return _Term(build.reduce("add", self.value, axes), [label for label in self.labels if label in kept])
 
 
 def einsum(subscripts: str, /, *operands: ArrayLike) -> Array:
@@ -42,6 +41,10 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Array:
     values, dtype = factors("einsum", operands)
     inputs, output = _parse(subscripts, [value.shape for value in values])
     sizes = _sizes(subscripts, inputs, [value.shape for value in values])
+    return multiplied("einsum", lambda *values: _evaluated(values, inputs, output, sizes), values, dtype)
+
+
+def _evaluated(values: Values, inputs: list[list[str]], output: list[str], sizes: dict[str, int]) -> Value:
     terms = [_simplified(value, labels, sizes) for value, labels in zip(values, inputs, strict=True)]
 
     def needed_beyond(*pair: _Term) -> set[str]:
@@ -53,7 +56,7 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Array:
     while len(terms) > 1:
         pair = min(itertools.combinations(terms, 2), key=product_size)
         terms = [*(term for term in terms if term not in pair), _product(*pair, needed_beyond(*pair))]
-    return Array(build.cast(terms[0].summed(output).arranged(output), dtype))
+    return terms[0].summed(output).arranged(output)
 
 
 def _parse(subscripts: str, shapes: list[Shape]) -> tuple[list[list[str]], list[str]]:

@@ -267,7 +267,8 @@ def _true_places(mask: Value, shape: Shape, axis: int) -> list[Value]:
             f"Indexing by a traced mask ({mask.type}) would give a shape that depends on its values. "
             "Keep the shape with ws.where(mask, x, 0), or index outside jit."
         )
-    return [constant_value(places.astype(np.int32)) for places in np.nonzero(np.atleast_1d(mask.host()))]
+    dtype = dtypes.position_dtype(mask.size)
+    return [constant_value(places.astype(dtype)) for places in np.nonzero(np.atleast_1d(mask.host()))]
 
 
 def _checked(index: Value, axis: int, size: int) -> Value:
@@ -277,8 +278,10 @@ def _checked(index: Value, axis: int, size: int) -> Value:
     signed = index.dtype.kind == "i"
     if index.dtype.itemsize < 4:
         index = build.cast(index, dtypes.int32)
+    if index.dtype.itemsize == 4 and dtypes.position_dtype(size) == dtypes.int64:
+        index = build.cast(index, dtypes.int64)
     index = Check(-size if signed else 0, size, _out_of_range(axis, size))(index)
-    index = build.cast(index, dtypes.int32 if dtypes.holds(dtypes.int32, size) else dtypes.int64)
+    index = build.cast(index, dtypes.position_dtype(size))
     return select(apply("lt", index, 0), apply("add", index, size), index) if signed else index
 
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from wholestep._array.arguments import check_copy
 from wholestep._array.array import Array
 from wholestep._array.conversion import constant_value, from_data
+from wholestep._array.reading import require_constant
 from wholestep._base.errors import ArgumentError, DTypeError, Error
 from wholestep._graph.core import Host, Value, tape
 from wholestep._graph.movement import Reshape
@@ -19,6 +21,7 @@ class ExchangeError(Error, BufferError):
 
 def to_numpy(x: Array, dtype: Any, copy: bool | None) -> Host:
     """A read-only view, or a writable copy if one is asked for."""
+    require_constant("Conversion to another library's array, as by a NumPy function,", x._value)
     wanted = x.dtype if dtype is None else np.dtype(dtype)
     if copy is False and (x.device != "cpu" or wanted != x._value.dtype):
         raise ArgumentError(f"Reading {x.dtype} on {x.device} as NumPy's {wanted} takes a copy. Leave out copy=False.")
@@ -52,6 +55,7 @@ def to_dlpack(
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
     """A copy of another library's array. Its memory is never shared, since the owner could change it."""
+    check_copy("from_dlpack", copy)
     if isinstance(x, Array):
         return placed(copied(x) if copy else x, device)
     if not hasattr(x, "__dlpack__"):

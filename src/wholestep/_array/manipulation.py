@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from wholestep._array.arguments import (
     Axes,
@@ -11,6 +12,7 @@ from wholestep._array.arguments import (
     as_ints,
     as_shape,
     broadcasts_to,
+    check_copy,
     common_shape,
     with_size,
 )
@@ -24,6 +26,7 @@ from wholestep._graph.movement import Concat, Slice
 
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements, in row-major order, in another shape. One size may be -1, and is then inferred."""
+    check_copy("reshape", copy)
     value, asked = value_of("reshape", x), as_ints("reshape", "shape", shape)
     known = math.prod(size for size in asked if size != -1)
     if asked.count(-1) > 1 or any(size < -1 for size in asked) or (-1 in asked and known == 0):
@@ -77,6 +80,19 @@ def moveaxis(x: ArrayLike, source: int | Sequence[int], destination: int | Seque
     if len(sources) != len(destinations):
         raise ShapeError(f"moveaxis needs one destination for each source, got {source} and {destination}.")
     return Array(moved(value, sources, destinations))
+
+
+def transpose(x: Array, axes: tuple[Any, ...]) -> Array:
+    """`x.transpose(*axes)`, which is NumPy's: it takes the new order of all the axes, and reverses them by default."""
+    order = axes[0] if len(axes) == 1 else axes or None
+    if len(axes) == 2:  # PyTorch swaps these two
+        first, second = (as_axis("transpose", axis, x.shape) for axis in axes)
+        if (first, second, x.ndim) != (1, 0, 2):
+            raise ShapeError(
+                f"transpose{axes} does not swap two axes of the shape {x.shape}: it takes the new order of all the "
+                f"axes. Write x.swapaxes{axes}."
+            )
+    return permute_dims(x, range(x.ndim)[::-1] if order is None else order)
 
 
 def swap_axes(x: Array, first: int, second: int) -> Array:

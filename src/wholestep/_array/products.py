@@ -1,14 +1,14 @@
 """Matrix products and other contractions of two arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wholestep._array import dtypes
 from wholestep._array.arguments import as_axes, as_axis, as_count, common_shape
 from wholestep._array.array import Array, ArrayLike
 from wholestep._array.conversion import convert, promoted
 from wholestep._array.manipulation import moved
-from wholestep._array.reductions import reduced
+from wholestep._array.overflow import exact_contraction
 from wholestep._base.errors import DTypeError, ShapeError
 from wholestep._graph import build
 from wholestep._graph.contraction import Dot
@@ -27,7 +27,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
             f"second has {b.shape[inner]} rows. Transpose one with x.mT, or change a size."
         )
     if b.ndim <= 2:  # the leading axes of `a` are only more rows, and one large product beats many small ones
-        return Array(build.cast(contract(a, b, [a.ndim - 1], [0]), dtype))
+        return multiplied("matmul", lambda a, b: contract(a, b, [a.ndim - 1], [0]), (a, b), dtype)
     try:
         batch = common_shape("matmul", a.shape[:-2], b.shape[:-2])
     except ShapeError:
@@ -36,8 +36,8 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         ) from None
     rows = a.shape[-2:-1]
     a = build.broadcast(a, (*batch, *(rows or (1,)), a.shape[-1]))
-    product = Dot()(a, build.broadcast(b, batch + b.shape[-2:]))
-    return Array(build.cast(build.reshape(product, (*batch, *rows, b.shape[-1])), dtype))
+    product = multiplied("matmul", Dot(), (a, build.broadcast(b, batch + b.shape[-2:])), dtype)
+    return product.reshape(*batch, *rows, b.shape[-1])
 
 
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Sequence[int]] = 2) -> Array:
@@ -54,7 +54,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Sequence[
             f"tensordot cannot pair the axes {left} of shape {a.shape} with the axes {right} of shape {b.shape}. "
             "Their sizes must be equal."
         )
-    return Array(build.cast(contract(a, b, left, right), dtype))
+    return multiplied("tensordot", lambda a, b: contract(a, b, left, right), (a, b), dtype)
 
 
 def dot(x: Array, other: ArrayLike) -> Array:
@@ -70,8 +70,12 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"vecdot needs equal sizes along axis {axis}, got {values[0].shape} and {values[1].shape}.")
     shape = common_shape("vecdot", a.shape, b.shape)
-    product = build.apply("mul", build.broadcast(a, shape), build.broadcast(b, shape))
-    return Array(build.cast(reduced("add", product, (len(shape) - 1,)), dtype))
+
+    def total(a: Value, b: Value) -> Value:
+        product = build.apply("mul", build.broadcast(a, shape), build.broadcast(b, shape))
+        return build.reduce("add", product, [len(shape) - 1])
+
+    return multiplied("vecdot", total, (a, b), dtype)
 
 
 def factors(operation: str, arrays: Sequence[ArrayLike]) -> tuple[list[Value], DType]:
@@ -81,6 +85,13 @@ def factors(operation: str, arrays: Sequence[ArrayLike]) -> tuple[list[Value], D
     if dtype == dtypes.bool:
         raise DTypeError(f"{operation} got bool, but needs numbers. Cast with astype.")
     return [build.cast(value, dtypes.working(dtype)) for value in values], dtype
+
+
+def multiplied(operation: str, compute: Callable[..., Value], values: Sequence[Value], dtype: DType) -> Array:
+    """`compute(*values)`, a sum of products of what `factors` gave. One of integers is checked for overflow."""
+    if dtype.kind in "iu":
+        return Array(exact_contraction(operation, compute, values))
+    return Array(build.cast(compute(*values), dtype))
 
 
 def contract(a: Value, b: Value, left: Sequence[int], right: Sequence[int], batch: int = 0) -> Value:

@@ -29,11 +29,11 @@ class UniqueInverse(NamedTuple):
 
 
 def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
-    """For each axis, the int32 positions of the nonzero elements, in row-major order."""
+    """For each axis, the positions of the nonzero elements, in row-major order."""
     array = convert("nonzero", x)
     if array.ndim == 0:
         raise ShapeError("nonzero needs at least one axis, got a scalar. Add one with x[None].")
-    return tuple(map(_indices, np.nonzero(_contents("nonzero", array))))
+    return tuple(_indices(places, array) for places in np.nonzero(_contents("nonzero", array)))
 
 
 def unique_all(x: ArrayLike, /) -> UniqueAll:
@@ -65,8 +65,8 @@ def _unique(operation: str, x: ArrayLike) -> UniqueAll:
     array = convert(operation, x)
     host = _contents(operation, array)
     _, first, inverse, counts = np.unique(host.reshape(-1), True, True, True, equal_nan=False)
-    indices = _indices(first)
-    return UniqueAll(array.flatten()[indices], indices, _indices(inverse.reshape(host.shape)), _indices(counts))
+    indices, *rest = (_indices(found, array) for found in (first, inverse.reshape(host.shape), counts))
+    return UniqueAll(array.flatten()[indices], indices, *rest)
 
 
 def _contents(operation: str, x: Array) -> Host:
@@ -75,8 +75,8 @@ def _contents(operation: str, x: Array) -> Host:
             f"{operation} gives a shape that depends on the values, which a traced {x._value.type} does not have. "
             "Call it outside jit, or keep the shape fixed with ws.where or ws.sort."
         )
-    return np.asarray(x, dtypes.working(x.dtype))
+    return x._host().astype(dtypes.working(x.dtype), copy=False)
 
 
-def _indices(host: Host) -> Array:
-    return Array(constant_value(host.astype(np.int32)))
+def _indices(host: Host, source: Array) -> Array:
+    return Array(constant_value(host.astype(dtypes.position_dtype(source.size))))

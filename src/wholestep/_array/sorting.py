@@ -10,6 +10,7 @@ from wholestep._array.elementwise import is_nan, select
 from wholestep._array.indexing import gather_along, take
 from wholestep._array.manipulation import flipped, moved, sliced
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.options import check_bools
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import Value
@@ -24,12 +25,14 @@ class TopK(NamedTuple):
 
 def argsort(x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The int32 positions that sort x along an axis. Equal elements always keep their order, and NaN is greatest."""
+    check_bools("argsort", descending=descending, stable=stable)
     value = value_of("argsort", x)
     return Array(_order(value, as_axis("argsort", axis, value.shape), descending))
 
 
 def sort(x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """x in the order that `argsort` gives."""
+    check_bools("sort", descending=descending, stable=stable)
     value = value_of("sort", x)
     axis = as_axis("sort", axis, value.shape)
     return Array(gather_along(value, _order(value, axis, descending), axis))
@@ -48,7 +51,7 @@ def top_k(x: ArrayLike, k: int, /, *, axis: int = -1) -> TopK:
 def searchsorted(
     x1: ArrayLike, x2: ArrayLike, /, *, side: Literal["left", "right"] = "left", sorter: ArrayLike | None = None
 ) -> Array:
-    """For each element of x2, the first or last int32 position at which the ascending vector x1 could take it.
+    """For each element of x2, the first or last position at which the ascending vector x1 could take it.
 
     `sorter` holds the indices that sort x1, if it is not sorted.
     """
@@ -63,9 +66,9 @@ def searchsorted(
             raise ShapeError(f"searchsorted needs a sorter of shape {table.shape}, got {ordered.shape}.")
         table = ordered
     # A binary search that settles one bit of the answer in each round.
-    count = build.full(wanted.shape, 0, dtypes.int32)
+    count = build.full(wanted.shape, 0, dtypes.position_dtype(table.size))
     for bit in reversed(range(table.size.bit_length())):
-        longer = apply("min", apply("add", count, 1 << bit), table.size)
+        longer = apply("add", apply("min", count, table.size - (1 << bit)), 1 << bit)
         last = Gather()(table, apply("sub", longer, 1))
         before = _precedes(last, wanted) if side == "left" else apply("not", _precedes(wanted, last))
         count = select(before, longer, count)
@@ -78,6 +81,11 @@ def _precedes(a: Value, b: Value) -> Value:
 
 
 def _order(x: Value, axis: int, descending: bool) -> Value:
+    if dtypes.position_dtype(x.shape[axis]) != dtypes.int32:
+        raise ShapeError(
+            f"Sorting numbers the elements with dtype=int32, which cannot reach the {x.shape[axis]:,} along axis "
+            f"{axis} of the shape {x.shape}. Sort the array in parts, or with NumPy."
+        )
     last = x.ndim - 1
     rows = moved(build.cast(x, dtypes.int32 if x.dtype == dtypes.bool else dtypes.working(x.dtype)), [axis], [last])
     if descending:  # reversed on the way in and on the way out, so that ties stay in order

@@ -14,6 +14,7 @@ from wholestep._array.elementwise import FLOATING, constant, elementwise, is_inf
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import Value
+from wholestep._graph.partials import squaring_scale
 
 _add, _sub, _mul, _div = (functools.partial(apply, op) for op in ("add", "sub", "mul", "div"))
 _LARGE = 2.0**28  # beyond this, x * x + 1 is x * x even in float64
@@ -156,8 +157,7 @@ def _other_leg(x: Value) -> Value:
 
 def _hypot(x: Value, y: Value) -> Value:
     size = apply("max", apply("abs", x), apply("abs", y))
-    edge, shift = (2.0**40, 2.0**90) if x.dtype == dtypes.float32 else (2.0**400, 2.0**600)
-    scale = select(apply("lt", edge, size), 1 / shift, select(apply("lt", size, 1 / edge), shift, constant(x, 1)))
+    scale = squaring_scale(size)
     a, b, origin = _mul(x, scale), _mul(y, scale), apply("eq", size, 0)
     length = _div(apply("sqrt", select(origin, 1, _add(_mul(a, a), _mul(b, b)))), scale)
     return select(apply("or", is_infinite(x), is_infinite(y)), math.inf, select(origin, 0, length))

@@ -7,14 +7,15 @@ The masks depend on the choices alone, so higher derivatives stay right. Compili
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 from wholestep._graph import build, reduction
 from wholestep._graph.core import Alias, Flags, Node, Value
 from wholestep._graph.kinds import Elementwise
 from wholestep._graph.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from wholestep._graph.scalar import BOOL, Map
+from wholestep._graph.scalar import Map
 
-_MOVEMENTS = (Broadcast, Concat, Pad, Reshape, Slice, Transpose)
+_MOVEMENTS = (Concat, Pad, Reshape, Slice, Transpose)  # whose transposes only move elements, so they take booleans
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -59,19 +60,20 @@ def pulled_back(node: Node, cotangent: Cotangent, wanted: Flags) -> list[Cotange
         terms = primitive.vjp(inputs, output, cotangent.unmasked, wanted)
         return [cotangent if term is cotangent.unmasked else term and Cotangent.of(term, mask) for term in terms]
     terms = primitive.vjp(inputs, output, cotangent.value, wanted)
-    if mask is None or not (isinstance(primitive, _MOVEMENTS) or _is_sum(node)):
-        return [term and Cotangent.of(term) for term in terms]
-    # These are linear with no negative coefficient, so their transposes count the chosen places that an input reaches.
-    counts = primitive.vjp(inputs, output, build.cast(mask, output.dtype), wanted)
-    return [
-        term and count and Cotangent(term, term, build.cast(count, BOOL))
-        for term, count in zip(terms, counts, strict=True)
-    ]
+    masks = [None] * len(terms) if mask is None else _moved_back(node, mask, wanted)
+    return [term and Cotangent(term, term, moved) for term, moved in zip(terms, masks, strict=True)]
+
+
+def _moved_back(node: Node, mask: Value, wanted: Flags) -> Sequence[Value | None]:
+    """For each input of a movement or a sum, which of its elements reach a place where the mask is true."""
+    primitive, x = node.primitive, node.inputs[0]
+    if isinstance(primitive, Broadcast):
+        repeated = [axis for axis, size in enumerate(x.shape) if size != mask.shape[axis]]
+        return [build.reshape(build.reduce("max", mask, repeated), x.shape)]
+    if isinstance(primitive, _MOVEMENTS) or (isinstance(primitive, reduction.Reduce) and primitive.op == "add"):
+        return primitive.vjp(node.inputs, node.outputs[0], mask, wanted)
+    return [None] * len(wanted)
 
 
 def _both(mask: Value | None, other: Value) -> Value:
     return other if mask is None else build.apply("and", mask, other)
-
-
-def _is_sum(node: Node) -> bool:
-    return isinstance(node.primitive, reduction.Reduce) and node.primitive.op == "add"

@@ -17,7 +17,7 @@ def _op(name: str) -> Callable[..., Value]:
 
 
 neg, add, sub, mul, div, eq, lt, select = map(_op, ("neg", "add", "sub", "mul", "div", "eq", "lt", "select"))
-exp, log, sin, cos, power, nearest = map(_op, ("exp", "log", "sin", "cos", "pow", "round"))
+absolute, exp, log, sin, cos, power, nearest = map(_op, ("abs", "exp", "log", "sin", "cos", "pow", "round"))
 
 
 def _share(g: Value, loser: Value, winner: Value) -> Value:
@@ -30,8 +30,18 @@ def _pow_base(g: Value, y: Value, a: Value, b: Value) -> Value:
     return mul(g, mul(b, power(a, select(constant, 1, sub(b, 1)))))
 
 
+def squaring_scale(size: Value) -> Value:
+    """A power of two that brings numbers of this size to where their squares neither overflow nor underflow."""
+    edge, shift = (2.0**400, 2.0**600) if size.dtype.itemsize == 8 else (2.0**40, 2.0**90)
+    return select(lt(edge, size), 1 / shift, select(lt(size, 1 / edge), shift, build.full(size.shape, 1, size.dtype)))
+
+
 def _over_square_norm(x: Value, a: Value, b: Value) -> Value:
-    return div(x, add(mul(a, a), mul(b, b)))
+    """x / (a * a + b * b), where x is no larger than a and b together. It is 0 if either is infinite."""
+    size = build.apply("max", absolute(a), absolute(b))
+    scale = squaring_scale(size)
+    a, b = mul(a, scale), mul(b, scale)
+    return select(eq(size, math.inf), 0, mul(div(mul(x, scale), add(mul(a, a), mul(b, b))), scale))
 
 
 PARTIALS: dict[str, tuple[Callable[..., Value] | None, ...]] = {
@@ -41,7 +51,7 @@ PARTIALS: dict[str, tuple[Callable[..., Value] | None, ...]] = {
     "round": (None,),
     "sqrt": (lambda g, y, x: div(g, add(y, y)),),
     "exp": (lambda g, y, x: mul(g, y),),
-    "expm1": (lambda g, y, x: mul(g, add(y, 1)),),
+    "expm1": (lambda g, y, x: mul(g, exp(x)),),
     "log": (lambda g, y, x: div(g, x),),
     "log1p": (lambda g, y, x: div(g, add(x, 1)),),
     "tanh": (lambda g, y, x: mul(g, sub(1, mul(y, y))),),

@@ -178,4 +178,4 @@ class Iota(Primitive):
         return Type((self.size,), self.dtype)
 
     def evaluate(self) -> Host:
-        return np.arange(self.size).astype(self.dtype)
+        return np.arange(self.size).astype(self.dtype, copy=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from wholestep._base.errors import ArgumentError, DTypeError
+from wholestep._base.options import check_bools
 from wholestep._graph.core import Value, Values, transform
 from wholestep._transforms.parts import Parts, name_of, require_callable
 
@@ -20,6 +21,8 @@ def wraps(function: Callable[..., Any], operation: str) -> Callable[[F], F]:
 def positions(numbers: int | Sequence[int], count: int, what: str) -> list[int]:
     """Distinct positions among `count` arguments. A negative one counts from the end."""
     listed = list(numbers) if isinstance(numbers, Sequence) else [numbers]
+    if any(isinstance(n, bool) for n in listed):
+        raise DTypeError(f"{what} is {numbers!r}, which is no position. Pass a switch by name, as in has_aux=True.")
     if not all(isinstance(n, int) and -count <= n < count for n in listed):
         raise ArgumentError(
             f"{what} is {numbers!r}, but the call has {count} positional arguments. "
@@ -47,6 +50,7 @@ class Differentiated:
         has_aux: bool,
     ) -> None:
         require_callable(function, operation)
+        check_bools(operation, has_aux=has_aux)
         self.operation, self.function, self.args, self.kwargs, self.has_aux = operation, function, args, kwargs, has_aux
         self.positions = positions(argnums, len(args), f"The argnums of {operation}")
         self.single = not isinstance(argnums, Sequence)

@@ -9,6 +9,7 @@ import numpy as np
 
 import wholestep as ws
 from wholestep._base.errors import ArgumentError, Error, ShapeError, StateError
+from wholestep._base.options import check_bools
 from wholestep._transforms.inspection.columns import aligned
 from wholestep.session import _grid
 from wholestep.session._axes import Axes
@@ -49,6 +50,7 @@ def tensors(
     low_level: bool = False,
 ) -> Display:
     """What cannot be read is shown as the reason why, so that looking at a tensor never fails or settles its axes."""
+    check_bools("render", inline=inline, grad=grad, code=code, low_level=low_level)
     if inline and layout is not None:
         raise ArgumentError("render got both inline=True and a layout, which is for the grid. Choose one.")
     blocks, found = list[Block](), _known_axes(memory)

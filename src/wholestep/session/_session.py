@@ -12,6 +12,7 @@ from wholestep import nn, optim
 from wholestep._array.array import ArrayLike
 from wholestep._array.dtypes import DTypeLike
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
+from wholestep._base.options import as_bool, check_bools
 from wholestep._base.settings import _thread_count, default_device
 from wholestep._graph.core import DType, _caller
 from wholestep.optim._core import require_optimizer
@@ -103,7 +104,8 @@ class Session:
             raise ArgumentError(
                 f'{owner} has a batch but no data to take it from. Pass data, or axes such as "{batch}|2".'
             )
-        fields = {"declared": declared, "initial": array, "batch": batch, "varies": bool(requires_grad)}
+        varies = as_bool("input", "requires_grad", requires_grad)
+        fields = {"declared": declared, "initial": array, "batch": batch, "varies": varies}
         return self._handle(self._registry.add("input", label, **fields))
 
     def constant(
@@ -111,7 +113,8 @@ class Session:
     ) -> Tensor:
         """A tensor that no update changes. Without `axes`, a vector is outputs, and a matrix outputs by inputs."""
         label = None if label is None else as_label(label)
-        return self._handle(constant(self._memory, values, axes, label, bool(requires_grad)))
+        varies = as_bool("constant", "requires_grad", requires_grad)
+        return self._handle(constant(self._memory, values, axes, label, varies))
 
     def einsum(self, spec: str, /, *operands: Operand) -> Tensor:
         """The sum of products that `spec` describes, such as "i->o; i => o", with each term written as axes are.
@@ -168,6 +171,7 @@ class Session:
         Returns what `post_process` returned, stacked along a first axis of `steps`. A failure changes no value.
         """
         require_outside("refresh")
+        check_bools("refresh", with_backprop=with_backprop, run=run, recompile=recompile, reset=reset)
         step = self._refresher.step(bool(with_backprop), self._chosen(update_params), steps)
         with self._refresher.undone_on_failure() if reset else contextlib.nullcontext():
             if reset:
@@ -347,6 +351,7 @@ class Session:
         if args or rest:
             given = ", ".join([*map(repr, args), *rest])
             raise ArgumentError(f"Only with_backprop=, update_params= and steps= may follow a session. Got {given}.")
+        with_backprop = as_bool("A session's step", "with_backprop", with_backprop)
         routine, rate = self._refresher.routine(self._refresher.step(with_backprop, self._chosen(update_params), steps))
         return routine._stage(rate)
 

@@ -14,6 +14,7 @@ import wholestep as ws
 from wholestep import nn
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, BoundsError, DTypeError
+from wholestep._base.options import as_bool
 from wholestep._graph.core import DType, Host
 from wholestep.session import _display
 from wholestep.session._axes import KINDS, Axes, Spec, fitted, parse
@@ -148,7 +149,7 @@ class Tensor(Handle):
 
         The examples run along the batch axes, or without any along the first axis. The other axes are the components.
         """
-        array = np.asarray(self.grad if grad else self.value)
+        array = np.asarray(self.grad if as_bool("points", "grad", grad) else self.value)
         table = array.reshape(int(np.prod(array.shape[: self._node.axes.ranks[0] or 1])), -1)
         for component in (x,) if y is None else (x, y):
             if not (isinstance(component, int | np.integer) and -table.shape[1] <= component < table.shape[1]):
