@@ -52,7 +52,7 @@ def test_outside_jit_a_differentiated_function_may_read_its_values():
     seen = []
 
     def function(x):
-        seen.append(float(x))
+        seen.append(float(ws.stop_gradient(x)))
         return x**3 if x > 0 else -x
 
     assert [float(ws.grad(function)(x)) for x in (2.0, -2.0)] == [12, -1]

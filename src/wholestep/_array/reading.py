@@ -7,7 +7,7 @@ be read, since none of them has a slope.
 import dis
 from types import FrameType
 
-from wholestep._base.errors import TraceError
+from wholestep._base.errors import DTypeError
 from wholestep._graph import varying
 from wholestep._graph.core import Value
 
@@ -15,9 +15,9 @@ from wholestep._graph.core import Value
 def require_constant(reader: str, value: Value, *, formatter: FrameType | None = None) -> None:
     """Raise if the value is being differentiated, unless the frame `formatter` is only writing it into a string."""
     if varying.watched and varying.varies(value) and not (formatter and _is_formatting(formatter)):
-        raise TraceError(
+        raise DTypeError(
             f"{reader} reads an array of shape {value.shape} that is being differentiated, and no derivative passes "
-            "through what is read. Compute with wholestep's functions, such as ws.exp(x) for np.exp(x) or math.exp(x). "
+            "through what is read. Compute with wholestep's functions, such as ws.sin for np.sin or math.sin. "
             "To read it as a constant, read ws.stop_gradient(x), or return it with has_aux=True."
         )
 
@@ -25,7 +25,7 @@ def require_constant(reader: str, value: Value, *, formatter: FrameType | None =
 def require_own_thread(value: Value) -> None:
     """For a thread that records nothing, where an operation on a varying value would be missing from the tape."""
     if varying.varies(value):
-        raise TraceError(
+        raise DTypeError(
             f"An array of shape {value.shape} is being differentiated in another thread, which cannot follow what this "
             "one computes. Use it in that thread, or pass ws.stop_gradient(x) to use it as a constant."
         )

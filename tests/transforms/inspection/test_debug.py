@@ -85,7 +85,7 @@ def test_the_earliest_fault_is_named_though_a_later_one_is_summed_first():
         (lambda x: (1e5 * x).astype(ws.float16), "cast gave inf"),
         (lambda x: ws.log(-x.astype(ws.bfloat16)), "log gave NaN"),
         (lambda x: nn.softmax(ws.where(x > 5, x, -ws.inf)), "sub gave NaN"),
-        (ws.grad(lambda x: ws.where(x > 2, ws.sqrt(x - 2), 0).sum()), "sqrt gave NaN"),
+        (ws.grad(lambda x: ((x > 2) * ws.sqrt(x - 2)).sum()), "sqrt gave NaN"),
         (lambda x: ws.cond(x[0] > 0, lambda: ws.sqrt(-x), lambda: x), "sqrt gave NaN"),
         (lambda x: x[ws.log(x - 1).astype(ws.int32)], "log gave -inf"),
     ],
