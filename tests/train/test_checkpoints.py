@@ -3,6 +3,7 @@ import math
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import wholestep as ws
-from tests.train.problems import Net, bits, busy_state, number_state, points, quiet, shuffled
+from tests.train.problems import Net, bits, busy_state, number_state, numbers, points, quiet, shuffled
+from wholestep.train import _folder
 
 FORMAT_V1 = Path(__file__).with_name("format_v1")
 BIAS_IN_FIXTURE = [0.0033904014, -0.12942198, 0.062858835, -0.013041299]
@@ -168,8 +170,8 @@ def test_format_1_still_opens_and_resumes(tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade_and_is_not_taken_for_damage(tmp_path):
     manifest = filled(tmp_path, [1, 2]).info().path / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    with pytest.raises(ws.FormatError, match=r"format version 2.*Upgrade"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99}))
+    with pytest.raises(ws.FormatError, match=r"format version 99.*Upgrade"):
         loaded(ws.Checkpoints(tmp_path))
 
 
@@ -194,3 +196,28 @@ def test_mistakes_are_explained_and_lose_nothing(tmp_path, mistake, message):
     with pytest.raises(ws.Error, match=message):
         mistake(checkpoints)
     assert (checkpoints.steps(), loaded(checkpoints)) == ([1], 1)
+
+
+def fit_of_format_2(folder, rate=0.1, **length):
+    checkpoints = folder and ws.Checkpoints(folder, keep_last=1, best_by="val/loss")
+    state = ws.TrainState.create({"w": ws.asarray(0.0)}, ws.optim.sgd(ws.optim.linear_schedule(rate, 0, 20)))
+    trainer = quiet(lambda model, x: (model["w"] - x.mean()) ** 2, checkpoints=checkpoints, metadata={"fixture": 2})
+    return trainer.fit(state, numbers(1, 2, 3), validation=numbers(1), **length)[0]
+
+
+def test_format_2_still_opens_resumes_and_knows_its_experiment(tmp_path):
+    """The fixture is this fit after 8 steps. It must never be written again."""
+    folder = shutil.copytree(FORMAT_V1.with_name("format_v2"), tmp_path / "copy")
+    with pytest.raises(ws.ArgumentError, match=r"peaked at 0\.1, and now peaks at 0\.2\nUse"):
+        fit_of_format_2(folder, 0.2, epochs=4)
+    with warnings.catch_warnings(action="error"):
+        resumed = fit_of_format_2(folder, epochs=4)
+    assert float(resumed.model["w"]) == pytest.approx(float(fit_of_format_2(None, epochs=4).model["w"]))
+    assert filled(folder, [13], keep_last=1).steps() == [3, 13]
+
+
+def test_the_best_of_a_format_1_folder_outlives_a_writer_that_names_no_metric(tmp_path):
+    for step, loss in enumerate([0.9, 0.2, 0.5], 1):
+        details = {"tags": [], "metrics": {"loss": loss}, "metadata": {}}  # and no retention
+        _folder.write(tmp_path, step, _folder.Contents(number_state(step, float(step)).to_snapshot(), None), details)
+    assert filled(tmp_path, [2, 4, 5], keep_last=1).steps() == [2, 5]

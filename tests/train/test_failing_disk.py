@@ -93,14 +93,11 @@ def test_the_old_or_the_new_checkpoint_is_always_whole(tmp_path, error, step):
             Disk(failing, error),
             False,
         )
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.suppress(Crash, ws.StorageError),
-            disk.mounted(),
-            ws.Checkpoints(folder, keep_last=1) as checkpoints,
-        ):
-            checkpoints.save(number_state(*new))
-            returned = True
+        with ws.Checkpoints(folder, keep_last=1) as checkpoints:
+            checkpoints.lock()  # A real crash would end the lock, and the lock's own failures have their own tests.
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(Crash, ws.StorageError), disk.mounted():
+                checkpoints.save(number_state(*new))
+                returned = True
         outcomes.append(latest(folder))
         assert outcomes[-1] in ([new] if returned else [old, new]), disk.log
 

@@ -90,18 +90,6 @@ def assert_resumes_across(folder, first, second):
     assert bits(state.key) == bits(expected.key)
 
 
-class Reiterable:
-    def __iter__(self):
-        return iter(numbers(1, 2, 3, 4))
-
-
-def test_a_source_without_state_dict_warns_and_skips_the_batches_done(tmp_path):
-    quiet(echo_loss, checkpoints=tmp_path).fit(number_state(), Reiterable(), max_steps=2)
-    with pytest.warns(UserWarning, match=r"\(Reiterable\) has no state_dict and load_state_dict") as caught:
-        quiet(echo_loss, checkpoints=tmp_path, callbacks=[r := Recorder()]).fit(number_state(), Reiterable(), epochs=1)
-    assert (r.losses, caught[0].filename) == ([3, 4], __file__)
-
-
 def test_a_position_may_hold_a_numpy_generators_state(tmp_path):
     class Noise:
         def __init__(self):

@@ -56,6 +56,11 @@ def whole_number(value: Any, name: str, *, least: int) -> int:
     raise ArgumentError(f"{name} must be a whole number of at least {least}, got {value!r}.")
 
 
+def changed_settings(state: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """A clause for each of the `settings` that has another value in a state dict."""
+    return [f"{name} was {state.get(name)}, now {now}" for name, now in settings.items() if state.get(name) != now]
+
+
 def saved_position(state: Mapping[str, Any], settings: Mapping[str, Any], *fields: str) -> list[int]:
     """The `fields` of a state dict, once it is known to come from batches with the same `settings`."""
     if missing := [name for name in ("version", *settings, *fields) if name not in state]:
@@ -67,7 +72,7 @@ def saved_position(state: Mapping[str, Any], settings: Mapping[str, Any], *field
             f"load_state_dict: the state has version {state['version']!r}, and this release reads {STATE_VERSION}. "
             "Upgrade wholestep."
         )
-    if changes := [f"{name} was {state[name]}, now {now}" for name, now in settings.items() if state[name] != now]:
+    if changes := changed_settings(state, settings):
         raise ArgumentError(
             f"Cannot resume these batches from the saved position: {'; '.join(changes)}. "
             "Use the same data and settings, or start a new run."

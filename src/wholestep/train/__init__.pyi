@@ -1,5 +1,5 @@
 from ._callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Evaluation as Evaluation
-from ._checkpoints import Checkpoints as Checkpoints
+from ._checkpoints import Checkpoints as Checkpoints, ResumePoint as ResumePoint
 from ._feed import OutOfDataError as OutOfDataError
 from ._folder import CheckpointInfo as CheckpointInfo
 from ._loop import Loop as Loop

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from wholestep._base.errors import ArgumentError, NotFoundError
-from wholestep.train._arguments import count, optional_count, sign_of_worse
+from wholestep.train._arguments import count, optional_count, sign_from_name, sign_of_worse
 from wholestep.train._feed import check_source
 from wholestep.train._loop import Loop
 
@@ -63,16 +63,19 @@ class Evaluation(Callback):
 class EarlyStopping(Callback):
     """Stops once `patience` epochs in a row have not bettered the best `monitor` by more than `min_delta`.
 
-    Lower is better, unless `mode` is "max". NaN betters nothing.
+    Without a `mode` ("min" or "max"), higher is better if the name shows it, as "val/accuracy" does, and otherwise
+    lower is. NaN betters nothing.
     """
 
-    def __init__(self, monitor: str = "val/loss", *, patience: int = 3, min_delta: float = 0.0, mode: str = "min"):
+    def __init__(
+        self, monitor: str = "val/loss", *, patience: int = 3, min_delta: float = 0.0, mode: str | None = None
+    ) -> None:
         if not 0 <= min_delta < math.inf:
             raise ArgumentError(f"EarlyStopping: min_delta needs a finite number of 0 or more, got {min_delta!r}.")
         self._monitor = monitor
         self._patience = count(patience, "EarlyStopping: patience")
         self._min_delta = min_delta
-        self._sign = sign_of_worse(mode, "EarlyStopping: mode")
+        self._sign = (mode is None and sign_from_name(monitor)) or sign_of_worse(mode, None, "EarlyStopping")
         self._best, self._waited = math.inf, 0
         self._loaded = False
 

@@ -2,19 +2,20 @@
 
 import builtins
 import contextlib
-import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import wholestep as ws
-from wholestep._base.errors import ArgumentError, DTypeError, FormatError, NotFoundError, StorageError
+from wholestep._base.errors import ArgumentError, DTypeError, FormatError, NotFoundError, StateError, StorageError
 from wholestep._weights import match
 from wholestep.train import _folder, _lock, _ranks
 from wholestep.train._arguments import count, optional_count, sign_of_worse
 from wholestep.train._folder import CheckpointInfo, Contents, DamagedError, Folder
+from wholestep.train._plain import to_json
+from wholestep.train._retention import Best, Retention
 from wholestep.train._state import TrainState, restore
 
 State = TypeVar("State", bound=TrainState)
@@ -24,12 +25,21 @@ State = TypeVar("State", bound=TrainState)
 _BY_HAND = {"by_hand": True}
 
 
+class ResumePoint(NamedTuple):
+    """The checkpoint that a fit would go on from."""
+
+    info: CheckpointInfo
+    epochs_begun: int | None  # or superbatches; None if the checkpoint is not from a fit
+
+
 class Checkpoints:
     """The checkpoints in `directory`, one folder for each step. Nothing is created or locked until the first write.
 
     By default all are kept. Given any of the `keep_` options, a save then deletes each checkpoint that is not among
     the `keep_last` latest (1), at a multiple of `keep_every` steps, among the `keep_best` best (1), or tagged. The
-    best has the lowest metric named `best_by`, or with `mode="max"` the highest; NaN is never the best.
+    best is judged by the metric named `best_by`. Its `mode`, "min" or "max", may be left out where the name shows it,
+    as "val/loss" and "val/accuracy" do. NaN is never the best. What an earlier `keep_every` or `best_by` kept in the
+    folder stays, even if it is opened without them.
 
     A checkpoint is chosen by `which`: a step, "latest", "best", or a tag (the latest that has it). A process that has
     written to the folder is its only writer until `close`, or the end of a `with` block or of the process.
@@ -43,19 +53,22 @@ class Checkpoints:
         keep_every: int | None = None,
         keep_best: int | None = None,
         best_by: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
     ) -> None:
         if keep_best is not None and best_by is None:
             raise ArgumentError('Checkpoints: keep_best needs the name of a metric, such as best_by="val/loss".')
         self._directory = Path(directory).expanduser().absolute()
         self._prunes = (keep_last, keep_every, keep_best) != (None, None, None)
-        self._keep_last = optional_count(keep_last, "Checkpoints: keep_last") or 1
-        self._keep_every = optional_count(keep_every, "Checkpoints: keep_every")
-        self._keep_best = optional_count(keep_best, "Checkpoints: keep_best") or 1
-        self._best_by = best_by
-        self._sign = sign_of_worse(mode, "Checkpoints: mode")
+        places = optional_count(keep_best, "Checkpoints: keep_best") or 1
+        sign = sign_of_worse(mode, best_by, "Checkpoints")
+        self._retention = Retention(
+            optional_count(keep_last, "Checkpoints: keep_last") or 1,
+            optional_count(keep_every, "Checkpoints: keep_every"),
+            None if best_by is None else Best(best_by, sign, places),
+        )
         self._lock: _lock.WriterLock | None = None
         self._whole: set[int] = set()  # the steps that this object has written, or read in full
+        self._written: set[int] = set()
         self._reported: set[str] = set()
 
     @property
@@ -71,6 +84,10 @@ class Checkpoints:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def lock(self) -> None:
+        """Become the folder's only writer now, and not at the first write. Raises StorageError if it has another."""
+        self._claim()
 
     def close(self) -> None:
         """Let another process write to the folder. A later write takes it back."""
@@ -88,7 +105,8 @@ class Checkpoints:
 
         An earlier checkpoint of that step is replaced. Its tags, metadata and trainer's position carry over, and its
         metrics too if the weights are the same. Raises StorageError if the write fails or another process is writing
-        here; the earlier checkpoints are then as they were.
+        here, StateError if the folder holds later steps of another run, and NotFoundError if the first `metrics` lack
+        `best_by`. The earlier checkpoints are then as they were.
         """
         if not isinstance(state, TrainState):
             raise DTypeError(f"Checkpoints.save needs a TrainState, got a {type(state).__name__}. Use ws.save for it.")
@@ -117,6 +135,14 @@ class Checkpoints:
     def info(self, which: int | str = "latest") -> CheckpointInfo:
         """The description of the checkpoint that `load` would read."""
         return self._read(which)[0]
+
+    def resume_point(self) -> ResumePoint | None:
+        """The checkpoint that a fit would go on from, or None if it would start afresh."""
+        try:
+            info, (_, position) = self._read("latest", to_resume=True)
+        except NotFoundError:
+            return None
+        return ResumePoint(info, position and epochs_begun(position))
 
     def list(self) -> builtins.list[CheckpointInfo]:
         """Every checkpoint whose manifest is whole, oldest first."""
@@ -147,33 +173,59 @@ class Checkpoints:
         metadata: Mapping[str, Any],
     ) -> None:
         tags, scores = _checked_tags(tags), _checked_metrics(metrics)
-        with self._storage(f"save step {step:,} in"), self._claim().writing:
+        to_json(metadata, "Checkpoints.save: metadata")
+        with self._storage(f"save step {step:,} in"), (lock := self._claim()).writing:
             _folder.sweep(self._directory)
-            details = {"tags": tags, "metrics": scores, "metadata": dict(metadata)}
-            for earlier in _folder.scan(self._directory)[::-1]:
-                if earlier.step == step:
-                    contents = _inherit(earlier, contents, details)
-            if contents.trainer is None and self._claim().training.locked():
+            in_fit = lock.training.locked()
+            if not in_fit:  # a fit goes on from the latest checkpoint, and watches its own scores
+                self._require_no_later_run(step, contents, tagged=bool(tags))
+                self._require_score(scores)
+            details = {"tags": tags, "metrics": scores, "metadata": dict(metadata), "retention": None}
+            replaced = [folder for folder in _folder.scan(self._directory)[::-1] if folder.step == step]
+            for earlier in replaced:
+                contents = _inherit(earlier, contents, details)
+            # A version 1 checkpoint that is only tagged stays without a record, since its rules are still unknown.
+            if details["retention"] or not replaced or self._retention.best or in_fit:
+                details["retention"] = self._retention.record(details["retention"])
+            if contents.trainer is None and in_fit:
                 contents = contents._replace(trainer=_BY_HAND)
             folder = _folder.write(self._directory, step, contents, details)
             self._whole.add(step)
+            self._written.add(step)
+            only_relabels = replaced and not in_fit and not scores
             try:
                 _folder.supersede(folder)
-                if self._prunes and contents.trainer != _BY_HAND:  # the trainer's own latest must stay
-                    self._remove(self._unwanted() - {step})
+                # After a callback's save, the trainer's own latest must stay.
+                if self._prunes and contents.trainer != _BY_HAND and not only_relabels:
+                    self._remove(self._retention.unwanted(self.list(), self._is_whole) - {step})
             except OSError as error:
                 warnings.warn(f"Step {step:,} is saved, but an old checkpoint was not deleted: {error}", stacklevel=3)
 
-    def _unwanted(self) -> set[int]:
-        """The steps that no rule keeps. A damaged checkpoint takes up no place among the latest or the best."""
-        infos = self.list()
-        kept = {info.step for info in infos if info.tags or (self._keep_every and info.step % self._keep_every == 0)}
-        for ranked, places in ((infos[::-1], self._keep_last), (self._ranked(infos), self._keep_best)):
-            for info in ranked:
-                if places:
-                    kept.add(info.step)
-                    places -= self._is_whole(info.step)
-        return {info.step for info in infos} - kept
+    def _require_no_later_run(self, step: int, contents: Contents, *, tagged: bool) -> None:
+        """Below another run's steps, this one's would never be "latest", and would be the first to be deleted."""
+        steps = {folder.step for folder in _folder.scan(self._directory)}
+        later = sorted((other for other in steps if other > step), reverse=True)
+        if not self._prunes and self._written.issuperset(later):
+            return
+        if (latest := next(filter(self._is_whole, later), None)) is None:
+            return
+        if step in steps and self._is_whole(step):
+            if _folder.weight_file(self._read(step)[1]) == _folder.weight_file(contents):
+                return
+        elif tagged:
+            return
+        raise StateError(
+            f"Cannot save step {step:,} in {self._directory}, which already goes up to step {latest:,}: the two runs "
+            'would be mixed, and "latest" would be the old one\'s. Use another folder, or delete the later checkpoints '
+            "first. To keep an earlier state of the same run, give it a tag and a step that the folder lacks."
+        )
+
+    def _require_score(self, scores: Mapping[str, float]) -> None:
+        best = self._retention.best
+        if best and scores and best.metric not in scores and all(best.metric not in i.metrics for i in self.list()):
+            raise NotFoundError(
+                f"{missing_score(best.metric, scores)} Name one of those, or give that metric as NaN until it is known."
+            )
 
     def _is_whole(self, step: int) -> bool:
         if step not in self._whole:
@@ -186,10 +238,6 @@ class Checkpoints:
         for folder in _folder.scan(self._directory):
             if folder.step in steps:
                 _folder.remove(folder)
-
-    def _ranked(self, infos: Iterable[CheckpointInfo]) -> builtins.list[CheckpointInfo]:
-        scores = [(self._sign * info.metrics.get(self._best_by or "", math.nan), info) for info in infos]
-        return [info for _, info in sorted((pair for pair in scores if not math.isnan(pair[0])), key=lambda p: p[0])]
 
     def _read(self, which: int | str, *, to_resume: bool = False) -> tuple[CheckpointInfo, Contents]:
         candidates, faults = self._candidates(which), []
@@ -225,10 +273,10 @@ class Checkpoints:
             steps, wanted = [count(which, "A checkpoint's step", least=0)], f"of step {which:,}"
         elif which != "best":
             steps, wanted = [info.step for info in self.list() if which in info.tags][-1:], f"tagged {which!r}"
-        elif self._best_by is None:
+        elif (best := self._retention.best) is None:
             raise ArgumentError('To find the best checkpoint, name a metric: Checkpoints(..., best_by="val/loss").')
         else:
-            steps, wanted = [info.step for info in self._ranked(self.list())], f"with a score for {self._best_by!r}"
+            steps, wanted = [info.step for info in best.ranked(self.list())], f"with a score for {best.metric!r}"
         if chosen := [folder for step in steps for folder in folders if folder.step == step]:
             return chosen
         listed = [" ".join([str(info.step), *(f"({tag})" for tag in info.tags)]) for info in self.list()]
@@ -268,12 +316,22 @@ class Checkpoints:
             raise failure from error
 
 
+def epochs_begun(position: Mapping[str, Any]) -> int:
+    """How many epochs or superbatches a trainer's position is into."""
+    return int(position["epoch"]) - (position["batch"] == 0)
+
+
+def missing_score(metric: str, names: Iterable[str]) -> str:
+    return f"Checkpoints(best_by={metric!r}) has nothing to rank by: the scores are {', '.join(map(repr, names))}."
+
+
 def _inherit(earlier: Folder, contents: Contents, details: dict[str, Any]) -> Contents:
     """Add to `details` what still holds of the checkpoint that is being replaced, and return `contents` likewise."""
     with contextlib.suppress(DamagedError):
         info = _folder.describe(earlier)
         details["tags"] = list(dict.fromkeys([*info.tags, *details["tags"]]))
         details["metadata"] = {**info.metadata, **details["metadata"]}
+        details["retention"] = details["retention"] or info._retention
         before = _folder.read(earlier)[1]
         if _folder.weight_file(before) == _folder.weight_file(contents):
             details["metrics"] = {**info.metrics, **details["metrics"]}

@@ -4,7 +4,6 @@ The cuts depend only on the step count, so they can be made ahead of time. Each 
 after its own last batch, which is how a checkpoint counts batches consumed and not batches prefetched.
 """
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -18,10 +17,10 @@ import wholestep as ws
 from wholestep._base.errors import ArgumentError, DTypeError, Error
 from wholestep.data._batches import Pass
 from wholestep.train._batch import Batch, as_batch, as_stack, own_share, stacked
+from wholestep.train._cursor import Cursor, is_resumable
 from wholestep.train._ranks import Ranks
 from wholestep.train._schedule import Place, Schedule
 
-_SCALARS = frozenset({bool, int, float, str, type(None)})
 _END = object()
 
 
@@ -33,7 +32,7 @@ class Call(NamedTuple):
     """The steps between two chances for callbacks. One that only ends an epoch may have none."""
 
     batches: list[Batch]
-    position: Any  # the source's state_dict after them, or None if it has none
+    position: Any  # the cursor's, after them
     ends_epoch: bool
 
     @property
@@ -55,61 +54,46 @@ def check_source(source: Any, name: str, *, passes: int | None) -> None:
         )
 
 
-def is_resumable(source: Any) -> bool:
-    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-
-
-def position_of(source: Any) -> Any:
-    """A copy of the source's state_dict, or None if it has none."""
-    if not is_resumable(source):
-        return None
-    state = source.state_dict()
-    flat = type(state) is dict and _SCALARS.issuperset(map(type, state.values()))
-    return dict(state) if flat else copy.deepcopy(state)
-
-
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    source: Any
+    cursor: Cursor
     schedule: Schedule
     steps_per_call: int
     intervals: Sequence[int]  # a call ends at every multiple of each of these steps
     ranks: Ranks
     gpu: str | None  # where batches are sent ahead of their step
 
+    @property
+    def source(self) -> Any:
+        return self.cursor.source
+
     def calls(self, place: Place) -> Iterator[Call]:
         """Every call from `place` to the end of the schedule."""
-        schedule, stream, start = self.schedule, self._first_pass(place), place
+        schedule, stream, start = self.schedule, self.cursor.next_pass(), place
         while not schedule.is_over(place):
             wanted = self._call_length(place)
             batches = self._take(stream, wanted)
             steps = sum([batch.steps for batch in batches])
             # A source that an earlier fit left after the last batch of a pass has only the empty rest of it to give.
             if place is start and not (steps or place.batch or schedule.batches) and is_resumable(self.source):
-                stream, place = iter(self.source), Place(*place)
+                stream, place = self.cursor.next_pass(), Place(*place)
                 continue
             place = Place(place.step + steps, place.epoch, place.batch + steps)
-            ran_out, position, ends_epoch = steps < wanted, position_of(self.source), False
+            ran_out, position, ends_epoch = steps < wanted, self.cursor.position(), False
             if schedule.batches is not None:
                 ends_epoch = place.batch == schedule.batches
             elif ran_out:
                 ends_epoch = place.batch > 0
             elif schedule.is_over(place) and self._may_look_ahead and next(stream, _END) is _END:
-                ends_epoch, position = True, position_of(self.source)
+                ends_epoch, position = True, self.cursor.position()
             if batches or ends_epoch:
                 yield Call(self._prepare(batches), position, ends_epoch)
             if ends_epoch:
                 place = Place(place.step, place.epoch + 1, 0)
                 if schedule.batches is None and not schedule.is_over(place):
-                    stream = iter(self.source)
+                    stream = self.cursor.next_pass()
             elif ran_out:
                 raise self._out_of_data(place)
-
-    def _first_pass(self, place: Place) -> Iterator[Any]:
-        stream: Iterator[Any] = iter(self.source)
-        if self.schedule.batches is None and not is_resumable(self.source):
-            return itertools.islice(stream, place.batch, None)
-        return stream
 
     def _call_length(self, place: Place) -> int:
         if self.steps_per_call == 1:

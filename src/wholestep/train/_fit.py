@@ -17,7 +17,8 @@ import wholestep as ws
 from wholestep._base.errors import BoundsError, Error, NonFiniteError, StateError
 from wholestep.train._batch import Batch
 from wholestep.train._callbacks import Callback, scalars
-from wholestep.train._feed import Call, Feed, is_resumable
+from wholestep.train._cursor import is_resumable
+from wholestep.train._feed import Call, Feed
 from wholestep.train._loop import Loop, Work
 from wholestep.train._prefetch import Loader
 from wholestep.train._replicas import average_buffers
@@ -126,6 +127,7 @@ class Fit:
                 if callback.every is None or loop.step % callback.every == 0:
                     callback.on_batch_end(loop)
             self._save_is_due = self.save_every is not None and loop.step % self.save_every == 0
+            self._save_is_due, loop._wants_checkpoint = self._save_is_due or loop._wants_checkpoint, False
         self.ledger.position, self._unsaved = call.position, True
         if call.ends_epoch:
             self._end_epoch()

@@ -22,7 +22,7 @@ from wholestep.train._plain import from_json, to_json
 from wholestep.train._state import flat_tensors
 
 FORMAT = "wholestep.checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST = "manifest.json"
 _TRAINER = "trainer.json"
@@ -47,6 +47,8 @@ class CheckpointInfo:
     tags: tuple[str, ...]
     metrics: dict[str, float]
     metadata: dict[str, Any]
+    # The rules that it was saved under. Version 1 does not record them.
+    _retention: dict[str, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 class Contents(NamedTuple):
@@ -74,7 +76,7 @@ def scan(directory: Path) -> list[Folder]:
 
 
 def write(directory: Path, step: int, contents: Contents, details: Mapping[str, Any]) -> Folder:
-    """Write a checkpoint and commit it. `details` are its tags, metrics and metadata. May raise OSError."""
+    """Write a checkpoint and commit it. `details` are its tags, metrics, metadata and retention. May raise OSError."""
     snapshot = contents.snapshot
     files = {file: encode(_by_path(snapshot[field])) for field, file in _FIELD_FILES.items()}
     files[_OTHER_FIELDS] = encode(flat_tensors({k: v for k, v in snapshot.items() if k not in _FIELD_FILES}))
@@ -136,6 +138,16 @@ def remove(folder: Folder) -> None:
         _unlink_ours(hidden)
     else:
         _unlink_ours(folder.path)
+
+
+def holds(path: Path) -> bool:
+    """Whether `path`, with its links resolved, is one of the files of a checkpoint, even of one that was renamed."""
+    if path.name not in _OUR_FILES:
+        return False
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if json.loads((path.parent / MANIFEST).read_bytes()).get("format") == FORMAT:
+            return True
+    return _COMMITTED.fullmatch(path.parent.name) is not None
 
 
 def sweep(directory: Path) -> None:
@@ -201,7 +213,7 @@ def _manifest(folder: Folder) -> dict[str, Any]:
 def _info(folder: Folder, manifest: Mapping[str, Any]) -> CheckpointInfo:
     time, tags = datetime.datetime.fromisoformat(manifest["time"]), tuple(manifest["tags"])
     metrics, metadata = from_json(manifest["metrics"]), from_json(manifest["metadata"])
-    return CheckpointInfo(folder.step, folder.path, time, tags, metrics, metadata)
+    return CheckpointInfo(folder.step, folder.path, time, tags, metrics, metadata, from_json(manifest.get("retention")))
 
 
 def _bytes(folder: Folder, name: str) -> bytes:

@@ -1,20 +1,15 @@
 """One writer to a checkpoint folder.
 
-The lock is a POSIX record lock. The system drops it when the process dies, it works over NFS, and a forked loader
-worker does not inherit it. It belongs to the process, and closing any descriptor of the file would drop it, so every
-`Checkpoints` of a process that writes to one folder shares one `WriterLock`.
+The lock belongs to the process: every `Checkpoints` of a process that writes to one folder shares one `WriterLock`.
 """
 
-import contextlib
-import errno
-import fcntl
 import os
-import socket
 import weakref
 from pathlib import Path
 
 from wholestep._base.errors import StorageError
 from wholestep._base.forks import new_lock
+from wholestep._base.locks import Lock, LockHeldError
 
 LOCK_FILE = ".lock"
 
@@ -23,21 +18,19 @@ class WriterLock:
     """Held until the last reference to it goes."""
 
     def __init__(self, directory: Path) -> None:
-        descriptor = os.open(directory / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            holder = os.read(descriptor, 200).decode(errors="replace").strip()
-            os.close(descriptor)
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                raise
-            raise in_use(directory, holder if holder and holder.isprintable() else "another process") from None
-        weakref.finalize(self, os.close, descriptor)
-        with contextlib.suppress(OSError):  # the name only improves a message, and the disk may be full
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            self._lock = Lock(directory / LOCK_FILE)
+        except LockHeldError as error:
+            raise in_use(directory, str(error.holder)) from None
+        weakref.finalize(self, self._lock.release)
         self.writing = new_lock(reentrant=False)  # held for each save or deletion
         self.training = new_lock(reentrant=False)  # held for a whole `fit`
+
+    def require_held(self, directory: Path) -> None:
+        """Raise StorageError if another host took the folder over while this process was suspended."""
+        self._lock.path = directory / LOCK_FILE  # the folder may have been renamed
+        if self._lock.was_taken_over():
+            raise in_use(directory, "another process, which took it over while this one was suspended")
 
 
 _locks: weakref.WeakValueDictionary[tuple[int, int, int], WriterLock] = weakref.WeakValueDictionary()
@@ -47,10 +40,12 @@ _guard = new_lock(reentrant=False)
 def acquire(directory: Path) -> WriterLock:
     """This process's lock on a folder. Raises StorageError if another process has it, and may raise OSError."""
     with _guard:
-        with contextlib.suppress(FileNotFoundError, KeyError):
-            return _locks[_identity(directory)]
-        lock = WriterLock(directory)
-        _locks[_identity(directory)] = lock
+        try:
+            lock = _locks[_identity(directory)]
+        except (FileNotFoundError, KeyError):
+            lock = _locks[_identity(directory)] = WriterLock(directory)
+        else:
+            lock.require_held(directory)
         return lock
 
 

@@ -53,6 +53,7 @@ class Loop:
         self._evaluate = evaluate
         self._console = console
         self._stopping = False
+        self._wants_checkpoint = False  # of the latest step, whatever the interval
         self._work = self._work_before_epoch = Work()
 
     @property

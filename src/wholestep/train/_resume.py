@@ -3,13 +3,15 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from wholestep._base.errors import ArgumentError, NotFoundError, StateError
 from wholestep.train._callbacks import Callback
+from wholestep.train._changes import require_unchanged
 from wholestep.train._checkpoints import Checkpoints
-from wholestep.train._feed import is_resumable
+from wholestep.train._cursor import Cursor, Mark, is_resumable
+from wholestep.train._experiment import Experiment
 from wholestep.train._folder import CheckpointInfo
 from wholestep.train._loop import Loop
 from wholestep.train._plain import from_json, to_json
@@ -24,11 +26,13 @@ class Ledger:
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     loss_sum: float = 0.0  # over this epoch's examples
     examples: int = 0
-    position: Any = None  # the source's state_dict after the last batch that was consumed
+    position: Any = None  # the source's state_dict or Mark after the last batch that was consumed
+    experiment: Experiment | None = None  # set by `resume`
 
 
 def bookmark(loop: Loop, ledger: Ledger, callbacks: Sequence[Callback]) -> dict[str, Any]:
     """The contents of trainer.json."""
+    mark = ledger.position if isinstance(ledger.position, Mark) else None
     return {
         "epoch": loop.epoch,
         "batch": loop.batch,
@@ -37,15 +41,28 @@ def bookmark(loop: Loop, ledger: Ledger, callbacks: Sequence[Callback]) -> dict[
         "examples": ledger.examples,
         "held_rate": loop._held_rate,
         "history": to_json(ledger.history, "history"),
-        "data": to_json(ledger.position, "The data's state_dict()"),
+        "data": to_json(None if mark else ledger.position, "The data's state_dict()"),
+        "replay": to_json(mark and mark.to_record(), "The position in the data"),
+        "experiment": to_json(ledger.experiment and ledger.experiment.to_record(), "The fit's settings"),
         "callbacks": {name: to_json(c.state_dict(), f"{name}.state_dict()") for name, c in _by_name(callbacks).items()},
     }
 
 
 def resume(
-    checkpoints: Checkpoints, loop: Loop, ledger: Ledger, source: Any, callbacks: Sequence[Callback], ranks: Ranks
+    checkpoints: Checkpoints,
+    loop: Loop,
+    ledger: Ledger,
+    cursor: Cursor,
+    callbacks: Sequence[Callback],
+    ranks: Ranks,
+    metadata: Mapping[str, Any],
+    allowed: Sequence[str] | bool,
 ) -> CheckpointInfo | None:
-    """Put the latest checkpoint into the loop, the ledger, the source and the callbacks. Only rank 0 reads it."""
+    """Put the latest checkpoint into the loop, the ledger, the source and the callbacks. Only rank 0 reads it.
+
+    Raises ArgumentError if the fit's settings are not the checkpoint's, apart from those that are `allowed` to change.
+    """
+    ledger.experiment = experiment = Experiment(loop, cursor, metadata)
     try:
         found = checkpoints._read("latest", to_resume=True) if ranks.leads else None
     except NotFoundError:
@@ -59,7 +76,8 @@ def resume(
             f"{checkpoints.directory}. Pass a new state to resume, or another folder to go on from this state."
         )
     # A state of the same step is what an earlier fit returned, and the caller may have changed it on purpose.
-    if not 0 < loop.step == snapshot["step"]:
+    handed_over = 0 < loop.step == snapshot["step"]
+    if not handed_over:
         loop.state = restore(snapshot, loop.state, f"The checkpoint {info.path}")
     loop.step = info.step
     if saved is None:
@@ -76,19 +94,67 @@ def resume(
     if saved["epoch"] >= loop.epoch:
         loop.epoch, loop.batch = saved["epoch"], saved["batch"]
         ledger.loss_sum, ledger.examples = saved["loss_sum"], saved["examples"]
-    if saved["data"] is not None and is_resumable(source):
-        source.load_state_dict(saved["data"])
-    elif not loop._schedule.is_over(loop._place) and not (now is None and isinstance(source, list | tuple)):
-        whose = "The checkpoint's source had" if is_resumable(source) else f"The source ({type(source).__name__}) has"
-        warnings.warn(
-            f"{whose} no state_dict and load_state_dict, so the resumed run may not get the batches that an unbroken "
-            "one would. Use data.batches, or add those two methods.",
-            stacklevel=3,
+
+    changes = ranks.from_leader(experiment.changes(info, saved) if ranks.leads else [])
+    if not (experiment.go_on_from(saved, handed_over=handed_over, ranks=ranks) or allowed is True):
+        refused = [change for change in changes if not change.is_among(allowed or ())]
+        names = list(dict.fromkeys(change.option for change in refused))
+        remedy = f"to go on under the new ones, pass Trainer(allow_changes={names})"
+        if refused:
+            ranks.stop_together()
+        require_unchanged(
+            "This fit", info, refused, f"Use the same settings to resume, or another folder. Or, {remedy}."
         )
+
+    is_new_data = any(change.option == "data" for change in changes)
+    # A generator that cannot be replayed has no other way to start afresh.
+    is_new_data |= isinstance(cursor.source, Iterator) and cursor.mark is not None and "data" in _named(allowed)
+    if not (
+        (not is_new_data and _find_place(cursor, loop, saved, ranks, handed_over))
+        or loop._schedule.is_over(loop._place)
+    ):
+        _begin_pass_again(loop, ledger, cursor.source, warn=not is_new_data)
     for name, callback in _by_name(callbacks).items():
         if name in saved["callbacks"]:
             callback.load_state_dict(saved["callbacks"][name])
     return info
+
+
+def _find_place(cursor: Cursor, loop: Loop, saved: Mapping[str, Any], ranks: Ranks, handed_over: bool) -> bool:
+    """Make the source go on from the batch after the checkpoint's last, and say whether that was possible."""
+    source, in_epochs = cursor.source, loop._schedule.batches is None
+    at_start_of_pass = in_epochs and loop.batch == 0
+    if is_resumable(source):
+        if saved["data"] is not None:
+            source.load_state_dict(saved["data"])
+        return saved["data"] is not None or at_start_of_pass
+    if record := saved.get("replay"):
+        mark = Mark.from_record(record)
+        cursor.mark = Mark(mark.opening)
+        # In the process that made the checkpoint, the random generators have already gone on from there.
+        return loop._schedule.is_over(loop._place) or (handed_over and at_start_of_pass) or cursor.replay(mark, ranks)
+    if at_start_of_pass or loop._schedule.is_over(loop._place):
+        return True
+    # Version 1 has no checksum of the batches. They count as the same if two passes over the source agree.
+    can_be_tried = in_epochs and saved["data"] is None and not isinstance(source, Iterator)
+    return can_be_tried and cursor.replay(cursor.trial_mark(loop.batch), ranks)
+
+
+def _begin_pass_again(loop: Loop, ledger: Ledger, source: Any, *, warn: bool) -> None:
+    if warn:
+        warnings.warn(
+            f"The source ({type(source).__name__}) cannot be brought back to the checkpoint's place, so it is trained "
+            "on from its start, and some examples may be repeated. To resume exactly, use data.batches, or give the "
+            "source state_dict and load_state_dict.",
+            stacklevel=4,
+        )
+    # A source without a length may be endless. Its count goes on, because a learning rate may follow that count.
+    if loop._schedule.batches is None and isinstance(source, Sized):
+        loop.batch, ledger.loss_sum, ledger.examples = 0, 0.0, 0
+
+
+def _named(allowed: Sequence[str] | bool) -> Sequence[str]:
+    return () if isinstance(allowed, bool) else allowed
 
 
 def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:

@@ -12,11 +12,14 @@ from wholestep._base.errors import ArgumentError, DTypeError
 from wholestep.data._batches import Batches
 from wholestep.train import _ranks
 from wholestep.train._arguments import count, optional_count
+from wholestep.train._best import BestScores
 from wholestep.train._callbacks import Callback, Evaluation
+from wholestep.train._changes import allowed_changes
 from wholestep.train._checkpoints import Checkpoints
 from wholestep.train._console import Console
+from wholestep.train._cursor import Cursor, is_resumable
 from wholestep.train._devices import is_gpu, training_device
-from wholestep.train._feed import Feed, check_source, is_resumable, position_of
+from wholestep.train._feed import Feed, check_source
 from wholestep.train._fit import Fit
 from wholestep.train._loop import Loop
 from wholestep.train._plain import to_json
@@ -44,9 +47,12 @@ class Trainer:
     takes its place in training; evaluation always needs `loss_fn`.
 
     With `checkpoints` (or the path of their folder), `fit` resumes from the latest. It saves every `checkpoint_every`
-    steps, or else after each epoch, and always at the end; `metadata` goes into each. With `run`, it logs the losses,
-    scores and speed. `steps_per_call` steps run in one native call. A thread reads up to `prefetch` batches ahead, or
-    with 0 there is no thread. Under an MPI launcher, every batch is shared out among the ranks.
+    steps, or else after each epoch, and always at the end; `metadata` goes into each. It refuses a folder whose fit
+    had another optimiser, rate, seed, data or metadata, unless `allow_changes` is True or names what has changed.
+
+    With `run`, it logs the losses, scores and speed. `steps_per_call` steps run in one native call. A thread reads up
+    to `prefetch` batches ahead, or with 0 there is no thread. Under an MPI launcher, every batch is shared out among
+    the ranks.
     """
 
     def __init__(
@@ -63,6 +69,7 @@ class Trainer:
         progress: Progress | bool = True,
         prefetch: int = 32,
         metadata: Mapping[str, Any] | None = None,
+        allow_changes: bool | str | Iterable[str] = False,
     ) -> None:
         for name, function in (("loss_fn", loss_fn), ("step", step)):
             if function is not None and not callable(function):
@@ -86,6 +93,7 @@ class Trainer:
         self._prefetch = count(prefetch, "Trainer: prefetch", least=0)
         self._metadata = dict(metadata or {})
         to_json(self._metadata, "Trainer: metadata")
+        self._allowed_changes = allowed_changes(allow_changes, "Trainer")
         self._ranks = _ranks.world()
         self._run = run if self._ranks.leads else None
         self._device = device and training_device(device, self._ranks)
@@ -153,13 +161,19 @@ class Trainer:
         with ranks.together("fit"), contextlib.ExitStack() as stack:
             loop.state = leaders_state(copy_arrays(state), ranks)
             loop.step, ledger, saver = int(loop.state.step), Ledger(), None
+            cursor = Cursor(data, marks=checkpoints is not None)
             if checkpoints is not None:
                 if ranks.leads:
                     stack.enter_context(checkpoints._reserved())
-                if (info := resume(checkpoints, loop, ledger, data, callbacks, ranks)) and self._progress:
+                info = resume(
+                    checkpoints, loop, ledger, cursor, callbacks, ranks, self._metadata, self._allowed_changes
+                )
+                if checkpoints._retention.best:
+                    observers.insert(0, BestScores(checkpoints, callbacks, ranks))
+                if info and self._progress:
                     done = ", where this fit is already complete" if schedule.is_over(loop._place) else ""
                     loop.print(f"resuming from step {info.step:,} in {checkpoints.directory}{done}")
-            ledger.position = position_of(data)
+            ledger.position = cursor.position()
             if checkpoints is not None and ranks.leads:
                 bookmark(loop, ledger, callbacks)  # what cannot be saved fails now, not after an epoch
                 saver = Saver(checkpoints, loop.state, self._metadata, self._run)
@@ -167,7 +181,7 @@ class Trainer:
             stopped_by = Fit(
                 loop,
                 ledger,
-                Feed(data, schedule, self._steps_per_call, intervals, ranks, device if is_gpu(device) else None),
+                Feed(cursor, schedule, self._steps_per_call, intervals, ranks, device if is_gpu(device) else None),
                 Steps(self._step, device, ranks),
                 callbacks,
                 observers,
@@ -175,7 +189,7 @@ class Trainer:
                 saves=checkpoints is not None,
                 saver=saver,
                 save_every=self._checkpoint_every,
-                saves_epochs=self._checkpoint_every is None or bool(checkpoints and checkpoints._best_by),
+                saves_epochs=self._checkpoint_every is None or bool(checkpoints and checkpoints._retention.best),
             ).run()
         if stopped_by:
             if self._progress:

@@ -154,6 +154,7 @@ class Job:
             checkpoint_every=(self.checkpoint_every or checkpoint_every) if self.checkpoints else None,
             run=self.run,
             metadata=self.metadata,
+            allow_changes=True,  # `start` has compared the settings, by the names of their options
             **options,
         )
 
@@ -176,12 +177,10 @@ class Job:
     def _latest_checkpoint(self, request: resuming.Request) -> tuple[CheckpointInfo | None, resuming.Request]:
         if self.checkpoints is None:
             return None, request
-        self.checkpoints._claim()  # a second writer is told so, before it finds the first one's run still open
-        try:
-            info, contents = self.checkpoints._read("latest", to_resume=True)
-        except NotFoundError:
+        self.checkpoints.lock()  # a second writer is told so, before it finds the first one's run still open
+        if (point := self.checkpoints.resume_point()) is None:
             return None, request
-        return info, resuming.earlier_request(request, info, contents.trainer)
+        return point.info, resuming.earlier_request(request, point)
 
     def _open_run(self, earlier: str | None, params: Mapping[str, Any]) -> track.Run:
         options, run, remark = self._options, None, ""

@@ -2,14 +2,14 @@
 
 import dataclasses
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from wholestep._base.errors import ArgumentError
-from wholestep.train._folder import CheckpointInfo
-from wholestep.train._plain import from_json, to_json
+from wholestep.train import ResumePoint
+from wholestep.train._changes import Change, changed, require_unchanged, shortened, shown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,39 +33,31 @@ def checksum(arrays: Sequence[Any]) -> str:
     return f"{total:08x}"
 
 
-def earlier_request(now: Request, info: CheckpointInfo, position: Mapping[str, Any] | None) -> Request:
+def earlier_request(now: Request, point: ResumePoint) -> Request:
     """The request that made a checkpoint. Raises ArgumentError, listing every way in which `now` contradicts it."""
-    folder = info.path.parent
+    info = point.info
     if "command" not in info.metadata:
         raise ArgumentError(
-            f"The checkpoints in {folder} are not from `wholestep train`. Use another --checkpoint-dir."
+            f"The checkpoints in {info.path.parent} are not from `wholestep train`. Use another --checkpoint-dir."
         )
     before = Request(**info.metadata["command"])
-    if before.model != now.model:
-        faults = [f"the model was {before.model}, and is now {now.model}"]
-    else:
-        faults = _changed_settings(before, now)
-        begun = info.step if now.unit == "steps" or position is None else position["epoch"] - (position["batch"] == 0)
-        if now.length < begun:
-            faults.append(f"--{now.unit} is {now.length:,}, but training has already reached {begun:,}")
-    if faults:
-        lines = [f"The command contradicts the checkpoint of step {info.step:,} in {folder}:"]
-        lines += [f"  {fault}" for fault in faults]
-        raise ArgumentError("\n".join([*lines, "Use the same settings to resume, or another --checkpoint-dir."]))
+    if not (changes := changed({"the model": before.model}, {"the model": now.model})):
+        reached = info.step if now.unit == "steps" or point.epochs_begun is None else point.epochs_begun
+        changes = _changed_settings(before, now) + shortened(now.unit, now.length, reached, _option)
+    require_unchanged("The command", info, changes, "Use the same settings to resume, or another --checkpoint-dir.")
     return before
 
 
-def _changed_settings(before: Request, now: Request) -> list[str]:
-    faults = []
-    for name, new in from_json(to_json(now.settings, "The settings")).items():
-        old = before.settings.get(name)
-        changed = before.data_checksum != now.data_checksum if name == "data" and now.data_checksum else old != new
-        if changed and old == new:
-            faults.append(f"--data is still {_shown(new)}, but its contents have changed")
-        elif changed:
-            faults.append(f"--{name.replace('_', '-')} was {_shown(old)}, and is now {_shown(new)}")
-    return faults
+def _changed_settings(before: Request, now: Request) -> list[Change]:
+    changes = changed(dict.fromkeys(now.settings) | before.settings, now.settings, _option)
+    if now.data_checksum is None:
+        return changes
+    if before.data_checksum == now.data_checksum:
+        return [change for change in changes if change.setting != "data"]
+    if any(change.setting == "data" for change in changes):
+        return changes
+    return [Change("data", f"--data is still {shown(now.settings['data'])}, but its contents have changed"), *changes]
 
 
-def _shown(value: Any) -> str:
-    return "not given" if value is None else " ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _option(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
