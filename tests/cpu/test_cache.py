@@ -116,3 +116,15 @@ def test_the_entries_used_least_recently_make_room(folder, monkeypatch):
     cache.fetch(["d"], lambda: bytes(1000))
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 3500
     assert [cache.fetch([name], lambda: b"rebuilt") == b"rebuilt" for name in "acdb"] == [False, False, False, True]
+
+
+def test_cached_code_names_the_line_that_an_index_has_moved_to(builds):
+    for gap, between in [("", "\n    "), ("\n\n", "\n\n    "), ("", "; ")]:
+        source = f"def pick(x, i, j):{gap}\n    a = x[i]{between}b = x[j]\n    return a + b"
+        exec(compile(source, "model.py", "exec"), scope := {})
+        pick = ws.jit(scope["pick"], device="cpu")
+        for code, indices in [("x[i]", (9, 0)), ("x[j]", (0, 9))]:
+            line = source[: source.index(code)].count("\n") + 1
+            with pytest.raises(ws.BoundsError, match=rf"model\.py:{line}\."):
+                pick(X, *np.int32(indices))
+    assert len(builds) == 2  # the second came from the cache

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import enum
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -35,6 +36,25 @@ class KernelProfile:
     origins: tuple[Origin, ...]
 
 
+class Progress(enum.Enum):
+    """What has become of the donated inputs of a call that raised."""
+
+    UNTOUCHED = enum.auto()
+    PARTWAY = enum.auto()  # they may hold anything
+    FINISHED = enum.auto()  # each holds its output
+
+
+def record_progress(error: BaseException, progress: Progress) -> None:
+    """Note how far a call had got when it raised `error`. The error may be anyone's, such as a signal handler's."""
+    vars(error)["_wholestep_progress"] = progress
+
+
+def progress_of(error: BaseException) -> Progress:
+    """How far the call that has just raised `error` had got. It removes the note, and without one assumes the worst."""
+    progress: Progress = vars(error).pop("_wholestep_progress", Progress.PARTWAY)
+    return progress
+
+
 class Executable(abc.ABC):
     """A graph made ready to run on one device."""
 
@@ -44,7 +64,8 @@ class Executable(abc.ABC):
 
         A donated input must be writable and share memory with no other input; it may come back as its output. No
         other input is written or kept, and no output shares memory with one, or with another output. A failed
-        `Check` raises `BoundsError`, and leaves every input as it was.
+        `Check` raises `BoundsError`, and leaves every input as it was, as does a host call that raises. A signal
+        handler may raise at any point. `progress_of` tells what any exception has left of the donated inputs.
         """
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from wholestep._backends.interface import Backend, Executable, KernelProfile, Storage
+from wholestep._backends.interface import Backend, Executable, KernelProfile, Progress, Storage, record_progress
 from wholestep._graph.contraction import Conv, Dot
 from wholestep._graph.core import Graph, Node, evaluate, evaluate_graph
 from wholestep._graph.reduction import Cumulate, Reduce
@@ -21,9 +21,13 @@ class _Interpreted(Executable):
     donated: Mapping[int, int]
 
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:
-        hosts = [np.asarray(storage) for storage in inputs]
-        # A result may be a view of an input, so all are copied before any input is written.
-        outputs: list[Storage] = [np.array(result, order="C") for result in evaluate_graph(self.graph, hosts)]
+        try:
+            hosts = [np.asarray(storage) for storage in inputs]
+            # A result may be a view of an input, so all are copied before any input is written.
+            outputs: list[Storage] = [np.array(result, order="C") for result in evaluate_graph(self.graph, hosts)]
+        except BaseException as error:
+            record_progress(error, Progress.UNTOUCHED)
+            raise
         for output, source in self.donated.items():
             hosts[source][...] = outputs[output]
             outputs[output] = hosts[source]

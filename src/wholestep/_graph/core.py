@@ -126,6 +126,11 @@ class Primitive:
         """The nested graphs, such as the body of a loop. A field may hold one graph or a tuple of them."""
         return tuple(graph for field in vars(self).values() for graph in graphs_in(field))
 
+    @property
+    def has_effects(self) -> bool:
+        """Whether running it does more than give results, as a print does. Such a node is never dropped or merged."""
+        return any(node.primitive.has_effects for graph in self.graphs for node in graph.nodes)
+
     def map_graphs(self, change: Callable[["Graph"], "Graph"]) -> Self:
         """The same primitive, with each nested graph replaced by `change(graph)`."""
         changed: dict[str, Any] = {
@@ -246,7 +251,7 @@ def bind(primitive: Primitive, inputs: Sequence[Value]) -> tuple[Value, ...]:
 def record(primitive: Primitive, inputs: Values, outputs: tuple[Value, ...]) -> None:
     """Append a node to the tape, if anything is recording."""
     if tape.nodes is not None:
-        tape.nodes.append(Node(primitive, tuple(inputs), outputs, tape.origin or _caller()))
+        tape.nodes.append(Node(primitive, tuple(inputs), outputs, tape.origin or caller()))
         if varying.watched and primitive.differentiable:
             varying.propagate(inputs, outputs)
 
@@ -258,7 +263,8 @@ def evaluate(primitive: Primitive, inputs: Sequence[Host]) -> list[Host]:
     return list(map(np.asarray, results)) if isinstance(results, list) else [np.asarray(results)]
 
 
-def _caller() -> Origin:
+def caller() -> Origin:
+    """The user's line that is running. The search begins above the function that calls this one."""
     frame = sys._getframe(2)
     while _is_library(frame.f_code.co_filename) and (outer := frame.f_back):
         frame = outer
@@ -339,15 +345,26 @@ def cut(nodes: Sequence[Node], arguments: Values, outputs: Values) -> tuple[Grap
     return Graph((*map(name, captured), *arguments), tuple(kept), results), captured
 
 
-def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
-    """The nodes that `outputs` depend on, in order."""
+def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value], *, effects: bool = True) -> list[Node]:
+    """The nodes that `outputs` depend on, in order. With `effects`, the nodes that have any count as outputs too."""
     needed = set(outputs)
     live = []
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or (effects and node.primitive.has_effects):
             needed.update(node.inputs)
             live.append(node)
     return live[::-1]
+
+
+def without_effects(graph: Graph) -> Graph:
+    """The graph without its prints, at any depth, for computing values again that have been computed once."""
+    nodes = [
+        Node(node.primitive.map_graphs(without_effects), node.inputs, node.outputs, node.origin)
+        if node.primitive.has_effects
+        else node
+        for node in live_nodes(graph.nodes, graph.outputs, effects=False)
+    ]
+    return Graph(graph.inputs, tuple(nodes), graph.outputs)
 
 
 def replay(

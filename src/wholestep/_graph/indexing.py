@@ -10,7 +10,7 @@ import numpy as np
 
 from wholestep._base.errors import BoundsError
 from wholestep._graph import build
-from wholestep._graph.core import Flags, Host, Shape, Tangents, Type, Value, Values
+from wholestep._graph.core import Flags, Host, Origin, Shape, Tangents, Type, Value, Values, caller
 from wholestep._graph.kinds import Elementwise, Linear
 
 
@@ -95,6 +95,8 @@ class Check(Elementwise):
     low: int
     high: int
     message: str  # has the field {value}
+    # Equal checks on different lines are still merged, and moving a line leaves the graph's text the same.
+    origin: Origin = dataclasses.field(default_factory=caller, compare=False, repr=False)
 
     def infer(self, x: Value) -> Type:
         assert x.dtype.kind in "iu", (self, x.dtype)
@@ -106,7 +108,8 @@ class Check(Elementwise):
         return x
 
     def error(self, least: int, greatest: int) -> BoundsError:
-        return BoundsError(self.message.replace("{value}", str(least if least < self.low else greatest)))
+        message = self.message.replace("{value}", str(least if least < self.low else greatest))
+        return BoundsError(f"{message} It was used at {self.origin.file}:{self.origin.line}.")
 
 
 def _selected_shape(x: Value, indices: tuple[Value, ...]) -> Shape:

@@ -5,7 +5,7 @@ from typing import Any
 
 import wholestep as ws
 from wholestep._base.errors import ArgumentError, NotFoundError, StateError
-from wholestep._graph.core import DType, _caller, tape
+from wholestep._graph.core import DType, caller, tape
 from wholestep.session._axes import Axes
 from wholestep.session._inference import check_new
 from wholestep.session._node import HOSTED, Node
@@ -16,7 +16,7 @@ class Registry:
         self.dtype = dtype
         self.grad_dtype = grad_dtype  # None follows `dtype`
         self.revision = 0  # rises with every change to the nodes
-        self.step = Node(id=0, kind="step", label="step", origin=_caller(), dtype=ws.int32, grad_dtype=dtype)
+        self.step = Node(id=0, kind="step", label="step", origin=caller(), dtype=ws.int32, grad_dtype=dtype)
         self.step.declared = self.step.settled = Axes((), (), ())
         self.live: dict[int, Node] = {0: self.step}
         self._made = 1  # no id is used twice, so that a stale one cannot name another node
@@ -31,7 +31,7 @@ class Registry:
             )
         grad_dtype = self.dtype if self.grad_dtype is None else self.grad_dtype
         node = Node(
-            id=self._made, kind=kind, label=label, origin=_caller(), dtype=self.dtype, grad_dtype=grad_dtype, **fields
+            id=self._made, kind=kind, label=label, origin=caller(), dtype=self.dtype, grad_dtype=grad_dtype, **fields
         )
         if node.operands:
             node.varies = not node.is_detached and any(operand.varies for operand in node.operands)

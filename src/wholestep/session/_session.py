@@ -14,7 +14,7 @@ from wholestep._array.dtypes import DTypeLike
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep._base.options import as_bool, check_bools
 from wholestep._base.settings import _thread_count, default_device
-from wholestep._graph.core import DType, _caller
+from wholestep._graph.core import DType, caller
 from wholestep.optim._core import require_optimizer
 from wholestep.session import _display
 from wholestep.session._axes import Axes, Spec, fitted, parse
@@ -292,7 +292,7 @@ class Session:
     def optimizer(self, optimizer: optim.Optimizer | None) -> None:
         if optimizer is not None:
             require_optimizer("Session", optimizer)
-        self._refresher.optimizer, self._refresher.optimizer_origin = optimizer, _caller()
+        self._refresher.optimizer, self._refresher.optimizer_origin = optimizer, caller()
 
     @property
     def rate(self) -> float | Tensor | None:

@@ -11,6 +11,7 @@ from wholestep._backends.cpu import native
 from wholestep._backends.cpu.executable import CpuExecutable
 from wholestep._backends.cpu.image import ARRAY_DATA, TUPLE_ITEMS, Image
 from wholestep._backends.cpu.processor import Processor, host
+from wholestep._backends.cpu.sites import Sites
 from wholestep._backends.interface import Backend, KernelProfile, Storage
 from wholestep._base.errors import DeviceError
 from wholestep._graph.core import Graph
@@ -33,11 +34,12 @@ class CpuBackend(Backend):
         if self._guard:
             from wholestep._backends.cpu.guarded import GuardedExecutable
 
-            return GuardedExecutable(self._build(graph, donated).image(), graph, donated)
+            return GuardedExecutable(self._build(graph, donated), graph, donated)
+        sites = Sites(graph)
         platform = repr((self._processor, native.VERSION, np.__version__, TUPLE_ITEMS, ARRAY_DATA))
-        key = ["cpu", platform, repr(sorted(donated.items())), graph_text(graph)]
+        key = ["cpu", platform, repr(sorted(donated.items())), graph_text(graph), sites.pattern]
         contents = cache.fetch(key, lambda: self._build(graph, donated).image().to_bytes())
-        return CpuExecutable(Image.from_bytes(contents), graph, donated)
+        return CpuExecutable(Image.from_bytes(contents), graph, donated, sites)
 
     def describe(self, graph: Graph, donated: Mapping[int, int]) -> dict[str, str]:
         return self._build(graph, donated).describe()

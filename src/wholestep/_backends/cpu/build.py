@@ -8,6 +8,7 @@ from wholestep._backends.cpu.module import Module
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Stage
 from wholestep._backends.cpu.schedule import cpu_plan
+from wholestep._backends.cpu.sites import Sites
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
 from wholestep._compiler.plan import Plan, Repeat, RepeatWhile, Scatter, all_steps
@@ -19,15 +20,16 @@ from wholestep._graph.core import Graph
 class Build:
     def __init__(self, graph: Graph, donated: Mapping[int, int], processor: Processor, *, timed: bool = False) -> None:
         self._graph, self._processor = graph, processor
+        self.sites = Sites(graph)
         with compiling:
             self.plan = cpu_plan(graph, donated, processor)
             self.module = Module(self.plan, processor, timed=timed)
 
     def image(self) -> Image:
-        guards = [(guard.check, guard.least.dtype.kind == "i") for guard in self.module.guards]
-        failures = [Failure(check.low, check.high, check.message, signed) for check, signed in guards]
-        code = native.object_code(self.module.source, self._processor)
-        return Image(code, _places(self.plan, self.module), failures, sorted(set(self._features())))
+        module, number = self.module, self.sites.number
+        failures = [Failure(number(guard.check), guard.least.dtype.kind == "i") for guard in module.guards]
+        code = native.object_code(module.source, self._processor)
+        return Image(code, _places(self.plan, module), failures, [], module.uses_pool, module.reenters)
 
     def describe(self) -> dict[str, str]:
         with compiling:
@@ -38,7 +40,8 @@ class Build:
             texts = {"plan": plan_text(self.plan), "loops": "\n\n".join(loops), "source": self.module.source}
         return texts | {"assembly": native.assembly(self.module.source, self._processor)}
 
-    def _features(self) -> Iterator[str]:
+    def features(self) -> Iterator[str]:
+        """Labels for the kinds of code in the program, which the fuzzer counts. Nothing else depends on them."""
         for step in all_steps(self.plan.steps):
             kinds = {
                 Stage: ("row block", "threaded"),

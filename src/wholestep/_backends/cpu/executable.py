@@ -3,104 +3,113 @@
 import ctypes
 import functools
 import math
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from threading import get_ident
 
 import numpy as np
 
-from wholestep._backends.cpu import native
-from wholestep._backends.cpu.image import Image, Place
+from wholestep._backends.cpu import arenas, native
+from wholestep._backends.cpu.arenas import Arena, idle
+from wholestep._backends.cpu.image import STOPPED_AFTER_OVERWRITING, Image, Place
 from wholestep._backends.cpu.pool import pool_address
-from wholestep._backends.interface import Executable, Storage
+from wholestep._backends.cpu.reentry import Reentry
+from wholestep._backends.cpu.sites import Sites
+from wholestep._backends.interface import Executable, Progress, Storage, record_progress
 from wholestep._base import memory
-from wholestep._base.errors import BoundsError, DeviceMemoryError
 from wholestep._base.settings import get_num_threads
 from wholestep._graph.core import DType, Graph, Host, Shape
-from wholestep._graph.indexing import Check
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)  # releases the GIL
-_executables: "weakref.WeakSet[CpuExecutable]" = weakref.WeakSet()
+_NO_ARENA = Arena(0)
+_MAX_TABLES = 64  # of one program; each is for one arena, and arenas come and go
+
+# A table begins with the five arguments of the program, its status, and the two values that a failed guard reports.
+_STATUS, _REPORT, _HEADER_WORDS = 5, slice(6, 8), 8
 
 
-class Frame:
-    """The memory that one call needs besides its arrays: the arena, each thread's local memory, and their addresses."""
+class CallTable:
+    """What a program is told when it runs in one arena on some number of threads. It ends with each buffer's address.
 
-    __slots__ = ("address", "arena", "locals", "threads", "words")
+    The arena holds the shared scratch buffers, followed by the local memory of each thread.
+    """
 
-    def __init__(self, places: Sequence[Place], arrays: int, threads: int, *, threaded: bool) -> None:
-        shared, local = (_extent(places, is_local) for is_local in (False, True))
-        self.threads = threads
-        self.arena, self.locals = _aligned(shared), _aligned(local * threads).reshape(threads, local)
-        # The arguments of `program`, the two words that a guard reports in, and the address of each buffer.
-        self.words = np.zeros(6 + arrays + len(places), np.int64)
+    __slots__ = ("address", "reentry", "words")
+
+    def __init__(self, image: Image, places: Sequence[Place], arrays: int, arena: Arena, threads: int) -> None:
+        shared, local = extents(places)
+        self.reentry = Reentry() if image.reenters else None
+        self.words = np.zeros(_HEADER_WORDS + arrays + len(places), np.int64)
         self.address = self.words.ctypes.data
-        self.words[:4] = self.address + 6 * 8, pool_address(threads if threaded else 1), self.locals.ctypes.data, local
-        base = self.arena.ctypes.data
-        self.words[6 + arrays :] = [place.offset + (0 if place.is_local else base) for place in places]
+        base, pool = arena.memory.ctypes.data, pool_address(threads if image.uses_pool else 1)
+        host = self.reentry.address if self.reentry else 0
+        self.words[:_STATUS] = self.address + _HEADER_WORDS * self.words.itemsize, pool, base + shared, local, host
+        self.words[_HEADER_WORDS + arrays :] = [place.offset + (0 if place.is_local else base) for place in places]
+
+    @property
+    def progress(self) -> Progress:
+        """How far the last call got."""
+        outcomes = {0: Progress.FINISHED, STOPPED_AFTER_OVERWRITING: Progress.PARTWAY}
+        return outcomes.get(int(self.words[_STATUS]), Progress.UNTOUCHED)
 
 
 class CpuExecutable(Executable):
-    def __init__(self, image: Image, graph: Graph, donated: Mapping[int, int], *symbols: str) -> None:
-        self.features = frozenset(image.features)
+    def __init__(self, image: Image, graph: Graph, donated: Mapping[int, int], sites: Sites, *symbols: str) -> None:
         self.library = native.Library(image.code, "call", *symbols)
-        self._places, self._failures = image.places, image.failures
+        self._image, self._sites = image, sites
         self._call = _CALL(self.library["call"])
         fresh = [position for position in range(len(graph.outputs)) if position not in donated]
         self._fresh = [_allocator(*graph.outputs[position].type) for position in fresh]
         sources = {**donated, **{position: n for n, position in enumerate(fresh, len(graph.inputs))}}
         self._outputs = [sources[position] for position in range(len(graph.outputs))]
-        self._idle: list[Frame] = []  # a call takes one, so that threads may call at the same time
-        _executables.add(self)
+        self._tables: dict[tuple[int, int], CallTable] = {}  # by the arena's serial number and the count of threads
+        weakref.finalize(self, arenas.release, id(self))
 
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:
-        arrays = (*inputs, *[allocate() for allocate in self._fresh])
-        threads = get_num_threads()
+        table = None
         try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = self._frame(self._places, len(arrays), threads)
-        if frame.threads != threads:
-            frame = self._frame(self._places, len(arrays), threads)
-        if status := self._call(arrays, frame.address):
-            raise self._error(status, frame)
-        self._idle.append(frame)
-        return [arrays[source] for source in self._outputs]
+            arrays = (*inputs, *[allocate() for allocate in self._fresh])
+            caller, threads = get_ident(), get_num_threads()
+            arena = idle.pop(caller, _NO_ARENA)
+            # No signal handler can run between the assignment of `table` and the native call.
+            if (table := self._tables.get((arena.serial, threads))) is None:
+                if arena is _NO_ARENA or arena.memory.size < self._arena_bytes(threads):
+                    del arena  # so that its memory is free before more is allocated
+                    arena = arenas.take(self._arena_bytes(threads), id(self))
+                table = self._table(len(arrays), arena, threads)
+            if status := self._call(arrays, table.address):
+                raise self._error(status, table, arena)
+            idle[caller] = arena
+            return [arrays[source] for source in self._outputs]
+        except BaseException as error:
+            record_progress(error, table.progress if table else Progress.UNTOUCHED)
+            raise
 
-    def _frame(self, places: Sequence[Place], arrays: int, threads: int) -> Frame:
-        return Frame(places, arrays, threads, threaded="threaded" in self.features)
+    def _arena_bytes(self, threads: int) -> int:
+        shared, local = extents(self._image.places)
+        return shared + local * threads
 
-    def _error(self, status: int, frame: Frame) -> BoundsError:
-        *check, is_signed = self._failures[status - 1]
-        fields: list[Any] = check
-        return Check(*fields).error(*frame.words[4:6].view(np.int64 if is_signed else np.uint64).tolist())
+    def _table(self, arrays: int, arena: Arena, threads: int) -> CallTable:
+        if len(self._tables) >= _MAX_TABLES:
+            self._tables.clear()
+        table = CallTable(self._image, self._image.places, arrays, arena, threads)
+        return self._tables.setdefault((arena.serial, threads), table)
+
+    def _error(self, status: int, table: CallTable, arena: Arena) -> BaseException:
+        if table.reentry and table.reentry.errors:
+            return table.reentry.errors.pop()  # the arena is let go, and with it this table is never used again
+        failure = self._image.failures[status - 1]
+        least, greatest = table.words[_REPORT].view(np.int64 if failure.is_signed else np.uint64).tolist()
+        idle[get_ident()] = arena
+        return self._sites.checks[failure.site].error(least, greatest)
+
+
+def extents(places: Sequence[Place]) -> tuple[int, int]:
+    """The bytes of shared scratch memory, and of each thread's local memory, in whole pairs of cache lines."""
+    shared, local = (max((p.offset + p.bytes for p in places if p.is_local == x), default=0) for x in (False, True))
+    return shared + -shared % (2 * memory.LINE), local + -local % (2 * memory.LINE)
 
 
 def _allocator(shape: Shape, dtype: DType) -> Callable[[], Host]:
     is_large = math.prod(shape) * dtype.itemsize >= memory.WORTH_ALIGNING
     return functools.partial(memory.empty if is_large else np.empty, shape, dtype)
-
-
-def _extent(places: Sequence[Place], is_local: bool) -> int:
-    end = max((place.offset + place.bytes for place in places if place.is_local == is_local), default=0)
-    return -(-end // (2 * memory.LINE)) * 2 * memory.LINE
-
-
-def _aligned(size: int) -> Host:
-    try:
-        return memory.aligned_bytes(size)
-    except (MemoryError, ValueError):
-        raise DeviceMemoryError(
-            f"cpu: this function needs {size:,} bytes for its intermediate values, which could not be allocated. "
-            "Use a smaller batch; ws.explain shows the size of each value."
-        ) from None
-
-
-def _forget_frames() -> None:
-    """They name the parent's threads."""
-    for executable in _executables:
-        executable._idle.clear()
-
-
-os.register_at_fork(after_in_child=_forget_frames)

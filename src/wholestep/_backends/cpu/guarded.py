@@ -1,14 +1,16 @@
 """Running a program with guard bytes round every buffer, which is how the fuzzer finds a stray store or load."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from wholestep._backends.cpu.executable import CpuExecutable
+from wholestep._backends.cpu.arenas import Arena
+from wholestep._backends.cpu.build import Build
+from wholestep._backends.cpu.executable import CallTable, CpuExecutable, extents
 from wholestep._backends.cpu.image import Place
 from wholestep._backends.interface import Storage
 from wholestep._base.settings import get_num_threads
-from wholestep._graph.core import DType, Host, Shape
+from wholestep._graph.core import DType, Graph, Host, Shape
 
 _GUARD = 256  # bytes
 _POISON = 0xFF  # as a float it is NaN, so a stray load spoils the result
@@ -16,6 +18,10 @@ _POISON = 0xFF  # as a float it is NaN, so a stray load spoils the result
 
 class GuardedExecutable(CpuExecutable):
     """Each call is made twice: with every buffer on its own, and then as planned. The two must give the same bits."""
+
+    def __init__(self, build: Build, graph: Graph, donated: Mapping[int, int]) -> None:
+        super().__init__(build.image(), graph, donated, build.sites)
+        self.features = frozenset(build.features())
 
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:
         hosts = [np.asarray(x) for x in inputs]
@@ -26,12 +32,16 @@ class GuardedExecutable(CpuExecutable):
             arrays.append(array)
         for array, host in zip(arrays, hosts, strict=False):
             array[...] = host
-        places = _apart(self._places)
-        frame = self._frame(places, len(arrays), get_num_threads())
-        frame.arena[...] = frame.locals[...] = _POISON
-        failed = self._call(tuple(arrays), frame.address)
+        places, threads = _apart(self._image.places), get_num_threads()
+        shared, local = extents(places)
+        arena = Arena(shared + local * threads)
+        arena.memory[...] = _POISON
+        table = CallTable(self._image, places, len(arrays), arena, threads)
+        failed = self._call(tuple(arrays), table.address)
+        if table.reentry and table.reentry.errors:
+            raise table.reentry.errors.pop()
         for place in places:
-            memory = frame.locals if place.is_local else frame.arena[None]
+            memory = arena.memory[shared:].reshape(threads, local) if place.is_local else arena.memory[None]
             blocks += [row[place.offset - _GUARD :][: place.bytes + 2 * _GUARD] for row in memory if place.bytes]
         for block in blocks:
             assert (block[:_GUARD] == _POISON).all() and (block[-_GUARD:] == _POISON).all(), "a store left its buffer"

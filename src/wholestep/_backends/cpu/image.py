@@ -8,9 +8,12 @@ from typing import NamedTuple
 TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA = object.__basicsize__
 
+# A program returns 0, or the number of the guard that failed, or one of these if Python has told it to stop.
+STOPPED, STOPPED_AFTER_OVERWRITING = -1, -2
+
 
 class Place(NamedTuple):
-    """Where a scratch buffer lies, in the arena or else in each thread's local memory."""
+    """Where a scratch buffer lies, in the arena's shared part or else in each thread's local part."""
 
     offset: int
     bytes: int
@@ -18,12 +21,18 @@ class Place(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """The fields of a guard's check, and whether the values that it reports are signed."""
+    """The number of a guard's check among the graph's `Sites`, and whether the values that it reports are signed."""
 
-    low: int
-    high: int
-    message: str
+    site: int
     is_signed: bool
+
+
+class Request(NamedTuple):
+    """The number of a host call among the graph's `Sites`, and the slots of its buffers in the table of addresses."""
+
+    site: int
+    inputs: list[int]
+    outputs: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +40,23 @@ class Image:
     code: bytes
     places: list[Place]
     failures: list[Failure]
-    features: list[str]  # the kinds of code in it, which the fuzzer counts
+    requests: list[Request]
+    uses_pool: bool  # whether any step is shared among threads
+    reenters: bool  # whether it ever gets back to Python before it returns
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.places, self.failures, self.features]).encode() + b"\n" + self.code
+        header = self.places, self.failures, self.requests, self.uses_pool, self.reenters
+        return json.dumps(header).encode() + b"\n" + self.code
 
     @classmethod
     def from_bytes(cls, contents: bytes) -> "Image":
         header, _, code = contents.partition(b"\n")
-        places, failures, features = json.loads(header)
-        return cls(code, [Place(*place) for place in places], [Failure(*failure) for failure in failures], features)
+        places, failures, requests, uses_pool, reenters = json.loads(header)
+        return cls(
+            code,
+            [Place(*place) for place in places],
+            [Failure(*failure) for failure in failures],
+            [Request(*request) for request in requests],
+            uses_pool,
+            reenters,
+        )

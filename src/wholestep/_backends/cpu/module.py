@@ -1,17 +1,13 @@
-"""A whole plan as one LLVM module: a function for each distinct kernel, and `@program`, which calls them in order.
+"""A whole plan as one LLVM module: a function for each distinct kernel, and `@steps`, which calls them in order.
 
-    i64 program(ptr addresses, ptr pool, ptr locals, i64 local_bytes)
-
-`addresses` has a word for each buffer: the inputs, the outputs that are not inputs, and then `Module.scratch`. It is
-preceded by two words, where a guard that fails leaves its least and greatest values before `program` returns its
-number, counted from 1. `@call` is the same for Python: it first fills in the addresses of a tuple of NumPy arrays.
+`entry` has the functions that are called from outside. Their table of addresses has a word for each buffer: the
+inputs, the outputs that are not inputs, and then `Module.scratch`.
 """
 
-import time
 from collections.abc import Hashable, Sequence
 
-from wholestep._backends.cpu import pool, printer
-from wholestep._backends.cpu.image import ARRAY_DATA, TUPLE_ITEMS
+from wholestep._backends.cpu import entry, pool, printer, reentry
+from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Prefetching, Routine, Stage
 from wholestep._backends.cpu.scalars import scalar_type
@@ -20,71 +16,12 @@ from wholestep._compiler.expr import Buffer, Const, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Load, Parameter, Quotient, Reduction
 from wholestep._compiler.plan import Branch, Guard, Kernel, Plan, Repeat, RepeatWhile, Scatter, Step, all_steps, unique
 
-_CLOCK = """
-declare i32 @clock_gettime(i32, ptr)
-define internal void @clock(ptr %total, i64 %sign) nounwind {{
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 {clock}, ptr %time)
-  %seconds = load i64, ptr %time
-  %nanoseconds.at = getelementptr i64, ptr %time, i64 1
-  %nanoseconds = load i64, ptr %nanoseconds.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %nanoseconds
-  %signed = mul i64 %now, %sign
-  atomicrmw add ptr %total, i64 %signed monotonic
-  ret void
-}}
-"""
-_ENTRY = """
-define internal void @share(
-  ptr %pool, ptr %function, ptr %addresses, ptr %slots, i64 %tasks, ptr %local, i64 %bytes
-) nounwind {{
-  %alone = icmp eq ptr %pool, null
-  br i1 %alone, label %here, label %everywhere
-here:
-  call void %function(ptr %addresses, ptr %slots, i64 0, i64 %tasks, i64 0, ptr %local)
-  ret void
-everywhere:
-  %run = load ptr, ptr %pool
-  call void %run(ptr %pool, ptr %function, ptr %addresses, ptr %slots, i64 %tasks, ptr %local, i64 %bytes)
-  ret void
-}}
-
-define i64 @program(ptr %addresses, ptr %pool, ptr %local, i64 %bytes) nounwind {{
-  %mode = call i64 @flush()
-  %status = call i64 @steps(ptr %addresses, ptr %pool, ptr %local, i64 %bytes)
-  call void @restore(i64 %mode)
-  ret i64 %status
-}}
-
-; `frame` holds the four arguments of @program.
-define i64 @call(ptr %arrays, ptr %frame) nounwind {{
-entry:
-  %arguments = load {{ ptr, ptr, ptr, i64 }}, ptr %frame
-  %addresses = extractvalue {{ ptr, ptr, ptr, i64 }} %arguments, 0
-  %pool = extractvalue {{ ptr, ptr, ptr, i64 }} %arguments, 1
-  %local = extractvalue {{ ptr, ptr, ptr, i64 }} %arguments, 2
-  %bytes = extractvalue {{ ptr, ptr, ptr, i64 }} %arguments, 3
-  %items = getelementptr i8, ptr %arrays, i64 {items}
-  br label %test
-test:
-  %n = phi i64 [0, %entry], [%following, %fill]
-  %more = icmp ult i64 %n, {count}
-  br i1 %more, label %fill, label %run
-fill:
-  %item = getelementptr ptr, ptr %items, i64 %n
-  %array = load ptr, ptr %item
-  %data.at = getelementptr i8, ptr %array, i64 {data}
-  %data = load ptr, ptr %data.at
-  %slot = getelementptr ptr, ptr %addresses, i64 %n
-  store ptr %data, ptr %slot
-  %following = add i64 %n, 1
-  br label %test
-run:
-  %status = call i64 @program(ptr %addresses, ptr %pool, ptr %local, i64 %bytes)
-  ret i64 %status
-}}
-"""
+# Work is counted in operations plus bytes touched. After this much of it, a loop reads the clock to see whether
+# signal handlers are due. That is at least 10 microseconds of work, and at most a fraction of a second.
+_WORK_BETWEEN_CLOCK_READS = 2**22
+_WORK_OF_A_CALL = 64
+# A stretch of steps with more work than this reads the clock too, so that a slow iteration does not delay a signal.
+_MAX_WORK_WITHOUT_POLL = 2**28
 
 
 class Module:
@@ -95,24 +32,27 @@ class Module:
         self._read_only = set(plan.inputs).difference(plan.outputs)
         external = unique([*plan.inputs, *plan.outputs])
         used = (buffer for step in all_steps(plan.steps) for buffer in step.writes)
-        self._slots = {buffer: slot for slot, buffer in enumerate(unique([*external, *used]))}
-        self.scratch = list(self._slots)[len(external) :]
+        self.slots = {buffer: slot for slot, buffer in enumerate(unique([*external, *used]))}
+        self.scratch = list(self.slots)[len(external) :]
         self.guards: list[Guard] = []
+        self.uses_pool = self.reenters = False
+        self._donated = set(plan.inputs).intersection(plan.outputs)
+        self._has_overwritten = False  # whether the code so far may have written a donated input
+        self._loop_depth = 0
+        self._work_since_poll = 0
         self.routines: dict[Kernel, Routine] = {}
         self.timers = [step for step in all_steps(plan.steps) if timed and isinstance(step, Kernel | Stage)]
         self._functions: dict[Hashable, tuple[str, Routine]] = {}
         self._declarations: set[str] = set()
-        self._parts = [
-            pool.mode_functions(processor),
-            _ENTRY.format(items=TUPLE_ITEMS, data=ARRAY_DATA, count=len(external)),
-        ]
+        self._parts = [pool.mode_functions(processor), entry.source(len(external))]
         if timed:
-            self._parts.append(_CLOCK.format(clock=time.CLOCK_MONOTONIC))
+            self._parts.append(entry.TIMER_SOURCE)
             self._parts.append(f"@times = global [{len(self.timers) + 1} x i64] zeroinitializer")
         self._lines: list[str] = []
         self._names = 0
         self._steps(plan.steps, None)
-        self._define("i64 @steps(ptr %addresses, ptr %pool, ptr %local, i64 %bytes)", [*self._lines, "  ret i64 0"])
+        self._define(f"i64 @steps({entry.PARAMETERS}, ptr %host)", [*self._lines, "  ret i64 0"])
+        self._parts += [reentry.SOURCE] * self.reenters + [entry.CLOCK_SOURCE] * (self.reenters or timed)
 
     @property
     def source(self) -> str:
@@ -130,6 +70,7 @@ class Module:
 
     def _steps(self, steps: Sequence[Step], block: Parameter | None) -> None:
         for step in steps:
+            self._has_overwritten |= not self._donated.isdisjoint(step.writes)
             self._clock(step, -1)
             match step:
                 case Kernel():
@@ -145,6 +86,41 @@ class Module:
                 case Branch():
                     self._branch(step)
             self._clock(step, 1)
+            if block is None and isinstance(step, Kernel | Stage):
+                self._work_since_poll += _work([step])
+                # Outside loops, a program that has begun to overwrite its inputs is left to finish.
+                if self._work_since_poll > _MAX_WORK_WITHOUT_POLL and (self._loop_depth or not self._has_overwritten):
+                    self._work_since_poll = 0
+                    self._reenter("@poll(ptr %host)")
+
+    def _iteration(self, body: Sequence[Step]) -> None:
+        """The body of a loop, after which signal handlers get a chance to run if enough work has been done."""
+        self._loop_depth += 1
+        self._steps(body, None)
+        self._loop_depth -= 1
+        name = self._name("work")
+        self._lines += [
+            f"  %{name}.at = getelementptr %Host, ptr %host, i64 0, i32 {reentry.WORK_FIELD}",
+            f"  %{name}.before = load i64, ptr %{name}.at",
+            f"  %{name}.after = add i64 %{name}.before, {min(_work(body), _WORK_BETWEEN_CLOCK_READS)}",
+            f"  store i64 %{name}.after, ptr %{name}.at",
+            f"  %{name}.enough = icmp uge i64 %{name}.after, {_WORK_BETWEEN_CLOCK_READS}",
+            f"  br i1 %{name}.enough, label %{name}.poll, label %{name}.end",
+            f"{name}.poll:",
+        ]
+        self._reenter("@poll(ptr %host)")
+        self._lines += [f"  br label %{name}.end", f"{name}.end:"]
+
+    def _reenter(self, call: str) -> None:
+        """Call a function of `reentry`, and return if it says to stop."""
+        self.reenters, name = True, self._name("reentry")
+        self._lines += [
+            f"  %{name}.stops = call i1 {call}",
+            f"  br i1 %{name}.stops, label %{name}.stop, label %{name}.end",
+            f"{name}.stop:",
+            f"  ret i64 {STOPPED_AFTER_OVERWRITING if self._has_overwritten else STOPPED}",
+            f"{name}.end:",
+        ]
 
     def _clock(self, step: Step, sign: int) -> None:
         if step in self.timers:
@@ -162,17 +138,18 @@ class Module:
             self._functions[key] = name, routine
         name, self.routines[kernel] = self._functions[key]
         slots, buffers, tasks = self._name("@slots"), buffers_of(kernel), self.routines[kernel].tasks
-        numbers = ", ".join(f"i32 {self._slots[buffer]}" for buffer in buffers)
+        numbers = ", ".join(f"i32 {self.slots[buffer]}" for buffer in buffers)
         self._parts.append(f"{slots} = private constant [{len(buffers)} x i32] [{numbers}]")
         if block or tasks == 1:
-            rest = f"i64 0, i64 {tasks}, i64 {'%turn' if block else 0}, ptr %local"
+            rest = f"i64 0, i64 {tasks}, i64 {'%row_block' if block else 0}, ptr %local"
             self._lines.append(f"  call void {name}(ptr %addresses, ptr {slots}, {rest})")
         else:
-            self._share(name, slots, tasks)
+            self._distribute(name, slots, tasks)
 
-    def _share(self, function: str, slots: str, tasks: int) -> None:
+    def _distribute(self, function: str, slots: str, tasks: int) -> None:
+        self.uses_pool = True
         job = f"ptr {function}, ptr %addresses, ptr {slots}, i64 {tasks}"
-        self._lines.append(f"  call void @share(ptr %pool, {job}, ptr %local, i64 %bytes)")
+        self._lines.append(f"  call void @distribute(ptr %pool, {job}, ptr %local, i64 %bytes)")
 
     def _stage(self, stage: Stage) -> None:
         outer, self._lines = self._lines, []
@@ -183,19 +160,19 @@ class Module:
             f"  %whole = mul i64 %end, {stage.chunk_size}",
             f"  %short = icmp ugt i64 %whole, {stage.block.size}",
             f"  %stop = select i1 %short, i64 {stage.block.size}, i64 %whole",
-            "  br label %top\ntop:\n  %turn = phi i64 [%first, %entry], [%following, %top]",
+            "  br label %top\ntop:\n  %row_block = phi i64 [%first, %entry], [%following, %top]",
         ]
         end = [
-            "  %following = add i64 %turn, 1\n  %again = icmp ult i64 %following, %stop",
+            "  %following = add i64 %row_block, 1\n  %again = icmp ult i64 %following, %stop",
             "  br i1 %again, label %top, label %done\ndone:\n  ret void",
         ]
         self._define(f"void {name}({printer.PARAMETERS})", [*start, *self._lines, *end])
         self._lines = outer
-        self._share(name, "null", stage.chunks)
+        self._distribute(name, "null", stage.chunks)
 
     def _pointer(self, buffer: Buffer) -> str:
         name = self._name("%p")
-        self._lines.append(f"  {name}.at = getelementptr ptr, ptr %addresses, i64 {self._slots[buffer]}")
+        self._lines.append(f"  {name}.at = getelementptr ptr, ptr %addresses, i64 {self.slots[buffer]}")
         self._lines.append(f"  {name} = load ptr, ptr {name}.at")
         return name
 
@@ -228,10 +205,10 @@ class Module:
     def _repeat(self, repeat: Repeat) -> None:
         name, counter = self._name("repeat"), self._pointer(repeat.counter)
         self._lines += [f"  store i32 0, ptr {counter}", f"  br label %{name}", f"{name}:"]
-        self._steps(repeat.body, None)
+        self._iteration(repeat.body)
         self._lines += [
-            f"  %{name}.turn = load i32, ptr {counter}",
-            f"  %{name}.next = add i32 %{name}.turn, 1",
+            f"  %{name}.iteration = load i32, ptr {counter}",
+            f"  %{name}.next = add i32 %{name}.iteration, 1",
             f"  store i32 %{name}.next, ptr {counter}",
             f"  %{name}.again = icmp ult i32 %{name}.next, {repeat.count}",
             f"  br i1 %{name}.again, label %{name}, label %{name}.end",
@@ -241,7 +218,7 @@ class Module:
     def _repeat_while(self, loop: RepeatWhile) -> None:
         name, flag = self._name("while"), self._pointer(loop.flag)
         self._lines += [f"  br label %{name}", f"{name}:"]
-        self._steps(loop.body, None)
+        self._iteration(loop.body)
         self._lines += [
             f"  %{name}.byte = load i8, ptr {flag}",
             f"  %{name}.again = icmp ne i8 %{name}.byte, 0",
@@ -261,6 +238,17 @@ class Module:
             self._steps(steps, None)
             self._lines.append(f"  br label %{name}.end")
         self._lines.append(f"{name}.end:")
+
+
+def _work(steps: Sequence[Step]) -> int:
+    """Roughly the work of running the steps once. A loop among them counts as one iteration, and polls for itself."""
+    total = _WORK_OF_A_CALL
+    for step in steps:
+        if isinstance(step, Kernel):
+            total += _WORK_OF_A_CALL + step.flops + step.bytes
+        else:
+            total += max(map(_work, step.bodies), default=0) * (step.count if isinstance(step, Stage) else 1)
+    return total
 
 
 def _form(kernel: Kernel) -> tuple[object, ...]:

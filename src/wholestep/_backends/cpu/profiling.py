@@ -18,7 +18,7 @@ from wholestep._graph.core import Graph
 def profile(
     build: Build, graph: Graph, donated: Mapping[int, int], inputs: tuple[Storage, ...], repeats: int
 ) -> list[KernelProfile]:
-    executable = CpuExecutable(build.image(), graph, donated, "times")
+    executable = CpuExecutable(build.image(), graph, donated, build.sites, "times")
     timers = build.module.timers
     times = np.ctypeslib.as_array((ctypes.c_int64 * (len(timers) + 1)).from_address(executable.library["times"]))
     own = tuple(memory.copy(np.asarray(x)) if position in donated.values() else x for position, x in enumerate(inputs))
@@ -34,17 +34,17 @@ def profile(
 
 
 def _profiles(
-    steps: Sequence[Step], seconds: Mapping[Step, float], turns: int, scale: float
+    steps: Sequence[Step], seconds: Mapping[Step, float], iterations: int, scale: float
 ) -> Iterator[KernelProfile]:
     for step in steps:
         if isinstance(step, Kernel):
             yield KernelProfile(
-                kernel_name(step), seconds[step] * scale, step.flops * turns, step.bytes * turns, step.origins
+                kernel_name(step), seconds[step] * scale, step.flops * iterations, step.bytes * iterations, step.origins
             )
         elif isinstance(step, Stage):
             # Its kernels overlap on different threads, so each is given its share of the stage's own time.
             busy = sum(seconds[kernel] for kernel in step.body)
-            yield from _profiles(step.body, seconds, turns * step.count, seconds[step] / busy if busy else 0.0)
+            yield from _profiles(step.body, seconds, iterations * step.count, seconds[step] / busy if busy else 0.0)
         else:
             for body in step.bodies:
-                yield from _profiles(body, seconds, turns * (step.count if isinstance(step, Repeat) else 1), scale)
+                yield from _profiles(body, seconds, iterations * (step.count if isinstance(step, Repeat) else 1), scale)
