@@ -1,5 +1,7 @@
 import contextlib
+import errno
 import math
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -97,11 +99,66 @@ def test_a_garbled_cell_damages_its_run_alone(change):
     assert Feed([broken.id]).poll()[0].histories == {}
 
 
-def test_a_run_that_a_full_disk_hides_is_not_offered_for_deletion():
+def test_a_crashed_run_is_read_whole_on_a_full_disk():
     run_script("run = track.start('test', monitor=False); run.log({'x': 1}); run.flush(); os._exit(1)")
-    error = run_script(f"{FULL_DISK}\ndisk(0)\nprint(track.get_run('latest').error)").stdout
-    assert "disk has space" in error and "delete" not in error
+    done = run_script(f"{FULL_DISK}\ndisk(0)\nrun = track.get_run('latest')\nprint(run.status, run.summary)")
+    assert done.stdout == "crashed {'x': 1.0}\n", done.stderr
     assert track.get_run("latest").summary == {"x": 1}
+
+
+def test_a_run_that_cannot_be_opened_is_not_offered_for_deletion(monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    make_run()
+    monkeypatch.setattr(sqlite3, "connect", refuse)
+    error = track.get_run("latest").error
+    assert "may be sound" in error and "delete" not in error
+
+
+def test_runs_and_artifacts_can_be_deleted_on_a_full_disk(tmp_path):
+    with track.start("test", name="old", monitor=False) as run:
+        for content in ("one", "two", "three"):
+            (tmp_path / "weights").write_text(content)
+            run.log_artifact(tmp_path / "weights")
+    objects = track.get_artifact("weights").file().parent
+    done = run_script(f"""{FULL_DISK}
+import errno, sqlite3
+def no_space(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+os.rename = no_space
+class Connection(sqlite3.Connection):
+    "Fails as SQLite does when its journal has no room. The limit on file sizes would fail writes in place too."
+    def execute(self, statement, *values):
+        if statement.startswith("DELETE") and super().execute("PRAGMA journal_mode").fetchone() != ("memory",):
+            disk(0)
+        try:
+            return super().execute(statement, *values)
+        finally:
+            disk(resource.RLIM_INFINITY)
+connect = sqlite3.connect
+sqlite3.connect = lambda *arguments, **options: connect(*arguments, **options, factory=Connection)
+from wholestep._cli.app import app
+app(["delete", "old", "--artifact", "weights:v3", "--yes"], standalone_mode=False)
+print(len(os.listdir({str(objects)!r})), track.gc().versions)
+""")
+    assert done.stdout.endswith("2 ['weights:v1']\n"), done.stderr
+    assert (os.listdir(run.dir.parent), [path.read_text() for path in objects.iterdir()]) == ([], ["two"])
+
+
+def test_everything_in_a_new_store_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_HOME", str(home := tmp_path / "home"))
+    done = run_script("""
+        os.umask(0)
+        run = track.start("test", monitor=False)
+        run.log_image("picture", [[0, 1]])
+        run.log_artifact(os.__file__)
+        run.flush()
+        os._exit(0)  # leaves SQLite's side files
+    """)
+    paths = [home, *home.rglob("*")]
+    assert {"run.db-wal", "run.db-shm", "index.db", "media"} <= {path.name for path in paths}, done.stderr
+    assert [path for path in paths if path.stat().st_mode & 0o077] == []
 
 
 def test_a_changed_byte_in_the_points_is_noticed():

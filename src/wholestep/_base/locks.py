@@ -71,6 +71,7 @@ class Lock:
     def __init__(self, path: Path, *, mode: int = 0o666, wait_seconds: float = _DEFAULT_WAIT_SECONDS) -> None:
         self.path = path.absolute()  # whoever moves the file's folder must set this again
         self.is_native = True  # whether the file system can lock
+        self._is_recorded = False
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, mode)
         _open_locks.add(self)
@@ -83,8 +84,9 @@ class Lock:
 
     def was_taken_over(self) -> bool:
         """Whether another process has taken the lock, as it may if this one was suspended for a whole lease."""
-        holder = _recorded_holder(self.path)
-        return holder is not None and not (holder.is_local and holder.pid == os.getpid())
+        if (holder := recorded_holder(self.path)) is None:
+            return self._is_recorded and self.path.exists()  # the other process has already released it again
+        return self._is_recorded and not (holder.is_local and holder.pid == os.getpid())
 
     def release(self) -> None:
         """Let go. Only the first call counts."""
@@ -120,10 +122,10 @@ class Lock:
         """Take the lock, or return its holder and whether that holder is certain to be alive."""
         locked = _try_to_lock(self._descriptor)
         if locked is False:
-            return _recorded_holder(self.path) or Holder(), True
+            return recorded_holder(self.path) or Holder(), True
         self.is_native = locked is not None
         with _claiming(self.path) as now:
-            holder = _recorded_holder(self.path)
+            holder = recorded_holder(self.path)
             if holder is None or holder == lapsed or not _may_be_alive(holder, now, is_native=self.is_native):
                 self._write_record()
                 return None
@@ -135,16 +137,22 @@ class Lock:
         # Windows locks the first byte against readers too, so the record begins after it. Closing the file is what
         # makes NFS show the record to other hosts.
         record = json.dumps([socket.gethostname(), _process_space(), os.getpid()]).encode()
-        with _unless_disk_is_full(), open(self.path, "r+b") as file:
-            file.truncate(1)
-            file.seek(1)
-            file.write(record)
+        with _unless_disk_is_full():
+            with open(self.path, "r+b") as file:
+                file.truncate(min(1, os.fstat(file.fileno()).st_size))
+                file.seek(1)
+                file.write(record)
+            self._is_recorded = True
 
     def _renew(self) -> None:
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._stop.get(timeout=_RENEWAL_SECONDS)
             with contextlib.suppress(OSError):
+                if self.was_taken_over():
+                    return
+                if not self._is_recorded:  # the disk was full
+                    self._write_record()
                 os.utime(self.path)
 
     def _close(self) -> None:
@@ -167,7 +175,7 @@ def holder_of(path: Path) -> Holder | None:
             _unlock(descriptor)
     finally:
         os.close(descriptor)
-    holder = _recorded_holder(path)
+    holder = recorded_holder(path)
     if locked is False:
         # If the recorded holder is dead, the file is locked only by another call of this function.
         return None if holder and holder.is_local and not _is_running(holder.pid) else holder or Holder()
@@ -181,7 +189,8 @@ def _may_be_alive(holder: Holder, now: float, *, is_native: bool) -> bool:
     return now - holder.renewed < LEASE_SECONDS
 
 
-def _recorded_holder(path: Path) -> Holder | None:
+def recorded_holder(path: Path) -> Holder | None:
+    """Who last took the lock at `path` and has not released it, whether alive or dead."""
     try:
         with open(path, "rb") as file:
             file.seek(1)

@@ -7,7 +7,7 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,22 +15,10 @@ from typing import Any
 
 from wholestep._base.errors import ArgumentError, FormatError, MissingFileError, NotFoundError, StorageError
 from wholestep._base.settings import home_dir
-from wholestep.track import _reader, _store, _values
+from wholestep.track import _database, _index, _reader, _store, _values
 from wholestep.track._objects import Objects
 
-_INDEX = "index.db"
 _VERSION = re.compile(r"v([0-9]{1,18})")
-_SCHEMA = (
-    "CREATE TABLE names (name TEXT PRIMARY KEY, last_version INTEGER NOT NULL)",
-    """CREATE TABLE versions (
-        name TEXT, version INTEGER, kind TEXT NOT NULL, digest TEXT NOT NULL, is_folder INTEGER NOT NULL,
-        size INTEGER NOT NULL, files TEXT NOT NULL, metadata TEXT NOT NULL, created REAL NOT NULL,
-        PRIMARY KEY (name, version)
-    )""",
-    "CREATE TABLE aliases (name TEXT, alias TEXT, version INTEGER NOT NULL, PRIMARY KEY (name, alias))",
-    "CREATE TABLE lineage (name TEXT, version INTEGER, role TEXT, run TEXT, PRIMARY KEY (name, version, role, run))",
-    f"PRAGMA user_version = {_store.FORMAT_VERSION}",
-)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -106,7 +94,7 @@ def artifacts(name: str | None = None, *, kind: str | None = None, run: str | No
     """The stored versions by name and number: all, or those of a name, of a kind, or made or used by a run."""
     run = None if run is None else _reader.get_run(run).id
     root = artifacts_dir()
-    with index(root) as db:
+    with _index.transaction(root) as db:
         found = select(db, root, None if name is None else _values.label(name, "An artifact's name"))
     return [one for one in found if kind in (None, one.kind) and run in (None, *one.made_by, *one.used_by)]
 
@@ -114,14 +102,14 @@ def artifacts(name: str | None = None, *, kind: str | None = None, run: str | No
 def get_artifact(ref: str) -> Artifact:
     """The version that "NAME:v3" or "NAME:ALIAS" means. "NAME" alone is "NAME:latest". Raises NotFoundError."""
     root = artifacts_dir()
-    with index(root) as db:
+    with _index.transaction(root) as db:
         return _resolve(db, root, ref)
 
 
 def set_alias(ref: str, alias: str) -> Artifact:
     """Give `alias` to the version that `ref` means, taking it from any other version of that name."""
     root = artifacts_dir()
-    with index(root, write=True) as db:
+    with _index.transaction(root, write=True) as db:
         found = _resolve(db, root, ref)
         db.execute("INSERT OR REPLACE INTO aliases VALUES (?, ?, ?)", (found.name, _alias(alias), found.version))
         return _resolve(db, root, found.ref)
@@ -130,8 +118,8 @@ def set_alias(ref: str, alias: str) -> Artifact:
 def delete_artifact(ref: str) -> None:
     """Forget one version and its aliases; `latest` falls to the newest that is left. `gc` then frees the space."""
     root = artifacts_dir()
-    with index(root, write=True) as db:
-        forget(db, _resolve(db, root, ref))
+    with _index.locked(root) as index:
+        index.remove(lambda db: forget(db, _resolve(db, root, ref)))
 
 
 def add(
@@ -155,7 +143,8 @@ def add(
     with contextlib.ExitStack() as stack:
         try:
             sources = _files_under(path, run_folder) if (is_folder := path.is_dir()) else {path.name: _regular(path)}
-            stack.enter_context(objects.locked(exclusive=False))
+            _store.prepare(root)
+            stack.enter_context(objects.adding(run_folder.name))
             stored = {relative: objects.add(source) for relative, source in sources.items()}
             objects.sync()
         except MissingFileError:
@@ -164,23 +153,23 @@ def add(
             raise StorageError(f"Cannot copy {path} into {root}: {error}.") from error
         files = json.dumps({relative: digest for relative, (digest, _) in stored.items()}, sort_keys=True)
         digest = hashlib.sha256(files.encode()).hexdigest() if is_folder else stored[path.name][0]
-        db = stack.enter_context(index(root, write=True))
+        db = stack.enter_context(_index.transaction(root, write=True))
         query = "SELECT version, kind, digest, metadata FROM versions WHERE name = ? ORDER BY version DESC"
         version, *newest = db.execute(query, (name,)).fetchone() or [0]
         if newest != [kind, digest, described]:
             # Numbers are counted apart from the versions, so that a deleted one is never given to other content.
             (last,) = db.execute("SELECT last_version FROM names WHERE name = ?", (name,)).fetchone() or [0]
             version, size = last + 1, sum(size for _, size in stored.values())
-            _store.replace_rows(db, "names", [(name, version)])
+            _database.replace_rows(db, "names", [(name, version)])
             row = (name, version, kind, digest, is_folder, size, files, described, time.time())
-            _store.replace_rows(db, "versions", [row])
-        _store.replace_rows(db, "aliases", [(name, alias, version) for alias in aliases])
+            _database.replace_rows(db, "versions", [row])
+        _database.replace_rows(db, "aliases", [(name, alias, version) for alias in aliases])
         db.execute("INSERT OR IGNORE INTO lineage VALUES (?, ?, 'made', ?)", (name, version, run_folder.name))
         return _resolve(db, root, f"{name}:v{version}")
 
 
 def record_use(artifact: Artifact, run: str) -> Artifact:
-    with index(artifact._root, write=True) as db:
+    with _index.transaction(artifact._root, write=True) as db:
         db.execute("INSERT OR IGNORE INTO lineage VALUES (?, ?, 'used', ?)", (artifact.name, artifact.version, run))
         return _resolve(db, artifact._root, artifact.ref)
 
@@ -194,25 +183,6 @@ def forget(db: sqlite3.Connection, artifact: Artifact) -> None:
 
 def artifacts_dir() -> Path:
     return home_dir().absolute() / "artifacts"
-
-
-@contextlib.contextmanager
-def index(root: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-    """Yield the index in one transaction, which is committed if the block succeeds."""
-    path = root / _INDEX
-    try:
-        if not path.exists() and root.is_dir() and write:
-            _create_index(path)
-        # Before the first artifact there is no file, and an empty index in memory stands for it.
-        with contextlib.closing(_connect(path) if path.exists() else _empty_index(":memory:")) as db:
-            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            _store.check_version(db, path)
-            yield db
-            db.execute("COMMIT")
-    except (sqlite3.OperationalError, OSError) as error:
-        raise StorageError(f"Cannot use the artifact index {path}: {error}.") from error
-    except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
-        raise FormatError(f"The artifact index {path} is damaged ({error}). Restore it from a backup.") from error
 
 
 def select(db: sqlite3.Connection, root: Path, name: str | None) -> list[Artifact]:
@@ -243,31 +213,6 @@ def select(db: sqlite3.Connection, root: Path, name: str | None) -> list[Artifac
         )
         for owner, version, kind, digest, is_folder, size, files, metadata, created in rows
     ]
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    # Even a reader asks to write, so that it can roll back after a writer that was killed.
-    return sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, isolation_level=None, timeout=60)
-
-
-def _empty_index(where: str | Path) -> sqlite3.Connection:
-    db = sqlite3.connect(where, isolation_level=None)
-    try:
-        db.executescript(f"BEGIN; {'; '.join(_SCHEMA)}; COMMIT")
-    except sqlite3.Error:
-        db.close()
-        raise
-    return db
-
-
-def _create_index(path: Path) -> None:
-    """Make the index appear whole, so that an empty file is known to be damage and `gc` removes nothing for it."""
-    partial = path.with_name(f".{path.name}.partial")
-    with _store.holding(path.with_name("index.lock"), exclusive=True):
-        if not path.exists():
-            partial.unlink(missing_ok=True)
-            _empty_index(partial).close()
-            partial.rename(path)
 
 
 def _resolve(db: sqlite3.Connection, root: Path, ref: str) -> Artifact:

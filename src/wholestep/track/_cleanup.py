@@ -1,13 +1,14 @@
 """Deleting runs, and freeing the space that nothing refers to any more."""
 
 import contextlib
-import os
 import shutil
+import sqlite3
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from wholestep._base.errors import ArgumentError, StateError, StorageError
+from wholestep._base.locks import NO_SPACE, LockHeldError
 from wholestep.track import _artifacts, _reader, _store
 from wholestep.track._objects import Objects
 
@@ -29,21 +30,27 @@ def delete_run(run: str) -> None:
     Raises StateError if it is running, and ArgumentError if `run` is a name that several runs have.
     """
     folder = deletable(run).dir
-    # The rename makes the run vanish at once; `gc` finishes a removal that was cut short.
-    doomed = folder.with_name(f".{folder.name}.deleted")
     try:
-        if (lock := _store.lock_run(folder)) is None:
-            raise _still_running(folder.name)
-        try:
-            folder.rename(doomed)
-        finally:
-            os.close(lock)
+        doomed = _withdraw(folder)
         if doomed.is_symlink():
             doomed.unlink()
         else:
             shutil.rmtree(doomed)
+    except LockHeldError:
+        raise _still_running(folder.name) from None
     except OSError as error:
         raise StorageError(f"Cannot delete run {folder.name}: {error}.") from error
+
+
+def _withdraw(folder: Path) -> Path:
+    """Make a run vanish at once, and return where its files are. `gc` finishes a removal that was cut short."""
+    try:
+        with _store.lock_run(folder):
+            return folder.rename(folder.with_name(f".{folder.name}.deleted"))
+    except OSError as error:
+        if error.errno not in NO_SPACE:
+            raise
+        return folder  # even a new name may need space
 
 
 def deletable(run: str) -> _reader.RunRecord:
@@ -65,14 +72,14 @@ def gc(*, dry_run: bool = False) -> Garbage:
     """
     root = _artifacts.artifacts_dir()
     try:
-        with contextlib.ExitStack() as stack:
-            versions: list[str] = []
-            paths = _leftovers()
-            if root.is_dir():
-                objects = Objects(root)
-                stack.enter_context(objects.locked(exclusive=True))
-                versions, needed = _forget_orphans(root, dry_run=dry_run)
-                paths += objects.all_but(needed)
+        objects = Objects(root)
+        with objects.removing() as index:
+            if dry_run:
+                with index.transaction() as db:
+                    versions, needed = _forget_orphans(db, root, dry_run=True)
+            else:
+                versions, needed = index.remove(lambda db: _forget_orphans(db, root, dry_run=False))
+            paths = _leftovers() + objects.all_but(needed)
             files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
             size = sum(file.stat().st_size for file in files)
             for path in () if dry_run else paths:
@@ -87,19 +94,37 @@ def gc(*, dry_run: bool = False) -> Garbage:
     return Garbage(versions=versions, files=len(files), size=size)
 
 
-def _forget_orphans(root: Path, *, dry_run: bool) -> tuple[list[str], set[str]]:
+def purge_artifact(ref: str) -> None:
+    """Forget one version as `delete_artifact` does, and at once remove the files that no other version holds."""
+    artifact = _artifacts.get_artifact(ref)
+    objects = Objects(root := _artifacts.artifacts_dir())
+
+    def forget(db: sqlite3.Connection) -> set[str]:
+        _artifacts.forget(db, artifact)
+        return {digest for other in _artifacts.select(db, root, None) for digest in other.files.values()}
+
+    with objects.removing() as index:
+        unneeded, own = objects.all_but(index.remove(forget)), set(artifact.files.values())
+        try:
+            for path in unneeded:
+                if path.name in own:
+                    path.unlink()
+        except OSError as error:
+            raise StorageError(f"Cannot free the space of {artifact.ref}: {error}. Try `wholestep gc`.") from error
+
+
+def _forget_orphans(db: sqlite3.Connection, root: Path, *, dry_run: bool) -> tuple[list[str], set[str]]:
     """The refs of the versions that nothing needs, and the hashes that the others hold."""
     orphans: list[str] = []
     needed: set[str] = set()
-    with _artifacts.index(root, write=not dry_run) as db:
-        remaining = {folder.name for folder in _store.run_folders()}
-        for artifact in _artifacts.select(db, root, None):
-            if artifact.aliases or remaining.intersection(artifact.made_by + artifact.used_by):
-                needed.update(artifact.files.values())
-            else:
-                orphans.append(artifact.ref)
-                if not dry_run:
-                    _artifacts.forget(db, artifact)
+    remaining = {folder.name for folder in _store.run_folders()}
+    for artifact in _artifacts.select(db, root, None):
+        if artifact.aliases or remaining.intersection(artifact.made_by + artifact.used_by):
+            needed.update(artifact.files.values())
+        else:
+            orphans.append(artifact.ref)
+            if not dry_run:
+                _artifacts.forget(db, artifact)
     return orphans, needed
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
@@ -11,35 +12,55 @@ from typing import BinaryIO
 
 from wholestep._base.errors import FormatError
 from wholestep._base.files import atomic_write, sync_descriptor, sync_folder
-from wholestep.track import _store
+from wholestep._base.locks import holder_of
+from wholestep.track import _index, _store
 
 _BLOCK = 1 << 20
+_POLL_SECONDS = 0.05
 
 
 class Objects:
     """The stored files under one artifacts folder."""
 
     def __init__(self, root: Path) -> None:
-        self._lock = root / "objects.lock"
+        self._root = root
         self._folder = root / "objects"
 
     @contextlib.contextmanager
-    def locked(self, *, exclusive: bool) -> Iterator[None]:
-        """Shared from adding files until they are indexed; exclusive while removing those that are not indexed."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with _store.holding(self._lock, exclusive=exclusive):
+    def adding(self, run: str) -> Iterator[None]:
+        """Keep `removing` waiting from before files are added until they are indexed, unless the run dies first."""
+        self._folder.mkdir(_store.PRIVATE_FOLDER, exist_ok=True)
+        marker = self._folder / f".{run}.{os.urandom(8).hex()}.adding"
+        with _index.locked(self._root):
+            marker.touch(_store.PRIVATE_FILE)
+        try:
             yield
+        finally:
+            marker.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def removing(self) -> Iterator[_index.Index]:
+        """Lock the index at a time when no files are being added, so that any file which it lacks is garbage."""
+        runs = self._root.parent / "runs"
+        while True:
+            with _index.locked(self._root) as index:
+                adders = [marker.name.split(".")[1] for marker in self._folder.glob(".*.adding")]
+                if not any(holder_of(runs / run / _store.LOCK) for run in adders):
+                    yield index
+                    return
+            time.sleep(_POLL_SECONDS)
 
     def add(self, source: Path) -> tuple[str, int]:
         """Store a file, and return its hash and size. The hash is of the copy, so a changing source cannot fool it."""
         partial = self._folder / f".{os.urandom(8).hex()}.partial"
         try:
-            with open(source, "rb") as original, open(partial, "xb") as copy:
+            partial.touch(_store.PRIVATE_FILE, exist_ok=False)
+            with open(source, "rb") as original, open(partial, "wb") as copy:
                 digest = _copy(original, copy)
                 size = copy.tell()
                 copy.flush()
                 sync_descriptor(copy.fileno())
-            partial.chmod(0o444)
+            partial.chmod(0o400)
             partial.replace(self._folder / digest)  # also mends an earlier copy that was damaged
         finally:
             partial.unlink(missing_ok=True)
@@ -59,7 +80,7 @@ class Objects:
             self._check(_copy(file, copy), digest, what)
 
     def all_but(self, digests: set[str]) -> list[Path]:
-        return [path for path in self._folder.iterdir() if path.name not in digests]
+        return [path for path in self._folder.glob("*") if path.name not in digests]
 
     def _open(self, digest: str, what: str) -> BufferedReader:
         if not re.fullmatch("[0-9a-f]{64}", digest) or not (self._folder / digest).is_file():

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from wholestep.track._secrets import redact_here
+
 _PARTS = {"git": {"commit", "branch", "dirty"}, "hardware": {"cpu", "cores", "memory_bytes", "gpus"}}
 _FIELDS = {"command", "cwd", "host", "pid", "python", "system", "packages", "env", *_PARTS}
 
@@ -20,7 +22,7 @@ def provenance(env: Iterable[str]) -> dict[str, Any]:
     except OSError:
         folder = None
     return {
-        "command": list(sys.orig_argv),
+        "command": redact_here(sys.orig_argv),
         "cwd": folder,
         "host": platform.node(),
         "pid": os.getpid(),
@@ -34,7 +36,7 @@ def provenance(env: Iterable[str]) -> dict[str, Any]:
             "gpus": [],
         },
         "packages": _packages(),
-        "env": {name: os.environ.get(name) for name in env},
+        "env": redact_here({name: os.environ.get(name) for name in env}),
     }
 
 

@@ -6,13 +6,14 @@ import math
 import sqlite3
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from wholestep._base.errors import FormatError, NotFoundError
-from wholestep.track import _metrics, _provenance, _series, _store, _values
+from wholestep._base.locks import holder_of, recorded_holder
+from wholestep.track import _database, _metrics, _provenance, _secrets, _series, _store, _values
 from wholestep.track._media import Image, Table
 from wholestep.track._metrics import SYSTEM_PREFIX, Goal, Metric
 from wholestep.track._series import History, Stats
@@ -65,19 +66,17 @@ class RunRecord:
 
     def images(self, key: str | None = None) -> list[Image]:
         """The logged images, or those of one key, in order of key and step."""
-        with _store.reading(self.dir) as db:
-            return [
-                Image(key=name, step=step, caption=caption, path=path)
-                for name, step, path, caption in self._media(db, "image", key)
-            ]
+        rows = _database.read(self.dir, lambda db: self._media(db, "image", key))
+        return [Image(key=name, step=step, caption=caption, path=path) for name, step, path, caption in rows]
 
     def tables(self, key: str | None = None) -> list[Table]:
         """The logged tables, or those of one key, in order of key and step."""
-        with _store.reading(self.dir) as db:
-            return [
-                Table(key=name, step=step, **json.loads(path.read_bytes()))
-                for name, step, path, _ in self._media(db, "table", key)
-            ]
+
+        def read(db: sqlite3.Connection) -> list[Table]:
+            rows = self._media(db, "table", key)
+            return [Table(key=name, step=step, **json.loads(path.read_bytes())) for name, step, path, _ in rows]
+
+        return _database.read(self.dir, read)
 
     def __repr__(self) -> str:
         return f"<RunRecord {self.id} {self.name!r} {self.status}>"
@@ -93,55 +92,64 @@ class Follower:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._lock = folder / _store.LOCK
         self._seen: dict[str, tuple[int, History]] = {}  # with the length of the log that each was made from
 
     def record(self) -> RunRecord:
         """The run as it stands. One that cannot be read has the status "damaged"."""
         try:
-            with _store.watch_for_writer(self._folder) as alive:
-                return self._record(alive=alive)
+            # A writer may end during the read, or begin during it. Only a run that had none at either time has crashed.
+            had_writer = recorded_holder(self._lock) is not None and holder_of(self._lock) is not None
+            record = _database.read(self._folder, self._record)
+            if record.status != "running":
+                return record
+            if not had_writer and holder_of(self._lock) is None:
+                return replace(record, status="crashed")
+            return replace(record, elapsed=record.elapsed + max(0.0, time.time() - record.updated.timestamp()))
         except (FormatError, OSError) as error:
             return damaged(self._folder, error)
 
     def histories(self, only: str | None = None) -> dict[str, History]:
         """Every key's history, or one's. A history that has not changed is the same object as before."""
-        with _store.reading(self._folder) as db:
+
+        def read(db: sqlite3.Connection) -> dict[str, History]:
             rows = db.execute("SELECT id, key, length FROM series ORDER BY id").fetchall()
             return {key: self._history(db, series, key, length) for series, key, length in rows if only in (None, key)}
 
+        return _database.read(self._folder, read)
+
     def _history(self, db: sqlite3.Connection, series: int, key: str, length: int) -> History:
         start, history = self._seen.get(key, (0, None))
+        if length < start:  # a network file system may show an older state than before
+            start, history = 0, None
         if history is None or length != start:
             new = _series.to_history(_series.read_points(db, series, start, length))
             history = new if history is None else _series.merged(history, new)
             self._seen[key] = length, history
         return history
 
-    def _record(self, *, alive: bool) -> RunRecord:
-        with _store.reading(self._folder, at_rest=not alive) as db:
-            info = read_info(db)
-            metrics = {}
-            for series, key, length, stale, *row in db.execute("SELECT * FROM series ORDER BY id").fetchall():
-                stats = Stats.of(self._history(db, series, key, length)) if stale else Stats.from_row(row)
-                metrics[key] = _metrics.describe(key, stats, info["definitions"].get(key, {}))
-            status: Status = "crashed" if info["status"] == "running" and not alive else info["status"]
-            until = time.time() if status == "running" else info["updated"]
-            first, *resumes = info["provenance"]
-            return RunRecord(
-                id=self._folder.name,
-                dir=self._folder,
-                status=status,
-                started=datetime.fromtimestamp(info["started"], UTC),
-                updated=datetime.fromtimestamp(info["updated"], UTC),
-                elapsed=info["earlier_seconds"] + max(0.0, until - info["opened"]),
-                metrics=metrics,
-                summary={k: m.value for k, m in metrics.items() if not k.startswith(SYSTEM_PREFIX)} | info["summary"],
-                provenance=first,
-                resumes=resumes,
-                _opened=info["opened"],
-                _definitions=info["definitions"],
-                **{name: info[name] for name in _STORED_AS_IS},
-            )
+    def _record(self, db: sqlite3.Connection) -> RunRecord:
+        info = read_info(db)
+        metrics = {}
+        for series, key, length, stale, *row in db.execute("SELECT * FROM series ORDER BY id").fetchall():
+            stats = Stats.of(self._history(db, series, key, length)) if stale else Stats.from_row(row)
+            metrics[key] = _metrics.describe(key, stats, info["definitions"].get(key, {}))
+        first, *resumes = info["provenance"]
+        return RunRecord(
+            id=self._folder.name,
+            dir=self._folder,
+            status=info["status"],
+            started=datetime.fromtimestamp(info["started"], UTC),
+            updated=datetime.fromtimestamp(info["updated"], UTC),
+            elapsed=info["earlier_seconds"] + max(0.0, info["updated"] - info["opened"]),
+            metrics=metrics,
+            summary={k: m.value for k, m in metrics.items() if not k.startswith(SYSTEM_PREFIX)} | info["summary"],
+            provenance=first,
+            resumes=resumes,
+            _opened=info["opened"],
+            _definitions=info["definitions"],
+            **{name: info[name] for name in _STORED_AS_IS},
+        )
 
 
 def runs(
@@ -216,7 +224,7 @@ def read_info(db: sqlite3.Connection) -> dict[str, Any]:
     info = dict(zip(keys, json.loads(f"[{','.join(values)}]"), strict=True))  # one parse is quicker than many
     if info["status"] not in _STATUSES or not all(map(_provenance.is_whole, info["provenance"])):
         raise ValueError("its status or provenance is garbled")
-    return info
+    return info | _secrets.redact_info(info)
 
 
 def _all_runs() -> list[RunRecord]:

@@ -14,7 +14,8 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 
 from wholestep._base.errors import ArgumentError, DTypeError, StateError, StorageError
-from wholestep.track import _artifacts, _exits, _media, _ranks, _reader, _store, _values
+from wholestep._base.locks import LockHeldError
+from wholestep.track import _artifacts, _database, _exits, _media, _ranks, _reader, _secrets, _store, _values
 from wholestep.track._artifacts import Artifact
 from wholestep.track._exits import Ending
 from wholestep.track._metrics import Goal, Summary
@@ -30,9 +31,8 @@ class Run:
     """A run that is being recorded. `start` and `resume` make one.
 
     Leaving its `with` block ends it: as killed after Ctrl-C, as failed after another exception, otherwise as finished.
-    A run that is still open when the process exits ends in the same way, except that only a `with` block can see the
-    status given to `sys.exit`. Any thread may log; writing to a run that has ended, or from a forked child, raises
-    StateError.
+    A run that is still open when the process exits ends in the same way. Any thread may log; writing to a run that has
+    ended, or from a forked child, raises StateError.
     """
 
     def __init__(self, writer: Writer, interval: float | None) -> None:
@@ -112,8 +112,8 @@ class Run:
         self._merge("definitions", {_values.label(key, "A metric's key"): {"summary": summary, "goal": goal}})
 
     def set_params(self, params: Any) -> None:
-        """Add or replace parameters, from a mapping, a dataclass or an argparse namespace."""
-        self._merge("params", _values.settings(params, "params"))
+        """Add or replace parameters, from a mapping, a dataclass or an argparse namespace. Secrets are redacted."""
+        self._merge("params", _params(params))
 
     def set_summary(self, values: Mapping[str, Any]) -> None:
         """Add or replace results. One that has a metric's key stands for that metric in listings."""
@@ -235,6 +235,7 @@ class Run:
             return
         if self._refusal is None:
             self._refusal = f"Run {self.id} has ended ({status}). Call track.resume({self.id!r}) to add to it."
+            error = _secrets.redact_here(error)
             self._writer.update({"status": status, "error": error, "updated": time.time(), "step": self.step})
             if self._monitor:
                 self._monitor.stop()
@@ -246,7 +247,6 @@ class Run:
             f"Run {self.id} belongs to process {self._pid}, and this is a forked child. "
             f"Log from the parent, or start a run here with parent={self.id!r}."
         )
-        self._writer.release()
 
 
 def start(
@@ -265,6 +265,7 @@ def start(
 
     `params` is a mapping, a dataclass or an argparse namespace. `group` ties runs together, as in a sweep, and
     `parent` is the run that this one came from. `env` names the environment variables to record; no others are.
+    Passwords, tokens and keys are redacted from the command line, `params`, `env` and the text of an error.
     `monitor` turns the system monitor on or off, or gives its interval in seconds.
 
     Under an MPI launcher only rank 0 records, unless `all_ranks`. The others get a run that stores nothing.
@@ -278,7 +279,7 @@ def start(
         "experiment": _values.label(experiment, "The experiment"),
         "name": f"{experiment}-{identifier[:4]}" if name is None else _values.label(name, "A run's name"),
         "tags": _values.labels(tags, "A tag"),
-        "params": _values.settings(params, "params"),
+        "params": _params(params),
         "group": None if group is None else _values.label(group, "A group"),
         "parent": None if parent is None else (parent if isinstance(parent, Run) else _reader.get_run(parent)).id,
         "notes": [],
@@ -310,24 +311,28 @@ def resume(
     Raises NotFoundError if there is no such run, StateError if it is still running, and FormatError if it is damaged.
     """
     interval = _interval(monitor)
-    tags, params = _values.labels(tags, "A tag"), _values.settings(params, "params")
+    tags, params = _values.labels(tags, "A tag"), _params(params)
     folder = _reader.get_run(run).dir
     if _ranks.is_secondary() and not all_ranks:
-        with _store.reading(folder) as db:
-            info = _reader.read_info(db)
+        info = _database.read(folder, _reader.read_info)
         return Run(_ranks.DiscardingWriter(folder.name, info | {"status": "running"}), None)
     try:
         lock = _store.lock_run(folder)
+    except LockHeldError as error:
+        raise StateError(
+            f"Cannot resume run {folder.name}: it is still running, in {error.holder}. "
+            "Stop it first, or start a new run."
+        ) from None
     except OSError as error:
         raise StorageError(f"Cannot resume run {folder.name} in {folder.parent}: {error.strerror}.") from error
-    if lock is None:
-        raise StateError(f"Cannot resume run {folder.name}: it is still running. Stop it first, or start a new run.")
     with contextlib.ExitStack() as undo:
-        undo.callback(os.close, lock)
-        with _store.reading(folder) as db:
-            info = _reader.read_info(db)
-            info["earlier_seconds"] += info["updated"] - info["opened"]
-            info |= {"tags": list(dict.fromkeys(info["tags"] + tags)), "params": info["params"] | params}
+        undo.enter_context(lock)
+        _store.prepare(folder.parent)
+        for path in (folder, *folder.glob(f"{_store.DATABASE}*")):
+            _store.make_private(path)
+        info = _database.read(folder, _reader.read_info)
+        info["earlier_seconds"] += info["updated"] - info["opened"]
+        info |= {"tags": list(dict.fromkeys(info["tags"] + tags)), "params": info["params"] | params}
         writer = Writer(folder, info | _opening(time.time(), info["provenance"], env), lock)
         undo.pop_all()
     resumed = Run(writer, interval)
@@ -340,6 +345,12 @@ def _opening(now: float, earlier: list[dict[str, Any]], env: str | Iterable[str]
     """The part of a run's info that is set each time that it is opened."""
     facts = provenance(_values.labels(env, "The name of an environment variable"))
     return {"status": "running", "error": None, "opened": now, "updated": now, "provenance": [*earlier, facts]}
+
+
+def _params(params: Any) -> dict[str, Any]:
+    # A namespace holds every option of its command, so a token comes with it unasked.
+    redacted: dict[str, Any] = _secrets.redact_here(_values.settings(params, "params"))
+    return redacted
 
 
 def _interval(monitor: bool | float) -> float | None:

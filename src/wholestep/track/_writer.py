@@ -7,8 +7,8 @@ memory until a commit succeeds, so a disk that fills and is cleared again loses 
 
 import contextlib
 import json
-import os
 import queue
+import shutil
 import sqlite3
 import threading
 import time
@@ -17,8 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from wholestep._base.errors import StorageError
 from wholestep._base.files import atomic_write
-from wholestep.track import _series, _store
+from wholestep._base.locks import Lock
+from wholestep.track import _database, _series, _store
 from wholestep.track._series import CHUNK_BYTES, CHUNK_POINTS, POINT, Stats
 
 _FLUSH_SECONDS = 0.3
@@ -62,14 +64,14 @@ class Writer:
 
     records = True
 
-    def __init__(self, folder: Path, info: dict[str, Any], lock: int | None = None) -> None:
+    def __init__(self, folder: Path, info: dict[str, Any], lock: Lock | None = None) -> None:
         """Take over the run whose lock is held by `lock`, or without one get ready to create it."""
         self.folder = folder
         self.info = info
         self.step: int | None = info.get("step")
         self._lock = lock
         self._db: sqlite3.Connection | None = None
-        self._logs = _read_logs(folder) if lock is not None else {}
+        self._logs = _database.read(folder, _read_logs) if lock is not None else {}
         self._inbox: dict[str, bytearray] = {}
         self._media_inbox: dict[tuple[str, str, int], tuple[str, bytes, str]] = {}
         self._media: dict[tuple[str, str, int], tuple[str, bytes, str]] = {}
@@ -85,10 +87,11 @@ class Writer:
             if self._lock is None:
                 self._create(self.info)
             else:
+                _database.detach_from_last_writer(self.folder)
                 self._save(self.info.copy())
         except (OSError, sqlite3.Error) as error:
             if not _store.is_out_of_space(error):
-                self.release()
+                self._release()
                 raise
             self._report(error)
         finally:
@@ -122,11 +125,9 @@ class Writer:
         self._requests.put(None)
         self._thread.join(timeout)
 
-    def release(self) -> None:
-        """Close this process's hold on the lock. In a forked child, that leaves the parent's."""
-        lock, self._lock = self._lock, None
-        if lock is not None:
-            os.close(lock)
+    def _release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
 
     def _work(self) -> None:
         try:
@@ -142,7 +143,7 @@ class Writer:
             self._tidy()
         finally:
             self._disconnect()
-            self.release()
+            self._release()
 
     def _try_to_save(self) -> None:
         # Taken before the points, so that no reader finds the run ended while its last points are still to come.
@@ -176,7 +177,18 @@ class Writer:
         return sum(len(log.tail) for log in self._logs.values()) + sum(len(m[1]) for m in self._media.values())
 
     def _create(self, info: Mapping[str, Any]) -> None:
-        self._lock = _store.create_run(self.folder, {key: json.dumps(value) for key, value in info.items()})
+        """Make the run's folder, which appears whole and already locked."""
+        _store.prepare(self.folder.parent)
+        partial = self.folder.with_name(f".{self.folder.name}.partial")
+        partial.mkdir(_store.PRIVATE_FOLDER, exist_ok=True)
+        with contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, partial, ignore_errors=True)
+            lock = undo.enter_context(_store.lock_run(partial))
+            _database.create(partial, {key: json.dumps(value) for key, value in info.items()})
+            partial.rename(self.folder)
+            undo.pop_all()
+        lock.path = self.folder / _store.LOCK
+        self._lock = lock
         self._saved_info = dict(info)
 
     def _save(self, info: dict[str, Any]) -> None:
@@ -190,15 +202,20 @@ class Writer:
         changed = {k: v for k, v in info.items() if self._saved_info.get(k, self) is not v}
         if not (changed or self._media):
             return
+        assert self._lock is not None
+        if self._lock.was_taken_over():
+            raise StorageError("another process took the run over while this one was suspended")
         for name, content, _ in self._media.values():
             self._write_media(name, content)
         if (db := self._db) is None:
-            db = self._db = _store.connect_for_writing(self.folder)
+            db = self._db = _database.connect_for_writing(self.folder, self._lock)
         db.execute("BEGIN IMMEDIATE")
-        _store.replace_rows(db, "info", [(key, json.dumps(value)) for key, value in changed.items()])
-        _store.replace_rows(db, "series", [(log.id, log.key, log.length, log.stale, *log.stats) for log in logs])
-        _store.replace_rows(db, "chunks", [r for log in logs for r in _series.chunk_rows(log.id, log.chunk, log.tail)])
-        _store.replace_rows(db, "media", [(*key, name, caption) for key, (name, _, caption) in self._media.items()])
+        _database.replace_rows(db, "info", [(key, json.dumps(value)) for key, value in changed.items()])
+        _database.replace_rows(db, "series", [(log.id, log.key, log.length, log.stale, *log.stats) for log in logs])
+        _database.replace_rows(
+            db, "chunks", [r for log in logs for r in _series.chunk_rows(log.id, log.chunk, log.tail)]
+        )
+        _database.replace_rows(db, "media", [(*key, name, caption) for key, (name, _, caption) in self._media.items()])
         db.execute("COMMIT")
         self._saved_info.update(changed)
         self._media.clear()
@@ -208,9 +225,10 @@ class Writer:
     def _write_media(self, name: str, content: bytes) -> None:
         path = self.folder / _store.MEDIA / name
         if not path.exists():
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(_store.PRIVATE_FOLDER, exist_ok=True)
             with atomic_write(path, durable=False) as file:
                 file.write(content)
+            _store.make_private(path)
 
     def _tidy(self) -> None:
         """Leave a finished run quick to read: fresh statistics, in one file. Readers manage without either."""
@@ -224,7 +242,7 @@ class Writer:
             for log in self._logs.values():
                 if log.stale:
                     stats = Stats.of(_series.to_history(_series.read_points(db, log.id, 0, log.length)))
-                    _store.replace_rows(db, "series", [(log.id, log.key, log.length, False, *stats)])
+                    _database.replace_rows(db, "series", [(log.id, log.key, log.length, False, *stats)])
             db.execute("PRAGMA busy_timeout = 200")
             db.execute("PRAGMA journal_mode = DELETE")
 
@@ -246,11 +264,10 @@ def _drain(inbox: dict[_Key, _Value]) -> dict[_Key, _Value]:
     return {key: inbox.pop(key) for key in inbox.copy()}
 
 
-def _read_logs(folder: Path) -> dict[str, _Log]:
+def _read_logs(db: sqlite3.Connection) -> dict[str, _Log]:
     logs = {}
-    with _store.reading(folder) as db:
-        for series, key, length, stale, *stats in db.execute("SELECT * FROM series").fetchall():
-            chunk = length // CHUNK_POINTS
-            tail = _series.read_points(db, series, chunk * CHUNK_POINTS, length)
-            logs[key] = _Log(series, key, length, Stats.from_row(stats), bool(stale), chunk, tail)
+    for series, key, length, stale, *stats in db.execute("SELECT * FROM series").fetchall():
+        chunk = length // CHUNK_POINTS
+        tail = _series.read_points(db, series, chunk * CHUNK_POINTS, length)
+        logs[key] = _Log(series, key, length, Stats.from_row(stats), bool(stale), chunk, tail)
     return logs

@@ -141,12 +141,12 @@ def delete(
     """Delete runs, or versions of artifacts."""
     from wholestep import track
     from wholestep._cli.runs.output import say
-    from wholestep.track._cleanup import deletable
+    from wholestep.track._cleanup import deletable, purge_artifact
 
     # Everything is looked up first: `latest` moves once its target has gone, and one bad name should delete nothing.
     targets: dict[str, tuple[Callable[[str], None], str]] = {}
     targets |= {f"run {r.id} {r.name!r}": (track.delete_run, r.id) for r in map(deletable, runs or ())}
-    targets |= {f"artifact {a.ref}": (track.delete_artifact, a.ref) for a in map(track.get_artifact, artifact or ())}
+    targets |= {f"artifact {a.ref}": (purge_artifact, a.ref) for a in map(track.get_artifact, artifact or ())}
     if not targets:
         raise ArgumentError("Say what to delete: `wholestep delete RUN...` or `wholestep delete --artifact NAME:v3`.")
     if not yes:
