@@ -66,7 +66,7 @@ class Write(Statement):
 
 @dataclasses.dataclass(frozen=True)
 class Carry:
-    """`variable` starts as `first`, and becomes `next` at the end of each turn."""
+    """`variable` starts as `first`, and becomes `next` at the end of each iteration."""
 
     variable: Variable
     first: Expr

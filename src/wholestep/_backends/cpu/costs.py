@@ -5,18 +5,24 @@ import math
 from collections.abc import Collection, Iterable
 
 from wholestep._backends.cpu.processor import Processor
+from wholestep._compiler import elementary
+from wholestep._compiler.costs import LIBRARY_CALL_INSTRUCTIONS, SLOW_OPERATIONS
 from wholestep._compiler.expr import Expr, Op
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction
 from wholestep._compiler.plan import Contraction, Kernel, Store
 
-FMAS_PER_CYCLE = 2
+# Work is cut so that this many threads have some each. The real count must not matter, or results would depend on it.
+MAX_THREADS = 64
 
-_POLYNOMIALS = {"exp": 14, "expm1": 16, "log": 22, "log1p": 34, "tanh": 22, "logistic": 20, "erf": 24}
-_LIBRARY = {*_POLYNOMIALS, "sin", "cos", "pow", "atan2", "rem"}
-_SLOW = {"div": 6, "sqrt": 8}
-_CALL = 60
-_HORIZONTAL = 10
-_PER_CYCLE = 2  # instructions
+# These hold for most x86-64 and arm64 cores of the last ten years.
+FMAS_PER_CYCLE = 2
+LOADS_PER_CYCLE = 2
+FMA_LATENCY_CYCLES = 4
+_INSTRUCTIONS_PER_CYCLE = 2
+# Combining the lanes of a vector into one number takes a chain of shuffles and additions.
+_HORIZONTAL_INSTRUCTIONS = 10
+# A vector that is not contiguous in memory takes a load or store, and an insert or extract, for each lane.
+_STRIDED_INSTRUCTIONS_PER_LANE = 2
 
 
 def lanes_for(kernel: Kernel, processor: Processor) -> int:
@@ -27,34 +33,40 @@ def lanes_for(kernel: Kernel, processor: Processor) -> int:
 
 
 def instructions(item: Expr | Store, vector: Axis | None, width: int) -> int:
-    """What one expression or store takes for one vector along `vector`."""
+    """The instructions for one expression or store, on one vector of `width` lanes that runs along `vector`."""
     if isinstance(item, Load | Store):
-        return 1 if vector is None or item.index.stride(vector) in (-1, 0, 1) else 2 * width
+        return (
+            1 if vector is None or item.index.stride(vector) in (-1, 0, 1) else _STRIDED_INSTRUCTIONS_PER_LANE * width
+        )
     if not isinstance(item, Op):
         return 0 if isinstance(item, Index) else 1
-    if item.name in _POLYNOMIALS and item.dtype.itemsize == 4:
-        return _POLYNOMIALS[item.name]
     lanes = width if vector in item.axes else 1
-    if item.dtype.kind == "f":
-        return _CALL * lanes if item.name in _LIBRARY else _SLOW.get(item.name, 1)
-    return _SLOW["div"] * lanes if item.name in ("div", "rem") and item.args[1].args else 1
+    cost = SLOW_OPERATIONS.get(item.name, 1)
+    if item.dtype.kind != "f":
+        # No vector instruction divides integers, but division by a constant becomes a multiplication.
+        return SLOW_OPERATIONS["div"] * lanes if item.name in ("div", "rem") and item.args[1].args else 1
+    if cost == LIBRARY_CALL_INSTRUCTIONS or (item.name in elementary.FUNCTIONS and item.dtype.itemsize != 4):
+        return LIBRARY_CALL_INSTRUCTIONS * lanes
+    return cost
 
 
 def cycles(items: Iterable[Expr | Store], vectors: Collection[Axis], width: int) -> float:
-    """The time for `items`, each run over the axes that it depends on, with vectors along those of `vectors`."""
+    """The cycles to run each item over the axes that it depends on, vectorised along an axis in `vectors`."""
     total = 0.0
     for item in items:
         axes = item.index.axes.union(item.inner) if isinstance(item, Store) else item.axes
         if isinstance(item, Reduction):
-            total += _HORIZONTAL * _turns(axes, None, width) * any(axis in vectors for axis in item.over)
+            total += (
+                _HORIZONTAL_INSTRUCTIONS * _iterations(axes, None, width) * any(axis in vectors for axis in item.over)
+            )
             axes = axes.union(item.over)
         vector = next((axis for axis in vectors if axis in axes), None)
-        total += _turns(axes, vector, width) * instructions(item, vector, width)
-    return total / _PER_CYCLE
+        total += _iterations(axes, vector, width) * instructions(item, vector, width)
+    return total / _INSTRUCTIONS_PER_CYCLE
 
 
 def kernel_cycles(kernel: Kernel, processor: Processor) -> float:
-    """The time for a kernel whose vectors are full."""
+    """The cycles for a kernel, supposing that all its vectors are full."""
     width = lanes_for(kernel, processor)
     scalar = cycles([*kernel.expressions, *kernel.stores], (), width)
     if isinstance(kernel, Contraction):
@@ -62,5 +74,5 @@ def kernel_cycles(kernel: Kernel, processor: Processor) -> float:
     return scalar / width
 
 
-def _turns(axes: Iterable[Axis], vector: Axis | None, width: int) -> int:
+def _iterations(axes: Iterable[Axis], vector: Axis | None, width: int) -> int:
     return math.prod(-(-a.size // width) if a is vector else a.size for a in axes if not isinstance(a, Parameter))

@@ -1,7 +1,7 @@
 """The schedule for maps, reductions, row kernels and scatters.
 
 Vectors run either along one of the kernel's own axes, with plain inner loops, or along an axis of each inner loop,
-with the lanes of a reduction combined at its end. The cheaper by a rough count is taken.
+with the lanes of a reduction combined at its end. The schedule takes whichever is cheaper by a rough count.
 """
 
 import itertools
@@ -15,10 +15,10 @@ from wholestep._backends.cpu.nests import (
     Run,
     Tasks,
     as_tasks,
+    iterations_per_task,
     loop,
     nest,
     placed,
-    shares,
     wanted_tasks,
     writes,
 )
@@ -30,9 +30,20 @@ from wholestep._compiler.loops import Carry, Horizontal, Let, Statement, Variabl
 from wholestep._compiler.plan import Kernel, Scatter, Store, unique
 from wholestep._graph.reduction import identity
 
-_UNROLLED_TERMS = 9  # a pooling window
-_WIDE_INSTRUCTIONS = 128  # the most that a loop's body may grow to by using several registers as one vector
-_TRANSPOSED_INSTRUCTIONS = 24
+# A reduction this short, such as a 3 x 3 pooling window, is written out with no loop.
+_MAX_UNROLLED_TERMS = 9
+# Unrolling may make the body of a loop this long.
+_MAX_UNROLLED_INSTRUCTIONS = 128
+# An axis this short is unrolled into the body, if its points then share a load.
+_MAX_JAMMED_AXIS_SIZE = 3
+# Transposing in registers repeats the body once for each lane, so it suits only a body this short.
+_MAX_TRANSPOSED_INSTRUCTIONS = 24
+# The registers that make up one wide vector. More of them hide the latency of a sum, and spread the cost of an index.
+_MAX_REGISTERS_PER_MAP = 2
+_MAX_REGISTERS_PER_SUM = 4
+_MAX_REGISTERS_PER_INDEXED_SUM = 8
+# Accumulators leave this many registers for the terms.
+_TEMPORARY_REGISTERS = 4
 
 
 def schedule(kernel: Kernel, processor: Processor, *, threaded: bool) -> Tasks:
@@ -68,7 +79,7 @@ class _Schedule:
             self._stores = [s for point in points for s in placed(self._stores, dict(zip(jammed, point, strict=True)))]
             levels = [level for level in levels if level.axis not in jammed]
         wanted = wanted_tasks(self._cycles(self._vectors)) if threaded else 1
-        return as_tasks(levels, shares(levels, wanted), leaf)
+        return as_tasks(levels, iterations_per_task(levels, wanted), leaf)
 
     # Choices.
 
@@ -80,10 +91,10 @@ class _Schedule:
         chosen: list[Axis] = []
         for axes in unique(nests):
             options = [[*chosen, axis] for axis in reversed(axes) if axis not in chosen]
-            chosen = min([chosen, *filter(self._meet_nowhere, options)], key=self._cycles)
+            chosen = min([chosen, *filter(self._are_never_nested, options)], key=self._cycles)
         return chosen
 
-    def _meet_nowhere(self, vectors: Sequence[Axis]) -> bool:
+    def _are_never_nested(self, vectors: Sequence[Axis]) -> bool:
         """Whether no loop along one of the axes lies inside a loop along another."""
         scopes = [r.axes.union(r.over) for r in self._reductions] + [frozenset(s.inner) for s in self._stores]
         inner = frozenset().union(*(r.over for r in self._reductions), *(s.inner for s in self._stores))
@@ -91,18 +102,24 @@ class _Schedule:
         return outer.isdisjoint(vectors) and all(len(scope.intersection(vectors)) <= 1 for scope in scopes)
 
     def _level(self, axis: Axis) -> Level:
+        """How to step along an axis: by one element, by one register, or by several registers at once."""
         if axis not in self._vectors:
             return Level.cut(axis, 1)
-        # Several registers at once hide the latency of a sum, and share what a gather or scatter spends on an index.
         sums = [r for r in self._reductions if axis in r.body.axes]
         along = [item for item in self._items if axis in (item.index if isinstance(item, Store) else item).axes]
         size = sum(costs.instructions(item, axis, self._width) for item in along)
         indexed = any(isinstance(expr, Clamp) and axis not in expr.axes for expr in self._exprs)
-        most = (8 if indexed else 4) if sums or self._scatters else 2
-        most = min(most, (self._registers - 4) // max(len(sums), 1), _WIDE_INSTRUCTIONS // max(size, 1))
+        most = _MAX_REGISTERS_PER_MAP
+        if sums or self._scatters:
+            most = _MAX_REGISTERS_PER_INDEXED_SUM if indexed else _MAX_REGISTERS_PER_SUM
+        most = min(
+            most,
+            (self._registers - _TEMPORARY_REGISTERS) // max(len(sums), 1),
+            _MAX_UNROLLED_INSTRUCTIONS // max(size, 1),
+        )
         for factor in (8, 4, 2):
             wide = factor * self._width
-            if factor <= most and (axis.size % wide == 0 or (axis.size > wide and most > 2)):
+            if factor <= most and (axis.size % wide == 0 or (axis.size > wide and most > _MAX_REGISTERS_PER_MAP)):
                 return Level.cut(axis, wide, self._width)
         return Level.cut(axis, self._width)
 
@@ -112,10 +129,12 @@ class _Schedule:
             return []
         loads = [e for e in self._exprs if isinstance(e, Load) and len(e.axes) > 1]
         short = [
-            a for a in self._axes if a.size <= 3 and a not in self._vectors and any(a not in x.axes for x in loads)
+            a
+            for a in self._axes
+            if a.size <= _MAX_JAMMED_AXIS_SIZE and a not in self._vectors and any(a not in x.axes for x in loads)
         ]
         size = sum(costs.instructions(item, None, 1) for item in self._items)
-        return short if volume(short) * size <= _WIDE_INSTRUCTIONS else []
+        return short if volume(short) * size <= _MAX_UNROLLED_INSTRUCTIONS else []
 
     def _transposing_axes(self) -> tuple[Axis, Axis] | None:
         """(rows, columns), if every store runs along the columns, and every load that does not runs along the rows."""
@@ -123,7 +142,10 @@ class _Schedule:
             return None
         long = [axis for axis in self._axes if axis.size >= self._width]
         columns = next((axis for axis in long if all(s.index.stride(axis) == 1 for s in self._stores)), None)
-        if columns is None or sum(costs.instructions(item, None, 1) for item in self._items) > _TRANSPOSED_INSTRUCTIONS:
+        if (
+            columns is None
+            or sum(costs.instructions(item, None, 1) for item in self._items) > _MAX_TRANSPOSED_INSTRUCTIONS
+        ):
             return None
         strided = [e.index for e in self._exprs if isinstance(e, Load) and e.index.stride(columns) not in (-1, 0, 1)]
         fitting = (rows for rows in long if all(i.stride(rows) == 1 and i.stride(columns) for i in strided))
@@ -157,7 +179,7 @@ class _Schedule:
         return [statement for place in places for statement in self._block(placed(stores, place))]
 
     def _block(self, stores: Sequence[Store]) -> list[Statement]:
-        """Reductions, then inner loops, then the stores that have no inner axes."""
+        """The statements for one point: its reductions, its inner loops, and then the stores outside those loops."""
         inner = {axis for store in stores for axis in store.inner}
         statements, values = self._reduced([store.value for store in stores], inner)
         stores = [Store(s.buffer, s.index, value, s.inner) for s, value in zip(stores, values, strict=True)]
@@ -171,7 +193,7 @@ class _Schedule:
         return statements + writes(store for store in stores if not store.inner)
 
     def _reduced(self, roots: Sequence[Expr], later: Collection[Axis]) -> tuple[list[Statement], list[Expr]]:
-        """Loops for the reductions under `roots`, bar those that wait for a loop over one of `later`."""
+        """Loops for the reductions under `roots`, except those that belong inside a loop over one of `later`."""
         statements: list[Statement] = []
         roots = list(roots)
         while True:
@@ -197,14 +219,17 @@ class _Schedule:
         statements: list[Statement] = []
         parts = []
         for runs in itertools.product(*(self._level(axis).runs for axis in over)):
-            turns = [new_axis(run.count) for run in runs]
+            iterations = [new_axis(run.count) for run in runs]
             firsts = (
-                turn * run.extent if run.count > 1 else constant(0) for turn, run in zip(turns, runs, strict=True)
+                iteration * run.extent if run.count > 1 else constant(0)
+                for iteration, run in zip(iterations, runs, strict=True)
             )
             pieces = [Piece(first + run.start, run.extent) for first, run in zip(firsts, runs, strict=True)]
             terms = substitute(bodies, {axis: piece.vector for axis, piece in zip(over, pieces, strict=True)})
             lane = next((lanes(run.extent) for run in runs if run.extent > 1), None)
-            loops, totals = self._accumulated(ops, terms, [turn for turn in turns if turn.size > 1], None)
+            loops, totals = self._accumulated(
+                ops, terms, [iteration for iteration in iterations if iteration.size > 1], None
+            )
             statements += loops
             parts.append([Horizontal(o, t, lane) if lane else t for o, t in zip(ops, totals, strict=True)])
         totals = parts[0]
@@ -213,15 +238,15 @@ class _Schedule:
         return statements + [Let(total) for total in totals], totals
 
     def _accumulated(
-        self, ops: Sequence[str], terms: Sequence[Expr], turns: Sequence[Axis], firsts: Sequence[Expr] | None
+        self, ops: Sequence[str], terms: Sequence[Expr], iterations: Sequence[Axis], firsts: Sequence[Expr] | None
     ) -> tuple[list[Statement], list[Expr]]:
-        if not turns:
+        if not iterations:
             statements, terms = self._reduced(terms, ())
             return statements, list(map(_combined, ops, firsts, terms) if firsts else terms)
-        variables = [Variable(term.dtype, term.axes.difference(turns), object()) for term in terms]
+        variables = [Variable(term.dtype, term.axes.difference(iterations), object()) for term in terms]
         firsts = firsts or [const(identity(o, term.dtype), term.dtype) for o, term in zip(ops, terms, strict=True)]
-        body, nexts = self._accumulated(ops, terms, turns[1:], variables)
-        return loop(turns[0], body, list(map(Carry, variables, firsts, nexts))), list(variables)
+        body, nexts = self._accumulated(ops, terms, iterations[1:], variables)
+        return loop(iterations[0], body, list(map(Carry, variables, firsts, nexts))), list(variables)
 
 
 def _combined(name: str, total: Expr, term: Expr) -> Expr:
@@ -231,11 +256,11 @@ def _combined(name: str, total: Expr, term: Expr) -> Expr:
 
 
 def _unrolled(expr: Expr) -> Expr:
-    """A reduction over a few terms, written out."""
-    if not isinstance(expr, Reduction) or expr.count > _UNROLLED_TERMS:
+    """The expression with no loop, if it is a reduction over a few terms."""
+    if not isinstance(expr, Reduction) or expr.count > _MAX_UNROLLED_TERMS:
         return expr
     varying = walk([expr.body], lambda inner: not inner.axes.isdisjoint(expr.over))
-    if expr.count * sum(costs.instructions(inner, None, 1) for inner in varying) > _WIDE_INSTRUCTIONS:
+    if expr.count * sum(costs.instructions(inner, None, 1) for inner in varying) > _MAX_UNROLLED_INSTRUCTIONS:
         return expr
     points = itertools.product(*(map(constant, range(axis.size)) for axis in expr.over))
     total, *terms = (substitute([expr.body], dict(zip(expr.over, point, strict=True)))[0] for point in points)

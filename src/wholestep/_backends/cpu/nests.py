@@ -1,4 +1,4 @@
-"""Building loop nests: cutting axes into pieces, sharing the turns out as tasks, and hoisting what does not change."""
+"""Building loop nests: cutting axes into pieces, dividing the iterations among tasks, and hoisting invariants."""
 
 import dataclasses
 import math
@@ -24,13 +24,15 @@ from wholestep._compiler.loops import Carry, For, If, Let, Statement, Write, lan
 from wholestep._compiler.plan import Store
 
 _I64 = np.dtype(np.int64)
-_SHARED_CYCLES = 6000  # handing out less work than this costs more than it saves
-_TASK_CYCLES = 1500
+# Waking other threads for less work than this costs more than it saves.
+_MIN_PARALLEL_CYCLES = 6000
+# Taking a task is an atomic operation, so each must hold about this much work.
+_CYCLES_PER_TASK = 1500
 _MAX_TASKS = 512
 
 
 class Piece(NamedTuple):
-    """The part of an axis that one turn of a loop covers."""
+    """The part of an axis that one iteration of a loop covers."""
 
     first: Index
     extent: int
@@ -48,7 +50,7 @@ Leaf = Callable[[Pieces], list[Statement]]
 
 
 class Run(NamedTuple):
-    """`count` turns of `extent` elements each, from the element `start`."""
+    """`count` iterations of `extent` elements each, from the element `start`."""
 
     start: int
     extent: int
@@ -57,14 +59,14 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Level:
-    """The turns over one axis. Each run gets its own copy of the code, so no loop tests for an edge."""
+    """The iterations over one axis. Each run gets its own copy of the code, so no loop tests for an edge."""
 
     axis: Axis
     runs: tuple[Run, ...]
 
     @classmethod
     def cut(cls, axis: Axis, *extents: int) -> "Level":
-        """As many turns of each extent as fit, and then one for what is left."""
+        """As many iterations of each extent as fit, and then one for what is left."""
         runs, start = [], 0
         for extent in (*extents, None):
             extent = extent or axis.size - start
@@ -75,14 +77,14 @@ class Level:
 
     @classmethod
     def balanced(cls, axis: Axis, most: int) -> "Level":
-        """The fewest turns of at most `most` elements, with extents that differ by no more than one."""
-        turns = -(-axis.size // most)
-        small, larger = divmod(axis.size, turns)
-        runs = Run(0, small + 1, larger), Run((small + 1) * larger, small, turns - larger)
+        """The fewest iterations of at most `most` elements, with extents that differ by no more than one."""
+        iterations = -(-axis.size // most)
+        small, larger = divmod(axis.size, iterations)
+        runs = Run(0, small + 1, larger), Run((small + 1) * larger, small, iterations - larger)
         return cls(axis, tuple(run for run in runs if run.count))
 
     @property
-    def turns(self) -> int:
+    def iterations(self) -> int:
         return sum(run.count for run in self.runs)
 
 
@@ -93,29 +95,35 @@ class Tasks(NamedTuple):
 
 
 def wanted_tasks(cycles: float) -> int:
-    return 1 if cycles < _SHARED_CYCLES else min(_MAX_TASKS, int(cycles / _TASK_CYCLES))
+    return 1 if cycles < _MIN_PARALLEL_CYCLES else min(_MAX_TASKS, int(cycles / _CYCLES_PER_TASK))
 
 
-def shares(levels: Sequence[Level], wanted: int) -> dict[Level, int]:
-    """The turns that a task takes of each outer level, so that there are about `wanted` tasks."""
+def iterations_per_task(levels: Sequence[Level], wanted: int) -> dict[Level, int]:
+    """The iterations that a task takes of each outer level, so that there are about `wanted` tasks."""
     taken = {}
     for level in levels:
         if wanted > 1:
-            taken[level] = max(1, level.turns // wanted)
+            taken[level] = max(1, level.iterations // wanted)
             wanted //= _groups(level, taken[level])
     return taken
 
 
 def as_tasks(levels: Sequence[Level], taken: Mapping[Level, int], leaf: Leaf) -> Tasks:
-    """Loops over `levels`, outermost first, of which a task runs `taken` turns. Tasks count in the order of `taken`."""
-    taken = {level: turns for level, turns in taken.items() if turns < level.turns}
-    shape = [_groups(level, turns) for level, turns in taken.items()]
+    """Loops over `levels`, outermost first. One task runs `taken[level]` iterations of a level.
+
+    Tasks are numbered row-major, in the order of `taken`.
+    """
+    taken = {level: iterations for level, iterations in taken.items() if iterations < level.iterations}
+    shape = [_groups(level, iterations) for level, iterations in taken.items()]
     if not taken:
         return Tasks(1, nest(levels, leaf), {})
     task = new_axis(math.prod(shape))
     begin, end = Parameter(task.size, object()), Parameter(task.size + 1, object())
     digits = [new_axis(size) for size in shape]
-    spans = {level: (digit * turns, turns) for (level, turns), digit in zip(taken.items(), digits, strict=True)}
+    spans = {
+        level: (digit * iterations, iterations)
+        for (level, iterations), digit in zip(taken.items(), digits, strict=True)
+    }
     body = _nest(levels, spans, {}, leaf)
     for digit, index in zip(digits, unflatten(task, shape), strict=True):
         body = [For(digit, body, span=(index, index + 1))]
@@ -126,8 +134,8 @@ def nest(levels: Sequence[Level], leaf: Leaf) -> list[Statement]:
     return _nest(levels, {}, {}, leaf)
 
 
-def _groups(level: Level, turns: int) -> int:
-    return -(-level.turns // turns)
+def _groups(level: Level, iterations: int) -> int:
+    return -(-level.iterations // iterations)
 
 
 def _nest(
@@ -137,18 +145,18 @@ def _nest(
         return leaf(pieces)
     level, statements, before = levels[0], [], 0
     for run in level.runs:
-        turn = new_axis(run.count)
-        first = turn * run.extent + run.start if run.count > 1 else constant(run.start)
+        iteration = new_axis(run.count)
+        first = iteration * run.extent + run.start if run.count > 1 else constant(run.start)
         body = _nest(levels[1:], spans, {**pieces, level.axis: Piece(first, run.extent)}, leaf)
         if level not in spans:
-            statements += loop(turn, body) if run.count > 1 else body
+            statements += loop(iteration, body) if run.count > 1 else body
             continue
         start, count = spans[level]
         low, high = (clamp(position(start - before + end, _I64), run.count + 1) for end in (0, count))
         if len(level.runs) == 1:
-            statements += loop(turn, body, span=(low, high))
+            statements += loop(iteration, body, span=(low, high))
         else:
-            shared = loop(turn, body, span=(low, high)) if run.count > 1 else body
+            shared = loop(iteration, body, span=(low, high)) if run.count > 1 else body
             statements.append(If(op("lt", position(low, _I64), position(high, _I64)), shared))
         before += run.count
     return statements
@@ -157,7 +165,7 @@ def _nest(
 def loop(
     axis: Axis, body: Sequence[Statement], carries: Sequence[Carry] = (), span: tuple[Index, Index] | None = None
 ) -> list[Statement]:
-    """A loop, after whatever is the same on each of its turns. Inner loops have hoisted theirs as far as this one."""
+    """A loop, preceded by its invariant expressions. Inner loops have already hoisted theirs into `body`."""
     if span and span[1] is span[0] + 1:
         return [For(axis, body, carries, span)]
     carried = [*carries, *(carry for inner in body if isinstance(inner, For) for carry in inner.carries)]

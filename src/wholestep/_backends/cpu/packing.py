@@ -10,7 +10,8 @@ import math
 from collections.abc import Sequence
 
 from wholestep._backends.cpu import tiling
-from wholestep._backends.cpu.processor import L1_BYTES, L1_WAY_BYTES, L2_BYTES, Processor
+from wholestep._backends.cpu.caches import Caches
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Stage
 from wholestep._base.memory import LINE
 from wholestep._compiler.axes import coalesce
@@ -31,20 +32,28 @@ from wholestep._compiler.index import (
 )
 from wholestep._compiler.plan import Contraction, Kernel, Loops, Repeat, Repetition, Scatter, Step, Store
 
-_TRANSPOSE_CYCLES = 0.5  # an element
-_MIN_READS = 4  # of each element, for a copy that only brings elements closer together
-_ROWS_AT_ONCE = 32
 # A while loop gives no count, and most run long enough to repay packing their constants once.
 _ASSUMED_WHILE_ITERATIONS = 32
+_COPY_CYCLES_PER_ELEMENT = 0.5
+# A copy repays itself only if the kernel reads each element this often. How often depends on what the copy saves.
+_MIN_READS_IF_SCATTERED = 4
+_MIN_READS_IF_MISALIGNED = 8
+_MIN_READS_OF_TABLE = 32
+# The hardware prefetches rows that are closer together than this.
+_MIN_SCATTERED_STRIDE_BYTES = 4 * LINE
+# A copy reads this many rows of its source side by side.
+_ROWS_PER_COPY_GROUP = 32
 
 
 def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repetition | None = None) -> list[Step]:
-    """What is the same on every turn of `loop` is packed inside it too, for `hoist_invariants` to move out."""
+    """Insert the copies. One that is the same in every iteration of `loop` is left for `hoist_invariants` to move."""
     packed: list[Step] = []
     for step in steps:
         if isinstance(step, Kernel):
             kernels = (
-                _contraction(step, processor, loop) if isinstance(step, Contraction) else _tables(step, processor, loop)
+                _pack_operands(step, processor, loop)
+                if isinstance(step, Contraction)
+                else _pack_table(step, processor, loop)
             )
             packed += [coalesce(dataclasses.replace(kernel, origins=step.origins)) for kernel in kernels]
         else:
@@ -53,8 +62,8 @@ def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repetition |
     return packed
 
 
-def _turns_unchanged(load: Load, loop: Stage | Repetition | None) -> int:
-    """For how many turns of the loop a load gives the same values."""
+def _iterations_unchanged(load: Load, loop: Stage | Repetition | None) -> int:
+    """The number of iterations of the loop over which a load gives the same values."""
     if loop is None or any(isinstance(axis, Parameter) for axis in load.axes):
         return 1
     buffers = (expr.buffer for expr in walk([load]) if isinstance(expr, Load))
@@ -63,54 +72,60 @@ def _turns_unchanged(load: Load, loop: Stage | Repetition | None) -> int:
     return loop.count if isinstance(loop, Stage | Repeat) else _ASSUMED_WHILE_ITERATIONS
 
 
-def _contraction(kernel: Contraction, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
+def _pack_operands(kernel: Contraction, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
     if not kernel.axes:
         return [kernel]
-    kernel = _with_channels_apart(kernel)
+    kernel = _with_separate_channels(kernel, processor.caches)
     tile, columns = tiling.outer_tile(kernel, processor, packed=True), kernel.axes[-1]
     copies: list[Kernel] = []
     loads: dict[Load, Load] = {}
     copying = 0.0
     for operand in kernel.operands:
         cut = [level.axis for level in tile.levels if level.axis in operand.index.axes]
-        repeats = _turns_unchanged(operand, loop)
+        repeats = _iterations_unchanged(operand, loop)
         is_local = isinstance(loop, Stage) and repeats == 1
         reads = math.prod(-(-a.size // tile.extent(a)) for a in kernel.axes if a not in operand.index.axes) * repeats
         transposed = columns in cut and operand.index.coefficient(columns) != 1 and reads > 1
-        scattered = len(cut) == 1 and reads >= _MIN_READS and _is_scattered(operand, kernel, tile.extent(cut[0]))
-        straddling = cut == [columns] and reads >= 2 * _MIN_READS and _straddles(operand, kernel, tile, processor)
-        if not (transposed or scattered or straddling):
+        scattered = (
+            len(cut) == 1
+            and reads >= _MIN_READS_IF_SCATTERED
+            and _is_scattered(operand, kernel, tile.extent(cut[0]), processor.caches)
+        )
+        misaligned = (
+            cut == [columns] and reads >= _MIN_READS_IF_MISALIGNED and _is_misaligned(operand, kernel, tile, processor)
+        )
+        if not (transposed or scattered or misaligned):
             continue
         if found := _panels(kernel, operand, cut[-1], tile.extent(cut[-1]), Local if is_local else Buffer):
             copies += found[0]
             loads[operand] = found[1]
-            copying += found[1].buffer.size * _TRANSPOSE_CYCLES / repeats
+            copying += found[1].buffer.size * _COPY_CYCLES_PER_ELEMENT / repeats
     inner = tiling.inner_tile(kernel, processor)
     if inner and inner.cycles < tile.cycles + copying:
         return [kernel]
     return [*copies, kernel.substitute(loads)]
 
 
-def _with_channels_apart(kernel: Contraction) -> Contraction:
-    """A filter's row and the channels may have been joined into one axis. Only the channels can be packed."""
+def _with_separate_channels(kernel: Contraction, caches: Caches) -> Contraction:
+    """Split an axis that joins a filter's row with the channels, because only the channels can be packed."""
     for operand in kernel.operands:
         width = abs(operand.index.coefficient(kernel.total.over[-1]))
         for axis in kernel.axes:
             joined = operand.index.coefficient(axis) == 1 and 1 < width < axis.size and axis.size % width == 0
-            if joined and _is_scattered(operand, kernel, 1):
+            if joined and _is_scattered(operand, kernel, 1, caches):
                 return kernel.substitute({axis: new_axis(axis.size // width) * width + new_axis(width)})
     return kernel
 
 
-def _is_scattered(operand: Load, kernel: Contraction, extent: int) -> bool:
-    """Whether one tile's part of the operand is in more lines than the nearest cache can hold."""
+def _is_scattered(operand: Load, kernel: Contraction, extent: int, caches: Caches) -> bool:
+    """Whether one tile's part of the operand is in more lines than the L1 cache can hold."""
     stride = operand.stride_bytes(kernel.total.over[-1])
-    if stride < 4 * LINE or stride <= 2 * extent * operand.dtype.itemsize:
+    if stride < _MIN_SCATTERED_STRIDE_BYTES or stride <= 2 * extent * operand.dtype.itemsize:
         return False
-    return kernel.total.count * max(LINE, math.gcd(stride, L1_WAY_BYTES)) > L1_BYTES
+    return kernel.total.count * max(LINE, math.gcd(stride, caches.l1_way_bytes)) > caches.l1_bytes
 
 
-def _straddles(operand: Load, kernel: Contraction, tile: tiling.Tile, processor: Processor) -> bool:
+def _is_misaligned(operand: Load, kernel: Contraction, tile: tiling.Tile, processor: Processor) -> bool:
     """Whether the operand's rows are long, and such that their vectors lie across two cache lines."""
     is_long = kernel.axes[-1].size > tile.extent(kernel.axes[-1])
     return is_long and operand.stride_bytes(kernel.total.over[-1]) % processor.vector_bytes != 0
@@ -143,8 +158,8 @@ def _panels(
             places: dict[Axis, Index] = {axis: panel * extent + place + first}
             order = [*others, panel, *summed, place]
             if summed and operand.index.coefficient(axis) == 1:
-                # A few rows of the source at a time, so that both sides move through whole lines.
-                rows = max(n for n in range(1, _ROWS_AT_ONCE + 1) if summed[-1].size % n == 0)
+                # The copy takes a few rows of the source at a time, so that both sides move through whole lines.
+                rows = max(n for n in range(1, _ROWS_PER_COPY_GROUP + 1) if summed[-1].size % n == 0)
                 group, row = counter(summed[-1].size // rows), counter(rows)
                 places[summed[-1]] = group * rows + row
                 order = [*others, *summed[:-1], group, panel, row, place]
@@ -153,20 +168,22 @@ def _panels(
     return copies, Load(buffer, new_index)
 
 
-def _tables(kernel: Kernel, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
+def _pack_table(kernel: Kernel, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
     if not kernel.axes or any(store.inner for store in kernel.stores if not isinstance(kernel, Scatter)):
         return [kernel]
     columns, scatters = kernel.axes[-1], isinstance(kernel, Scatter)
     accesses = [a for a in (kernel.stores if scatters else kernel.loads) if _is_row_of_table(a, columns)]
-    if not accesses or (isinstance(loop, Stage) and _turns_unchanged(Load(accesses[0].buffer, constant(0)), loop) == 1):
+    if not accesses or (
+        isinstance(loop, Stage) and _iterations_unchanged(Load(accesses[0].buffer, constant(0)), loop) == 1
+    ):
         return [kernel]
     table = accesses[0].buffer
     accesses = [access for access in accesses if access.buffer is table]
     rows, lanes = table.size // columns.size, processor.lanes(table.dtype)
     widths = [n * lanes for n in (8, 4, 2) if columns.size % (n * lanes) == 0 and columns.size > n * lanes]
-    width = next((n for n in widths if rows * n * table.dtype.itemsize <= L2_BYTES // 2), None)
+    width = next((n for n in widths if rows * n * table.dtype.itemsize <= processor.caches.l2_bytes // 2), None)
     counts = (volume(a.index.axes) for a in accesses)  # in a stage, that includes the blocks
-    if width is None or table.bytes <= L2_BYTES // 2 or sum(counts) < 8 * _MIN_READS * table.size:
+    if width is None or table.bytes <= processor.caches.l2_bytes // 2 or sum(counts) < _MIN_READS_OF_TABLE * table.size:
         return [kernel]
     packed = Buffer(table.dtype, table.size)
     panel, row, place = new_axis(columns.size // width), counter(rows), new_axis(width)

@@ -1,16 +1,12 @@
-"""The processor that code is generated for. Schedules read only the vector unit's size from it."""
+"""The processor that code is generated for. It is part of the disk cache's key, so it imports no compiler."""
 
 import dataclasses
 import functools
 
 import llvmlite.binding as llvm
 
+from wholestep._backends.cpu.caches import Caches, host_caches
 from wholestep._graph.core import DType
-
-# Sizes that most recent cores have. They are not probed, so that a plan depends on the processor alone.
-L1_BYTES = 32 * 2**10
-L1_WAY_BYTES = 4 * 2**10  # addresses this far apart compete for the same few lines
-L2_BYTES = 512 * 2**10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +14,7 @@ class Processor:
     triple: str
     cpu: str
     features: str  # as LLVM writes them: "+avx2,-avx512f"
+    caches: Caches = dataclasses.field(default_factory=Caches)
 
     @property
     def is_x86(self) -> bool:
@@ -47,4 +44,4 @@ def host() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, host_caches())

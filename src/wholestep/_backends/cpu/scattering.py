@@ -11,8 +11,9 @@ from wholestep._compiler.index import Load, Reduction, counter, loop_axes, new_a
 from wholestep._compiler.plan import Loops, Scatter, Step, Store
 
 _MAX_COPIES = 16
-_UPDATES_A_COPY = 128  # for each element, so that clearing and adding the copies is a few percent of the work
-_MIN_UPDATES = 2**16
+# With this many updates for each element of a copy, clearing and adding the copies is a few percent of the work.
+_MIN_UPDATES_PER_ELEMENT = 128
+_MIN_UPDATES_PER_COPY = 2**16
 
 
 def split_scatters(steps: Sequence[Step]) -> list[Step]:
@@ -29,7 +30,7 @@ def _split(scatter: Scatter) -> list[Step]:
     if scatter.op != "add" or is_running_total or not store.inner:
         return [scatter]
     rows = store.inner[0]
-    most = min(_MAX_COPIES, updates // max(table.size * _UPDATES_A_COPY, _MIN_UPDATES))
+    most = min(_MAX_COPIES, updates // max(table.size * _MIN_UPDATES_PER_ELEMENT, _MIN_UPDATES_PER_COPY))
     if (count := max(n for n in range(1, max(most, 1) + 1) if rows.size % n == 0)) == 1:
         return [scatter]
     copies, copy, length = Buffer(table.dtype, count * table.size), new_axis(count), rows.size // count

@@ -26,12 +26,18 @@ def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> 
     plan = make_plan(graph, donated, cpu_target(processor))
     steps = form_stages(dataclasses.replace(plan, steps=tuple(_prepared(plan.steps))), processor)
     steps = split_sums(steps, processor)
-    steps = split_scatters(pack(steps, processor))
-    return dataclasses.replace(plan, steps=tuple(prefetch(hoist_invariants(steps, (Repetition, Stage)))))
+    steps = pack(steps, processor)
+    steps = split_scatters(steps)
+    steps = hoist_invariants(steps, (Repetition, Stage))
+    steps = prefetch(steps, processor.caches)
+    return dataclasses.replace(plan, steps=tuple(steps))
 
 
 def schedule(kernel: Kernel, processor: Processor, block: Parameter | None, read_only: Collection[Buffer]) -> Routine:
-    """Within a stage, whose counter is `block`, the threads are busy with other blocks and a kernel is not shared."""
+    """The loops for one kernel.
+
+    Inside a stage, `block` counts the blocks. Other threads are busy with other blocks, so the kernel is one task.
+    """
     has_edge_tile = False
     if isinstance(kernel, Contraction) and kernel.axes:
         tile = tiling.best_tile(kernel, processor)

@@ -1,28 +1,35 @@
-"""Cutting long sums into chunks, whose totals are then added in order.
+"""Choosing how many chunks to cut each long sum into.
 
-That gives threads something to share when outputs are few, keeps each chunk's operands in cache, and bounds the
-rounding error. Chunks are fixed by the shape, not by the thread count, so that the sum repeats bit for bit.
+Chunks give threads something to share when outputs are few, keep each chunk's operands in cache, and bound the rounding
+error. Their number depends on shapes and the processor, not on the thread count, so that a sum repeats bit for bit.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from wholestep._backends.cpu import costs, sums
-from wholestep._backends.cpu.processor import L2_BYTES, Processor
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Stage
 from wholestep._compiler.axes import coalesce
-from wholestep._compiler.expr import Buffer, Expr, op, walk
-from wholestep._compiler.index import Load, Reduction, clamp, constant, counter, flatten, loop_axes, unflatten, volume
+from wholestep._compiler.chunking import PartialSums, cut_into_chunks, in_parallel_chunks
+from wholestep._compiler.expr import Buffer, op, walk
+from wholestep._compiler.index import Load, Reduction, clamp, constant, unflatten, volume
 from wholestep._compiler.plan import Contraction, Kernel, Loops, Repeat, Step
 
-_CHUNKS = 64
-_CHUNK_CYCLES = 8000  # the least work that is worth a chunk
-_LONGEST = 4096  # terms added one after another
-_SHORTEST = 128  # terms, below which storing and adding the totals costs too large a share
-_TILE = 96  # outputs that one task needs for itself
+# A chunk with less work than this does not repay handing it to a thread.
+_MIN_CYCLES_PER_CHUNK = 8000
+# Adding more terms than this one after another loses too much to rounding.
+_MAX_TERMS_PER_CHUNK = 4096
+# Each chunk stores its totals, and they are loaded again, so shorter chunks waste time.
+_MIN_TERMS_PER_CHUNK = 128
+# Chunks that run one after another gain only cache hits, so they must be longer to repay that traffic.
+_MIN_TERMS_PER_SEQUENTIAL_CHUNK = 512
+# A task needs about this many outputs to fill a register tile.
+_OUTPUTS_PER_TASK = 96
+# A chunk should read at least this many times the bytes that its totals take.
+_MIN_BYTES_READ_PER_BYTE_STORED = 8
 
 
 def split_sums(steps: Sequence[Step], processor: Processor) -> list[Step]:
@@ -38,71 +45,66 @@ def split_sums(steps: Sequence[Step], processor: Processor) -> list[Step]:
 
 
 def _split(kernel: Kernel, processor: Processor) -> list[Step]:
-    for group in sums.long_sums(kernel, 2 * _SHORTEST):
-        # With outputs enough for every thread, the chunks take turns at one set of totals.
-        in_turn = isinstance(kernel, Contraction) and volume(kernel.axes) >= _CHUNKS * _TILE
-        chunks = _turns(group[0]) if in_turn else _parallel_chunks(kernel, group[0], processor)
-        if (chunks := min(chunks, group[0].count // _SHORTEST)) > 1:
-            steps, totals = _parts(kernel, group, chunks, in_turn)
-            return [*steps, *_split(sums.remainder(kernel, group, totals), processor)]
+    # If there are outputs enough for every thread, the chunks run one after another and share one set of totals.
+    is_sequential = isinstance(kernel, Contraction) and volume(kernel.axes) >= costs.MAX_THREADS * _OUTPUTS_PER_TASK
+    for group in sums.long_sums(kernel, 2 * _MIN_TERMS_PER_CHUNK):
+        first = group[0]
+        wanted = _sequential_count(first, processor) if is_sequential else _parallel_count(kernel, first, processor)
+        wanted = min(wanted, first.count // _MIN_TERMS_PER_CHUNK)
+        if wanted > 1:
+            parts, combining = (_in_sequential_chunks if is_sequential else in_parallel_chunks)(kernel, group, wanted)
+            coalesced = [coalesce(part) if isinstance(part, Kernel) else part for part in parts]
+            return [*coalesced, *_split(coalesce(combining), processor)]
     return [kernel]
 
 
-def _turns(reduction: Reduction) -> int:
-    terms = reduction.count
-    if volume(reduction.axes) * reduction.dtype.itemsize > L2_BYTES:
-        return -(-terms // _LONGEST)
-    return max(-(-terms // _LONGEST), min(_swept(reduction) // L2_BYTES, terms // 512)) if terms > _LONGEST // 2 else 1
+def _sequential_count(reduction: Reduction, processor: Processor) -> int:
+    terms, l2_bytes = reduction.count, processor.caches.l2_bytes
+    for_accuracy = -(-terms // _MAX_TERMS_PER_CHUNK)
+    totals_stay_in_cache = volume(reduction.axes) * reduction.dtype.itemsize <= l2_bytes
+    if not totals_stay_in_cache or terms <= _MAX_TERMS_PER_CHUNK // 2:
+        return for_accuracy
+    for_cache = min(_bytes_read(reduction) // l2_bytes, terms // _MIN_TERMS_PER_SEQUENTIAL_CHUNK)
+    return max(for_accuracy, for_cache)
 
 
-def _parallel_chunks(kernel: Kernel, reduction: Reduction, processor: Processor) -> int:
+def _parallel_count(kernel: Kernel, reduction: Reduction, processor: Processor) -> int:
     outputs, terms = volume(reduction.axes), reduction.count
-    for_threads = min(_CHUNKS, int(costs.kernel_cycles(kernel, processor) / _CHUNK_CYCLES))
-    # Outputs that interleave in memory, as the columns of a matrix do, sweep the same lines unless the sum is cut.
+    tasks = min(costs.MAX_THREADS, int(costs.kernel_cycles(kernel, processor) / _MIN_CYCLES_PER_CHUNK))
+    # Outputs that interleave in memory, as the columns of a matrix do, read the same cache lines unless the sum is cut.
     loads = (expr for expr in walk([reduction.body]) if isinstance(expr, Load))
     if isinstance(kernel, Contraction) or any(x.index.coefficient(a) == 1 for x in loads for a in reduction.axes):
-        for_cache = _swept(reduction) // max(L2_BYTES // 2, 8 * outputs * reduction.dtype.itemsize)
-        chunks = max(for_threads * _TILE // max(outputs, _TILE), for_cache)
+        stored_bytes = outputs * reduction.dtype.itemsize
+        bytes_per_chunk = max(processor.caches.l2_bytes // 2, _MIN_BYTES_READ_PER_BYTE_STORED * stored_bytes)
+        for_threads = tasks * _OUTPUTS_PER_TASK // max(outputs, _OUTPUTS_PER_TASK)
+        chunks = max(for_threads, _bytes_read(reduction) // bytes_per_chunk)
     else:
-        chunks = for_threads // outputs
+        chunks = tasks // outputs
     if reduction.dtype.kind == "f" and reduction.op == "add":
-        chunks = max(chunks, min(-(-terms // _LONGEST), math.isqrt(terms)))
+        for_accuracy = min(-(-terms // _MAX_TERMS_PER_CHUNK), math.isqrt(terms))
+        chunks = max(chunks, for_accuracy)
     return chunks
 
 
-def _swept(reduction: Reduction) -> int:
+def _bytes_read(reduction: Reduction) -> int:
     loads = (expr for expr in walk([reduction.body]) if isinstance(expr, Load))
     return sum(min(volume(load.index.axes), load.buffer.size) * load.dtype.itemsize for load in loads)
 
 
-def _parts(kernel: Kernel, group: Sequence[Reduction], chunks: int, in_turn: bool) -> tuple[list[Step], list[Expr]]:
-    """The steps that total each chunk, and for each reduction the expression that combines its totals."""
-    over = group[0].over
-    depth = next(n for n in range(len(over)) if volume(over[: n + 1]) * 2 > chunks)
-    outer, axis = over[:depth], over[depth]
-    length = _even_length(axis.size, max(1, axis.size * volume(outer) // chunks))
-    whole, left = divmod(axis.size, length)
+def _in_sequential_chunks(kernel: Kernel, group: Sequence[Reduction], wanted: int) -> tuple[Sequence[Step], Kernel]:
+    """Loops that add one chunk after another to the same totals, and the kernel that uses the totals."""
+    runs = cut_into_chunks(group[0].over, wanted)
+    partial = PartialSums(kernel, group, len(runs))
     steps: list[Step] = []
-    found = []
-    for count, start, extent in ((whole, 0, length), (1, whole * length, left))[: 2 if left else 1]:
-        shape = [*(a.size for a in outer), count]
-        if in_turn and math.prod(shape) > 1:
-            turn = Load(Buffer(np.dtype(np.int32), 1), constant(0))
-            *digits, chunk = unflatten(clamp(turn, math.prod(shape)), shape)
-            cut = {**dict(zip(outer, digits, strict=True)), axis: chunk * length + counter(extent) + start}
-            part, totals = sums.partial(kernel, group, cut, (), constant(0), 1)
-            part = sums.accumulating(part, group, op("eq", turn, 0))
-            steps.append(Repeat(math.prod(shape), turn.buffer, (coalesce(part),)))
+    for part, chunks in enumerate(runs):
+        count = math.prod(chunks.shape)
+        iteration = Load(Buffer(np.dtype(np.int32), 1), constant(0))
+        *outer, chunk = unflatten(clamp(iteration, count), chunks.shape)
+        cut = {**dict(zip(chunks.outer, outer, strict=True)), chunks.axis: chunks.covered_by(chunk)}
+        body = partial.computing(constant(part), cut)
+        if count == 1:
+            steps.append(body)
         else:
-            point = [*outer, counter(count)]
-            cut = {axis: point[-1] * length + counter(extent) + start}
-            part, totals = sums.partial(kernel, group, cut, loop_axes(point), flatten(point, shape), math.prod(shape))
-            steps.append(coalesce(part))
-        found.append(totals)
-    return steps, [functools.reduce(functools.partial(op, r.op), each) for r, *each in zip(group, *found, strict=True)]
-
-
-def _even_length(size: int, wanted: int) -> int:
-    """A length near `wanted` that divides `size`, since a remainder needs a kernel of its own."""
-    divisors = (n for n in range(-(-wanted * 2 // 3), min(size, wanted * 3 // 2) + 1) if size % n == 0)
-    return min(divisors, key=lambda n: (n % 8 != 0, abs(n - wanted)), default=min(size, wanted))
+            body = sums.accumulating(body, group, is_first=op("eq", iteration, 0))
+            steps.append(Repeat(count, iteration.buffer, (coalesce(body),)))
+    return steps, partial.combining()

@@ -14,25 +14,38 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from wholestep._backends.cpu import costs, sums
-from wholestep._backends.cpu.processor import L1_BYTES, L2_BYTES, Processor
+from wholestep._backends.cpu.caches import Caches
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Stage
+from wholestep._compiler import chunking
+from wholestep._compiler.axes import coalesce
 from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, op, walk
 from wholestep._compiler.fuse import preliminaries
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, counter, position, volume
 from wholestep._compiler.plan import Contraction, Kernel, Loops, Plan, Step, Store, all_steps
 
+# With fewer blocks than this, a stage leaves threads idle.
 _MIN_BLOCKS = 32
-_CHUNKS = 64
-_MIN_CYCLES = 100_000
-_BLOCK_TERMS = 48  # of a sum, which repay loading and storing its totals
-_CHUNK_TERMS = 256  # which repay keeping a set of many totals for the chunk
+# A stage with less work than this gains too little from the cache to repay its smaller kernels.
+_MIN_CYCLES_PER_STAGE = 100_000
+# Each block loads and stores its partial sums, so smaller blocks waste time.
+_MIN_TERMS_PER_BLOCK = 48
+# Each chunk of blocks has totals of its own. A sum with more than `_FEW_TOTALS` needs more terms to repay them.
+_MIN_TERMS_PER_CHUNK = 256
 _FEW_TOTALS = 1024
-_ROWS_FOR_SHARED = ((L1_BYTES // 2, 12), (L2_BYTES, 24), (math.inf, 128))  # by the bytes of the shared operand
+# Every block reads the whole of a shared operand, such as a weight. The further away it is, the more rows must use it.
+_MIN_ROWS_IF_SHARED_IN_L1 = 12
+_MIN_ROWS_IF_SHARED_IN_L2 = 24
+_MIN_ROWS_IF_SHARED_IN_MEMORY = 128
+# Vectors run along the only axis of a contraction that has just one, so each block needs this much of that axis.
+_MIN_OUTPUTS_PER_BLOCK = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class _Member:
+    """A kernel that can be part of a stage."""
+
     kernel: Kernel
     sums: Sequence[Reduction]  # empty if the kernel's own outermost axis is cut
     most_blocks: int
@@ -43,19 +56,21 @@ class _Member:
 
     @property
     def accesses(self) -> Sequence[Load | Store]:
-        """Those that are made within the stage."""
+        """The loads and stores that happen within the stage."""
         if not self.sums:
             return self.kernel.accesses
-        return [expr for expr in walk(sums.bodies(self.sums)) if isinstance(expr, Load)]
+        return [expr for expr in walk(chunking.terms(self.sums)) if isinstance(expr, Load)]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Group:
+    """Kernels that will become one stage. The fields named `after` describe what runs when the stage has ended."""
+
     members: tuple[_Member, ...]
     rows: int  # the number of blocks must divide it
     most_blocks: int
     cycles: float
-    sliced: Mapping[Buffer, bool]  # for each buffer that the stage touches, whether every access is
+    sliced: Mapping[Buffer, bool]  # for each buffer that the stage touches, whether every access is sliced
     written: frozenset[Buffer]
     read_after: frozenset[Buffer]
     written_after: frozenset[Buffer]
@@ -75,7 +90,9 @@ def _staged(
     graph: Dependencies[_Group | Step] = Dependencies(donated)
     apart = preliminaries(steps)
     for step in steps:
-        member = _member(step) if isinstance(step, Loops | Contraction) and step not in apart else None
+        member = (
+            _member(step, processor.caches) if isinstance(step, Loops | Contraction) and step not in apart else None
+        )
         if member:
             vertex = graph.add(step, _group(member, processor))
             graph.merge(vertex, list(vertex.before), _join)
@@ -85,18 +102,19 @@ def _staged(
     for item in (vertex.item for vertex in graph.ordered()):
         if isinstance(item, Step):
             staged.append(item)
-        elif len(item.members) == 1 or item.cycles < _MIN_CYCLES:
+        elif len(item.members) == 1 or item.cycles < _MIN_CYCLES_PER_STAGE:
             staged += [member.kernel for member in item.members]
         else:
-            staged += _stage(item, users)
+            staged += _stage(item, users, processor.caches)
     return staged
 
 
-def _member(kernel: Kernel) -> _Member | None:
-    if (group := next(iter(sums.long_sums(kernel, _MIN_BLOCKS * _BLOCK_TERMS)), None)) is not None:
+def _member(kernel: Kernel, caches: Caches) -> _Member | None:
+    """How a kernel can be cut into blocks, or None if it cannot be cut into enough of them."""
+    if (group := next(iter(sums.long_sums(kernel, _MIN_BLOCKS * _MIN_TERMS_PER_BLOCK)), None)) is not None:
         terms = group[0].count
-        crowded = volume(group[0].axes) > _FEW_TOTALS and terms < _CHUNKS * _CHUNK_TERMS
-        member = _Member(kernel, group, terms // (_CHUNK_TERMS if crowded else _BLOCK_TERMS))
+        has_many_totals = volume(group[0].axes) > _FEW_TOTALS and terms < costs.MAX_THREADS * _MIN_TERMS_PER_CHUNK
+        member = _Member(kernel, group, terms // (_MIN_TERMS_PER_CHUNK if has_many_totals else _MIN_TERMS_PER_BLOCK))
         if _block_counts(member.axis.size, member.most_blocks):
             return member
     if not kernel.axes:
@@ -106,12 +124,19 @@ def _member(kernel: Kernel) -> _Member | None:
         # An operand that every block reads whole must be used by enough rows each time.
         for shared in (x for x in kernel.operands if kernel.axes[0] not in x.index.axes):
             rows = volume(axis for axis in kernel.axes if axis not in shared.index.axes)
-            most = min(most, rows // next(n for size, n in _ROWS_FOR_SHARED if shared.buffer.bytes <= size))
-        most = min(most, kernel.axes[0].size // 16) if len(kernel.axes) == 1 else most
+            most = min(most, rows // _min_rows_per_block(shared.buffer, caches))
+        most = min(most, kernel.axes[0].size // _MIN_OUTPUTS_PER_BLOCK) if len(kernel.axes) == 1 else most
     return _Member(kernel, (), most) if _block_counts(kernel.axes[0].size, most) else None
 
 
+def _min_rows_per_block(shared: Buffer, caches: Caches) -> int:
+    if shared.bytes <= caches.l1_bytes // 2:
+        return _MIN_ROWS_IF_SHARED_IN_L1
+    return _MIN_ROWS_IF_SHARED_IN_L2 if shared.bytes <= caches.l2_bytes else _MIN_ROWS_IF_SHARED_IN_MEMORY
+
+
 def _block_counts(rows: int, most: int) -> list[int]:
+    """The numbers of blocks, from `_MIN_BLOCKS` to `most`, that divide the rows evenly."""
     small = [n for n in range(1, math.isqrt(rows) + 1) if rows % n == 0]
     return sorted(n for n in {*small, *(rows // n for n in small)} if _MIN_BLOCKS <= n <= most)
 
@@ -157,8 +182,11 @@ def _join(first: _Group | Step, second: _Group | Step) -> _Group | None:
     )
 
 
-def _blocks(group: _Group) -> int:
-    """The fewest that fill the chunks and let a block stay in cache. Large weights call for more rows to a block."""
+def _blocks(group: _Group, caches: Caches) -> int:
+    """The fewest blocks that occupy every thread, and of which one stays in cache.
+
+    A block may be as large as what all blocks share, since reading large weights again would cost more than its misses.
+    """
     sliced = shared = 0
     for member in group.members:
         buffers = {access.buffer: member.axis in access.index.axes for access in member.accesses}
@@ -166,12 +194,15 @@ def _blocks(group: _Group) -> int:
         sliced = max(sliced, sum(buffer.bytes for buffer, cut in buffers.items() if cut))
         shared = max(shared, totals + sum(buffer.bytes for buffer, cut in buffers.items() if not cut))
     counts = _block_counts(group.rows, group.most_blocks)
-    return next((n for n in counts if n >= _CHUNKS and sliced / n <= max(L2_BYTES // 4, shared)), counts[-1])
+    return next(
+        (n for n in counts if n >= costs.MAX_THREADS and sliced / n <= max(caches.l2_bytes // 4, shared)), counts[-1]
+    )
 
 
-def _stage(group: _Group, users: Mapping[Buffer, int]) -> list[Step]:
-    block = Parameter(_blocks(group), object())
-    stage = Stage(block, -(-block.size // _CHUNKS), ())
+def _stage(group: _Group, users: Mapping[Buffer, int], caches: Caches) -> list[Step]:
+    """The stage for a group, followed by the kernels that finish its sums."""
+    block = Parameter(_blocks(group, caches), object())
+    stage = Stage(block, -(-block.size // costs.MAX_THREADS), ())
     chunk = block // stage.chunk_size
     is_first = op("eq", position(block % stage.chunk_size, np.dtype(np.int64)), 0)
     body: list[Kernel] = []
@@ -180,9 +211,10 @@ def _stage(group: _Group, users: Mapping[Buffer, int]) -> list[Step]:
         length = member.axis.size // block.size
         cut = {member.axis: block * length + counter(length)}
         if member.sums:
-            part, totals = sums.partial(member.kernel, member.sums, cut, (), chunk, stage.chunks)
+            partial = chunking.PartialSums(member.kernel, member.sums, stage.chunks)
+            part = partial.computing(chunk, cut)
             body.append(sums.accumulating(part, member.sums, is_first) if stage.chunk_size > 1 else part)
-            after.append(sums.remainder(member.kernel, member.sums, totals))
+            after.append(coalesce(partial.combining()))
         else:
             body.append(member.kernel.substitute(cut))
     inside = collections.Counter(b for m in group.members for b in {*m.kernel.reads, *m.kernel.writes})
@@ -196,7 +228,7 @@ def _localised(kernel: Kernel, local: Mapping[Buffer, Local], block: Parameter) 
         own = local.get(access.buffer)
         return (own, access.index - block * own.size) if own else (access.buffer, access.index)
 
-    # One at a time, innermost first, since the index of one load may hold another.
+    # The loads are replaced one at a time, innermost first, since the index of one load may hold another.
     while load := next((load for load in kernel.loads if load.buffer in local), None):
         replacement: dict[Expr, Expr] = {load: Load(*moved(load))}
         kernel = kernel.substitute(replacement)

@@ -9,20 +9,21 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from wholestep._backends.cpu import costs
+from wholestep._backends.cpu.caches import Caches
 from wholestep._backends.cpu.nests import (
     Level,
     Piece,
     Pieces,
     Tasks,
     as_tasks,
+    iterations_per_task,
     loop,
     nest,
     placed,
-    shares,
     wanted_tasks,
     writes,
 )
-from wholestep._backends.cpu.processor import L1_BYTES, L2_BYTES, Processor
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Prefetch, Prefetching
 from wholestep._backends.cpu.tiling import Tile
 from wholestep._backends.cpu.vectors import Shuffle, totals
@@ -32,10 +33,18 @@ from wholestep._compiler.index import Axis, Index, Load, constant, flatten, new_
 from wholestep._compiler.loops import Carry, For, Let, Statement, Variable, Write
 from wholestep._compiler.plan import Contraction, Store
 
-_UNROLLED_EPILOGUE = 8  # instructions an accumulator; a longer epilogue is a loop over the tile, on the stack
-_UNROLLED_MULTIPLIES = 48
-_ROW_GROUP = 10  # tiles
-_BURST = 16  # lines that may be asked for at once
+# An epilogue with more instructions for each accumulator is a loop over a copy of the tile on the stack.
+_MAX_UNROLLED_EPILOGUE_INSTRUCTIONS = 8
+# A sum is written out with no loop if the whole tile then has no more multiplications than this.
+_MAX_UNROLLED_MULTIPLIES = 48
+# This many tiles of rows use one panel_bytes of columns while it is in the L1 cache.
+_TILES_PER_ROW_GROUP = 10
+# A core has only so many cache misses in flight, and more prefetches than this would stall it.
+_MAX_PREFETCHED_LINES = 16
+# Reading a buffer that no core writes costs this fraction of reading one that another core has just written.
+_READ_ONLY_COST = 1 / 4
+# The hardware does not prefetch a tile's columns if each row of them is more than this many tiles from the next.
+_MAX_PREFETCHED_STRIDE_TILES = 4
 
 _Place = dict[Axis, Piece]
 
@@ -43,6 +52,7 @@ _Place = dict[Axis, Piece]
 def schedule(
     kernel: Contraction, tile: Tile, processor: Processor, read_only: Collection[Buffer], *, threaded: bool
 ) -> Tasks:
+    caches = processor.caches
     cut = {level.axis: level for level in tile.levels}
     *outer, columns = (cut.get(axis) or Level.cut(axis, 1) for axis in kernel.axes)
     # Axes that both operands have come first: nothing is reused along them.
@@ -50,44 +60,54 @@ def schedule(
     rows = [level for level in outer if level not in batches]
     wanted = wanted_tasks(tile.cycles) if threaded else 1
     each = wanted // volume(level.axis for level in batches)
-    panel = kernel.total.count * tile.extent(columns.axis) * kernel.total.dtype.itemsize
-    blocks = -(-columns.turns // max(1, L2_BYTES // 2 // panel))
+    panel_bytes = kernel.total.count * tile.extent(columns.axis) * kernel.total.dtype.itemsize
+    blocks = -(-columns.iterations // max(1, caches.l2_bytes // 2 // panel_bytes))
     leaf = _MicroKernel(kernel, tile, processor)
-    if each > 1 and rows and _is_better_shared_by_columns(kernel, read_only):
+    if each > 1 and rows and _is_better_shared_by_columns(kernel, read_only, caches):
         levels = [*batches, columns, *rows]
-        return as_tasks(levels, shares(levels, wanted), leaf)
-    if len(rows) == 1 and panel <= L1_BYTES // 2 and (blocks > 1 or _is_strided(kernel, tile)):
-        # A panel of columns stays in the nearest cache while a group of rows takes turns at it.
-        group = -(-rows[0].turns // -(-rows[0].turns // _ROW_GROUP))
-        taken = dict.fromkeys(batches, 1) | {rows[0]: group} | shares([columns], each * group // rows[0].turns)
+        return as_tasks(levels, iterations_per_task(levels, wanted), leaf)
+    if len(rows) == 1 and panel_bytes <= caches.l1_bytes // 2 and (blocks > 1 or _is_strided(kernel, tile, caches)):
+        # A panel of columns stays in the L1 cache while a group of rows uses it.
+        group = -(-rows[0].iterations // -(-rows[0].iterations // _TILES_PER_ROW_GROUP))
+        taken = (
+            dict.fromkeys(batches, 1)
+            | {rows[0]: group}
+            | iterations_per_task([columns], each * group // rows[0].iterations)
+        )
         return as_tasks([*batches, columns, *rows], taken, leaf)
     levels = [*batches, *rows, columns]
     if blocks == 1 or not rows:
-        return as_tasks(levels, shares(levels, wanted), leaf)
-    # A block of columns stays in the second cache while all the rows take turns at it.
-    taken = dict.fromkeys(batches, 1) | {columns: -(-columns.turns // blocks)} | shares(rows, each // blocks)
+        return as_tasks(levels, iterations_per_task(levels, wanted), leaf)
+    # A block of columns stays in the L2 cache while all the rows use it.
+    taken = (
+        dict.fromkeys(batches, 1)
+        | {columns: -(-columns.iterations // blocks)}
+        | iterations_per_task(rows, each // blocks)
+    )
     return as_tasks(levels, taken, leaf)
 
 
-def _is_better_shared_by_columns(kernel: Contraction, read_only: Collection[Buffer]) -> bool:
-    """Every core reads all of one operand. That is dear if others have just written it, as they do with weights.
+def _is_better_shared_by_columns(kernel: Contraction, read_only: Collection[Buffer], caches: Caches) -> bool:
+    """Whether less data moves between cores if each thread takes some columns than if each takes some rows.
 
-    Other kernels are shared by rows, so the result of one that is not has to change hands too.
+    Every core reads the whole of the operand that is not divided. That is expensive if other cores have just written
+    it, as they do with weights. Other kernels are divided by rows, so a result divided by columns must move too.
     """
-    moved = {False: 0.0, True: 0.0}
+    moved = {"rows": 0.0, "columns": 0.0}  # the elements of the operands that run along each
     for operand in kernel.operands:
         size = min(volume(operand.index.axes), operand.buffer.size)
-        moved[kernel.axes[-1] in operand.index.axes] += size / 4 if operand.buffer in read_only else size
-    rows_fit = moved[False] * kernel.total.dtype.itemsize <= L2_BYTES // 2
-    return rows_fit and moved[False] + volume(kernel.axes) < moved[True]
+        side = "columns" if kernel.axes[-1] in operand.index.axes else "rows"
+        moved[side] += size * _READ_ONLY_COST if operand.buffer in read_only else size
+    rows_fit = moved["rows"] * kernel.total.dtype.itemsize <= caches.l2_bytes // 2
+    return rows_fit and moved["rows"] + volume(kernel.axes) < moved["columns"]
 
 
-def _is_strided(kernel: Contraction, tile: Tile) -> bool:
+def _is_strided(kernel: Contraction, tile: Tile, caches: Caches) -> bool:
     """Whether the columns of one tile lie in many separate runs, which the hardware does not fetch ahead."""
     columns, along = kernel.axes[-1], kernel.total.over[-1]
     spans = [abs(x.index.coefficient(along)) for x in kernel.operands if columns in x.index.axes]
-    far = max(spans, default=0) > 4 * tile.extent(columns)
-    return far and kernel.total.count * columns.size * kernel.total.dtype.itemsize > L1_BYTES
+    far = max(spans, default=0) > _MAX_PREFETCHED_STRIDE_TILES * tile.extent(columns)
+    return far and kernel.total.count * columns.size * kernel.total.dtype.itemsize > caches.l1_bytes
 
 
 class _MicroKernel:
@@ -98,7 +118,8 @@ class _MicroKernel:
         epilogue = walk((store.value for store in kernel.stores), lambda expr: expr is not kernel.total)
         items: list[Expr | Store] = [*epilogue, *kernel.stores]
         self._is_rolled = (
-            sum(costs.instructions(item, self._columns, self._width) for item in items) > _UNROLLED_EPILOGUE
+            sum(costs.instructions(item, self._columns, self._width) for item in items)
+            > _MAX_UNROLLED_EPILOGUE_INSTRUCTIONS
         )
 
     def __call__(self, pieces: Pieces) -> list[Statement]:
@@ -115,22 +136,24 @@ class _MicroKernel:
         return [For(new_axis(1), statements, span=(constant(0), constant(1)))]
 
     def _with_prefetches(self, statements: list[Statement], pieces: Pieces) -> list[Statement]:
-        """Each tile asks for its share of each region: at its start, or else a line or so on each turn of its loop."""
-        done, outputs = constant(0), 1  # before this tile, and in it
+        """Each tile prefetches its part of each span: at its start, or if that is too much, a little per iteration."""
+        done, outputs = constant(0), 1  # the outputs before this tile, and those in it
         for axis in self._kernel.axes:
             done = done * axis.size + pieces[axis].first * outputs
             outputs *= pieces[axis].extent
         for buffer, start, size in self._kernel.regions if isinstance(self._kernel, Prefetching) else ():
             line, last = LINE // buffer.dtype.itemsize, statements[-1]
             first = start + done * size // volume(self._kernel.axes)
-            share = -(-outputs * size // volume(self._kernel.axes))
-            if share > _BURST * line and isinstance(last, For):
-                step = -(-share // last.axis.size)
+            per_tile = -(-outputs * size // volume(self._kernel.axes))
+            if per_tile > _MAX_PREFETCHED_LINES * line and isinstance(last, For):
+                step = -(-per_tile // last.axis.size)
                 hints = [Prefetch(buffer, first + last.axis * step + at) for at in range(0, step, line)]
-                statements[-1] = dataclasses.replace(last, body=[*hints[:_BURST], *last.body])
+                statements[-1] = dataclasses.replace(last, body=[*hints[:_MAX_PREFETCHED_LINES], *last.body])
                 statements[:0] = [Let(first)]
             else:
-                statements[:0] = [Prefetch(buffer, first + at) for at in range(0, share, line)][:_BURST]
+                statements[:0] = [Prefetch(buffer, first + at) for at in range(0, per_tile, line)][
+                    :_MAX_PREFETCHED_LINES
+                ]
         return statements
 
     def _outer_sums(self, places: Sequence[_Place]) -> tuple[list[Statement], list[Expr]]:
@@ -150,15 +173,17 @@ class _MicroKernel:
         self, points: Sequence[dict[Axis, Index]], over: Sequence[tuple[Axis, int]]
     ) -> tuple[list[Statement], list[Expr]]:
         """A sum for each point, over axes that are each taken some number of elements at a time."""
-        turns = [new_axis(axis.size // step) for axis, step in over]
-        summed = {axis: Piece(turn * step, step).vector for (axis, step), turn in zip(over, turns, strict=True)}
+        iterations = [new_axis(axis.size // step) for axis, step in over]
+        summed = {
+            axis: Piece(iteration * step, step).vector for (axis, step), iteration in zip(over, iterations, strict=True)
+        }
         pairs = [substitute(self._kernel.operands, {**point, **summed}) for point in points]
         # The operand with fewer distinct loads stays in registers while the other streams past.
         streamed = max((0, 1), key=lambda side: len({pair[side] for pair in pairs}))
         first_use = {load: n for n, load in enumerate(dict.fromkeys(pair[streamed] for pair in pairs))}
         order = sorted(range(len(pairs)), key=lambda n: first_use[pairs[n][streamed]])
         zeros: list[Expr] = [const(0, self._kernel.total.dtype)] * len(pairs)
-        statements, sums = _accumulated([pairs[n] for n in order], turns, zeros)
+        statements, sums = _accumulated([pairs[n] for n in order], iterations, zeros)
         return statements, [total for _, total in sorted(zip(order, sums, strict=True))]
 
     def _epilogue(self, place: Pieces, total: Expr) -> list[Statement]:
@@ -187,21 +212,21 @@ class _MicroKernel:
 
 
 def _accumulated(
-    pairs: Sequence[Sequence[Expr]], turns: Sequence[Axis], sums: list[Expr]
+    pairs: Sequence[Sequence[Expr]], iterations: Sequence[Axis], sums: list[Expr]
 ) -> tuple[list[Statement], list[Expr]]:
-    """Add the product of each pair to its sum, at every point of `turns`."""
-    if not turns:
+    """Add the product of each pair to its sum, at every point of `iterations`."""
+    if not iterations:
         return [], [op("fma", a, b, total) for (a, b), total in zip(pairs, sums, strict=True)]
-    if volume(turns) * len(pairs) <= _UNROLLED_MULTIPLIES or turns[0].size == 1:
+    if volume(iterations) * len(pairs) <= _MAX_UNROLLED_MULTIPLIES or iterations[0].size == 1:
         statements: list[Statement] = []
-        for turn in range(turns[0].size):
-            now = iter(substitute([x for pair in pairs for x in pair], {turns[0]: constant(turn)}))
-            more, sums = _accumulated(list(zip(now, now, strict=True)), turns[1:], sums)
+        for iteration in range(iterations[0].size):
+            now = iter(substitute([x for pair in pairs for x in pair], {iterations[0]: constant(iteration)}))
+            more, sums = _accumulated(list(zip(now, now, strict=True)), iterations[1:], sums)
             statements += [*more, *map(Let, sums)]
         return statements, sums
-    variables = [Variable(a.dtype, (a.axes | b.axes).difference(turns), object()) for a, b in pairs]
-    body, nexts = _accumulated(pairs, turns[1:], list(variables))
-    return loop(turns[0], body, list(map(Carry, variables, sums, nexts))), list(variables)
+    variables = [Variable(a.dtype, (a.axes | b.axes).difference(iterations), object()) for a, b in pairs]
+    body, nexts = _accumulated(pairs, iterations[1:], list(variables))
+    return loop(iterations[0], body, list(map(Carry, variables, sums, nexts))), list(variables)
 
 
 def _vectors(place: Pieces) -> dict[Axis, Index]:

@@ -13,21 +13,37 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
+from wholestep._backends.cpu.caches import Caches
+from wholestep._backends.cpu.costs import FMA_LATENCY_CYCLES, FMAS_PER_CYCLE, LOADS_PER_CYCLE
 from wholestep._backends.cpu.nests import Level
-from wholestep._backends.cpu.processor import L1_BYTES, L1_WAY_BYTES, Processor
+from wholestep._backends.cpu.processor import Processor
 from wholestep._base.memory import LINE
 from wholestep._compiler.index import Axis, Load, Quotient, volume
 from wholestep._compiler.plan import Contraction
 
-_LATENCY = 4  # of a multiply-add, of which two start each cycle, as do two loads
-_LOOP = 0.4  # cycles a turn
-_STREAMED = 0.25  # for each vector of columns, which comes from the second cache
-_INNER_STALLS = 1.15  # the inner form streams twice the bytes from the second cache
+# The terms of the cost model. An iteration adds one product to each accumulator.
+_LOOP_OVERHEAD_CYCLES = 0.4
+_STALL_CYCLES_PER_LOAD = 0.05
+_L2_STALL_CYCLES_PER_COLUMN_VECTOR = 0.25
+_TILE_OVERHEAD_CYCLES = 10
+# The outer form only stores an accumulator. The inner form must first add up its lanes.
+_STORE_CYCLES_PER_ACCUMULATOR = 1
+_HORIZONTAL_CYCLES_PER_ACCUMULATOR = 4
+# The inner form streams twice the bytes from the L2 cache.
+_INNER_FORM_SLOWDOWN = 1.15
+# Each size of edge tile is another copy of the code, which takes time to compile. It must gain this fraction.
+_PENALTY_PER_CODE_COPY = 0.01
+
+# The limits of the search.
+_MAX_COLUMN_VECTORS = 8
+_MAX_ROW_AXES = 3
+_MAX_WHOLE_AXIS_SIZE = 7
+_OPERAND_REGISTERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """`levels` cut some axes of the kernel, and the last of them always. The tile is one element along any other."""
+    """`levels` cut the kernel's last axis and perhaps others. Along any other axis, the tile is one element long."""
 
     levels: tuple[Level, ...]
     is_inner: bool
@@ -41,7 +57,7 @@ def outer_tile(kernel: Contraction, processor: Processor, *, packed: bool = Fals
     """The best tile of the outer form. If `packed`, it is as though every operand lay along the last axis."""
     width, columns = processor.lanes(kernel.total.dtype), kernel.axes[-1]
     cuts = _panels(kernel, columns) or [
-        Level.cut(columns, n * width) for n in range(1, 9) if (n - 1) * width < columns.size
+        Level.cut(columns, n * width) for n in range(1, _MAX_COLUMN_VECTORS + 1) if (n - 1) * width < columns.size
     ]
     return _best(kernel, processor, cuts, is_inner=False, packed=packed)
 
@@ -67,9 +83,10 @@ def _panels(kernel: Contraction, axis: Axis) -> list[Level]:
 
 
 def _best(kernel: Contraction, processor: Processor, cuts: list[Level], *, is_inner: bool, packed: bool) -> Tile:
+    """The fastest tile that fits in the registers, with one of `cuts` for its columns."""
     width = processor.lanes(kernel.total.dtype)
     columns = kernel.axes[-1]
-    terms = kernel.total.count // (width if is_inner else 1)
+    iterations = kernel.total.count // (width if is_inner else 1)
     gathers = [1 if packed or _is_contiguous(operand, columns) else width for operand in kernel.operands]
     tiles = []
     for levels in ((*rows, cut) for cut in cuts for rows in _row_levels(kernel, processor)):
@@ -77,56 +94,68 @@ def _best(kernel: Contraction, processor: Processor, cuts: list[Level], *, is_in
         for runs in itertools.product(*(level.runs for level in levels)):
             sizes = {level.axis: run.extent for level, run in zip(levels, runs, strict=True)}
             sizes[columns] = sizes[columns] if is_inner else -(-sizes[columns] // width)
-            sums = math.prod(sizes.values())
+            accumulators = math.prod(sizes.values())
             held = [math.prod(n for axis, n in sizes.items() if axis in x.index.axes) for x in kernel.operands]
-            if sums + min(held) + 1 > processor.registers:
+            # One operand stays in registers, and the other passes through one more.
+            if accumulators + min(held) + 1 > processor.registers:
                 break
             loads = sum(count * gather for count, gather in zip(held, gathers, strict=True))
-            misses = 0 if is_inner else sum(_misses(kernel, operand, sizes) for operand in kernel.operands)
-            turn = max(sums / 2, loads / 2, _LATENCY) + loads / 20 + sizes[columns] * _STREAMED + misses + _LOOP
-            each = terms * turn * _INNER_STALLS + 4 * sums if is_inner else terms * turn + sums
-            cycles += (each + 10) * math.prod(run.count for run in runs)
+            l1_misses = 0 if is_inner else sum(_l1_misses(kernel, x, sizes, processor.caches) for x in kernel.operands)
+            each = _tile_cycles(iterations, accumulators, loads, sizes[columns], l1_misses, is_inner=is_inner)
+            cycles += each * math.prod(run.count for run in runs)
         else:
             untiled = volume(kernel.axes) // volume(level.axis for level in levels)
-            copies = math.prod(len(level.runs) for level in levels)  # of the code, each of which takes time to compile
-            tiles.append(Tile(levels, is_inner, cycles * untiled * (1 + copies / 100)))
+            copies = math.prod(len(level.runs) for level in levels)
+            tiles.append(Tile(levels, is_inner, cycles * untiled * (1 + copies * _PENALTY_PER_CODE_COPY)))
     return min(tiles, key=lambda tile: tile.cycles)
 
 
-def _misses(kernel: Contraction, operand: Load, sizes: Mapping[Axis, int]) -> int:
-    """The rows of a tile that miss the nearest cache on every turn of the sum."""
+def _tile_cycles(
+    iterations: int, accumulators: int, loads: int, column_vectors: int, l1_misses: int, *, is_inner: bool
+) -> float:
+    """The cycles to compute one tile. `loads` and `l1_misses` are counts for one iteration."""
+    issue = max(accumulators / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY_CYCLES)
+    stalls = loads * _STALL_CYCLES_PER_LOAD + column_vectors * _L2_STALL_CYCLES_PER_COLUMN_VECTOR + l1_misses
+    loop = iterations * (issue + stalls + _LOOP_OVERHEAD_CYCLES)
+    if is_inner:
+        return loop * _INNER_FORM_SLOWDOWN + accumulators * _HORIZONTAL_CYCLES_PER_ACCUMULATOR + _TILE_OVERHEAD_CYCLES
+    return loop + accumulators * _STORE_CYCLES_PER_ACCUMULATOR + _TILE_OVERHEAD_CYCLES
+
+
+def _l1_misses(kernel: Contraction, operand: Load, sizes: Mapping[Axis, int], caches: Caches) -> int:
+    """The number of rows of a tile that miss the L1 cache in every iteration of the sum."""
     if kernel.axes[-1] in operand.index.axes:
         return 0
     rows = tuple([(count, operand.stride_bytes(axis)) for axis, count in sizes.items() if axis in operand.index.axes])
-    return _missing_lines(rows, operand.stride_bytes(kernel.total.over[-1]))
+    return _missing_lines(rows, operand.stride_bytes(kernel.total.over[-1]), caches)
 
 
 @functools.lru_cache(4096)
-def _missing_lines(rows: tuple[tuple[int, int], ...], step: int) -> int:
+def _missing_lines(rows: tuple[tuple[int, int], ...], step: int, caches: Caches) -> int:
     """`rows` has a count and a stride for each axis, and `step` is the stride of the sum, both in bytes."""
     offsets = {0}
     for count, stride in rows:
         offsets = {offset + row * stride for offset in offsets for row in range(count)}
     lines = {offset // LINE for offset in offsets}
     if step >= LINE:
-        return len(lines) - 1  # every turn moves on to new lines, and no tile takes fewer than one
-    # Each line lasts for many turns, unless it has to compete with too many others.
-    crowds = collections.Counter(line * LINE % L1_WAY_BYTES for line in lines)
-    return sum(crowd for crowd in crowds.values() if crowd >= L1_BYTES // L1_WAY_BYTES)
+        return len(lines) - 1  # every iteration moves on to new lines, and no tile takes fewer than one
+    # Each line lasts for many iterations, unless it has to compete with too many others.
+    lines_per_set = collections.Counter(line * LINE % caches.l1_way_bytes for line in lines)
+    return sum(count for count in lines_per_set.values() if count >= caches.l1_ways)
 
 
 def _row_levels(kernel: Contraction, processor: Processor) -> Iterator[tuple[Level, ...]]:
-    """No rows, rows along one axis, or a short axis whole with rows along the one before it."""
-    candidates = kernel.axes[:-1][::-1][:3]
+    """The choices for a tile's rows: none, part of one axis, or all of a short axis and part of the one before it."""
+    candidates = kernel.axes[:-1][::-1][:_MAX_ROW_AXES]
     if fixed := [level for axis in candidates for level in _panels(kernel, axis)]:
         yield (fixed[0],)
         return
     yield ()
     for axis in candidates:
-        yield from ((level,) for level in _balanced(axis, processor.registers - 2))
+        yield from ((level,) for level in _balanced(axis, processor.registers - _OPERAND_REGISTERS))
     for inner, outer in itertools.pairwise(candidates):
-        if inner.size < 8:
-            levels = _balanced(outer, (processor.registers - 2) // inner.size)
+        if inner.size <= _MAX_WHOLE_AXIS_SIZE:
+            levels = _balanced(outer, (processor.registers - _OPERAND_REGISTERS) // inner.size)
             yield from ((level, Level.cut(inner, inner.size)) for level in levels)
 
 

@@ -16,7 +16,7 @@ class TransferCounts:
     downloaded_bytes: int = 0
     status_reads: int = 0  # one for each call of a function that checks indices; not among the downloads
     submissions: int = 0  # one for each call: a command buffer or a CUDA graph
-    launches: int = 0  # kernels, counting each turn of a loop
+    launches: int = 0  # kernels, counting each iteration of a loop
 
     def __sub__(self, earlier: "TransferCounts") -> "TransferCounts":
         return TransferCounts(**{name: count - getattr(earlier, name) for name, count in vars(self).items()})

@@ -116,13 +116,13 @@ class Printer(abc.ABC):
 
     def _loop(self, loop: For) -> None:
         assert loop.span is None
-        self._forget_shared()  # a barrier late in the body comes before the start of the next turn
+        self._forget_shared()  # a barrier late in the body comes before the start of the next iteration
         for carry in loop.carries:
             self._names[carry.variable] = self._declared(carry.variable, self.value(carry.first), mutable=True)
-        turn = f"n{next(self._numbers)}"
-        start = self.declare(turn, None, self.number(0), mutable=True)
-        with self.block(f"for ({start}; {turn} < {self.number(loop.axis.size)}; {turn}++)"):
-            self._names[loop.axis] = turn
+        iteration = f"n{next(self._numbers)}"
+        start = self.declare(iteration, None, self.number(0), mutable=True)
+        with self.block(f"for ({start}; {iteration} < {self.number(loop.axis.size)}; {iteration}++)"):
+            self._names[loop.axis] = iteration
             self.statements(loop.body)
             variables = [self._names[carry.variable] for carry in loop.carries]
             values = [self.value(carry.next) for carry in loop.carries]

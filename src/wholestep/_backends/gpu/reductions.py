@@ -19,8 +19,10 @@ from wholestep._compiler.loops import Carry, For, Statement, Write
 from wholestep._graph.core import DType
 from wholestep._graph.reduction import identity
 
-UNROLLED = 9  # a reduction this short, such as a pooling window, needs no loop
-_FAN_IN = 8  # values that one thread combines between two barriers
+# A reduction this short, such as a 3 x 3 pooling window, is written out with no loop.
+MAX_UNROLLED_TERMS = 9
+# One thread combines this many values between two barriers.
+_FAN_IN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +73,7 @@ def resolve(
     With a team, every thread of the workgroup must run the statements, and every member gets the results.
     """
     while reductions := ready(roots, known):
-        if reductions[0].count <= UNROLLED:
+        if reductions[0].count <= MAX_UNROLLED_TERMS:
             totals = unrolled(reductions)
         else:
             totals = _looped(reductions, known, statements, team)
@@ -93,8 +95,8 @@ def _looped(
     reductions: Sequence[Reduction], known: Collection[Axis], statements: list[Statement], team: Team | None
 ) -> list[Expr]:
     over = [new_axis(axis.size) for axis in loop_order(reductions[0])]
-    turn = new_axis(ceil_div(volume(over), team.size if team else 1))
-    flat = turn * team.size + team.member if team else turn
+    iteration = new_axis(ceil_div(volume(over), team.size if team else 1))
+    flat = iteration * team.size + team.member if team else iteration
     body = define_point(over, flat)
     terms = resolve(bodies_at(reductions, over), {*known, *over}, body)
     inside = below(flat, volume(over))
@@ -104,7 +106,7 @@ def _looped(
         combined = op(reduction.op, total, term)
         first = const(identity(reduction.op, reduction.dtype), reduction.dtype)
         carries.append(Carry(total, first, combined if inside is None else op("select", inside, combined, total)))
-    statements.append(For(turn, body, carries))
+    statements.append(For(iteration, body, carries))
     if team is None:
         return [carry.variable for carry in carries]
     return [_across(team, x.op, carry.variable, statements) for x, carry in zip(reductions, carries, strict=True)]

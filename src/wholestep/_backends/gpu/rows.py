@@ -21,9 +21,12 @@ from wholestep._compiler.index import Axis, Load, Reduction, constant, new_axis,
 from wholestep._compiler.loops import For, Let, Statement, Write
 from wholestep._compiler.plan import Kernel, Loops, Store
 
-_SHORT_ROW = 16  # one thread does a row this short, whose neighbours share its cache lines
-_LEAST_SHARE = 4  # elements of a row for each member of a team
-_USUAL_SHARE = 64
+# One thread handles a row this short, because neighbouring rows then share its cache lines.
+_MAX_SINGLE_THREAD_ROW = 16
+# A team grows until the device is full, as long as each thread keeps the smaller number of a row's elements.
+# On a full device, it still grows until no thread has more than the larger number.
+_MIN_ELEMENTS_PER_THREAD = 4
+_MAX_ELEMENTS_PER_THREAD = 64
 
 
 def schedule_rows(kernel: Kernel, limits: Limits) -> Body:
@@ -32,12 +35,12 @@ def schedule_rows(kernel: Kernel, limits: Limits) -> Body:
     teams = min(limits.threads // size, power_of_two(points))
     group, thread = new_axis(ceil_div(points, teams)), new_axis(teams * size)
     if size == 1:
-        seat, team = thread + 0, None
+        team_number, team = thread + 0, None
     elif runs_along_rows(kernel):
-        seat, team = thread // size, Team(size, thread % size, 1, thread)
+        team_number, team = thread // size, Team(size, thread % size, 1, thread)
     else:
-        seat, team = thread % teams, Team(size, thread // teams, teams, thread)
-    point = group * teams + seat
+        team_number, team = thread % teams, Team(size, thread // teams, teams, thread)
+    point = group * teams + team_number
     member = team.member if team else constant(0)
 
     statements = define_point(kernel.axes, point)
@@ -48,11 +51,11 @@ def schedule_rows(kernel: Kernel, limits: Limits) -> Body:
         if not inner:
             writes += only_if([below(member, 1)], _writes(same))
             continue
-        turn = new_axis(ceil_div(volume(inner), size))
-        flat = turn * size + member
+        iteration = new_axis(ceil_div(volume(inner), size))
+        flat = iteration * size + member
         body = define_point(inner, flat)
         body += _writes(_resolved(same, (*kernel.axes, *inner), body, None))
-        writes.append(For(turn, only_if([below(flat, volume(inner))], body)))
+        writes.append(For(iteration, only_if([below(flat, volume(inner))], body)))
     statements += only_if([below(point, points)], writes)
     return Body(group, thread, statements, tuple(team.memory.values()) if team else ())
 
@@ -108,13 +111,13 @@ def by_inner_axes(stores: Sequence[Store]) -> list[list[Store]]:
 
 def _team_size(kernel: Kernel, limits: Limits) -> int:
     length, points, most = row_length(kernel), volume(kernel.axes), largest_team(kernel, limits)
-    if length <= _SHORT_ROW:
+    if length <= _MAX_SINGLE_THREAD_ROW:
         return 1
     size = min(WARP, most) if runs_along_rows(kernel) else 1
     while (
         size < most
-        and length >= 2 * size * _LEAST_SHARE
-        and (points * size < FULL_DEVICE or length > size * _USUAL_SHARE)
+        and length >= 2 * size * _MIN_ELEMENTS_PER_THREAD
+        and (points * size < FULL_DEVICE or length > size * _MAX_ELEMENTS_PER_THREAD)
     ):
         size *= 2
     return size

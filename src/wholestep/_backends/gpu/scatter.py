@@ -48,8 +48,9 @@ from wholestep._compiler.plan import Kernel, Loops, Scatter, Store, unique
 from wholestep._graph.reduction import identity
 from wholestep._graph.scalar import is_float
 
-_SHORT = 128  # entries that one thread takes in order sooner than they could be sorted
-_CHUNK = 64
+# One thread applies this many entries in order faster than they could be sorted.
+_MAX_UNSORTED_ENTRIES = 128
+_ENTRIES_PER_CHUNK = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ class Runs(Kernel):
 
 def is_sorted(kernel: Scatter) -> bool:
     """Whether it is long enough to be done by sorting, and free to be."""
-    longest = LONGEST_LOOP if volume(kernel.axes) >= FULL_DEVICE else _SHORT
+    longest = LONGEST_LOOP if volume(kernel.axes) >= FULL_DEVICE else _MAX_UNSORTED_ENTRIES
     return volume(kernel.stores[0].inner) > longest and not is_running(kernel)
 
 
@@ -102,7 +103,7 @@ def parallel_scatter(kernel: Scatter) -> list[Kernel]:
     feature = flatten(features, [axis.size for axis in features])
     count, spacing, left_over = keys.size, 1, None  # this level's entries are every `spacing`-th of the sorted ones
     while count:
-        length = min(count, _CHUNK) if kernel.op else 1
+        length = min(count, _ENTRIES_PER_CHUNK) if kernel.op else 1
         chunks = ceil_div(count, length)
         chunk, step = counter(chunks), counter(length)
         entry = chunk * length + step
@@ -132,11 +133,11 @@ def schedule_scatter(kernel: Scatter, limits: Limits) -> Body:
     group, thread, point = one_thread_each(volume(kernel.axes), limits.threads)
     statements = define_point(kernel.axes, point)
     roots = resolve([store.index, store.value], kernel.axes, statements)
-    turn = new_axis(volume(store.inner))
-    body = define_point(store.inner, turn)
+    iteration = new_axis(volume(store.inner))
+    body = define_point(store.inner, iteration)
     index, value = resolve(roots, (*kernel.axes, *store.inner), body)
     body.append(_update(store.buffer, index, value, kernel.op))
-    return Body(group, thread, only_if([below(point, volume(kernel.axes))], [*statements, For(turn, body)]))
+    return Body(group, thread, only_if([below(point, volume(kernel.axes))], [*statements, For(iteration, body)]))
 
 
 def schedule_runs(kernel: Runs, limits: Limits) -> Body:
@@ -145,8 +146,8 @@ def schedule_runs(kernel: Runs, limits: Limits) -> Body:
     group, thread, point = one_thread_each(volume(kernel.axes), limits.threads)
     statements = define_point(kernel.axes, point)
     roots = resolve([store.index, store.value, kernel.ends], kernel.axes, statements)
-    turn = new_axis(volume(store.inner))
-    body = define_point(store.inner, turn)
+    iteration = new_axis(volume(store.inner))
+    body = define_point(store.inner, iteration)
     index, value, ends = resolve(roots, (*kernel.axes, *store.inner), body)
     total, carries = variable(dtype), []
     if kernel.op:
@@ -155,7 +156,7 @@ def schedule_runs(kernel: Runs, limits: Limits) -> Body:
         value = op(kernel.op, total, value)
         carries.append(Carry(total, nothing, op("select", ends, nothing, value)))
     body += [*([Let(value)] if kernel.op else []), *only_if([ends], [_update(store.buffer, index, value, kernel.op)])]
-    statements += [For(turn, body, carries), *(Write(rest.buffer, rest.index, total) for rest in left_over)]
+    statements += [For(iteration, body, carries), *(Write(rest.buffer, rest.index, total) for rest in left_over)]
     return Body(group, thread, only_if([below(point, volume(kernel.axes))], statements))
 
 

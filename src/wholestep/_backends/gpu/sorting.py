@@ -15,9 +15,10 @@ from wholestep._compiler.plan import Kernel, Loops, Store
 from wholestep._graph.core import Origin
 
 _UINT32 = np.dtype(np.uint32)
-_ONE_RUN = 2048  # this many keys are ranked by counting alone
-_FIRST_RUN = 128
-_WAYS = 4
+# Up to this many keys are ranked by counting alone, with no merge.
+_MAX_KEYS_IN_ONE_RUN = 2048
+_KEYS_PER_FIRST_RUN = 128
+_RUNS_PER_MERGE = 4
 
 
 def sort(keys: Buffer, origins: tuple[Origin, ...]) -> tuple[list[Kernel], Buffer, Buffer]:
@@ -36,11 +37,11 @@ def sort(keys: Buffer, origins: tuple[Origin, ...]) -> tuple[list[Kernel], Buffe
         kernels.append(Loops((element,), stores, origins))
         return stores[0].buffer, stores[1].buffer
 
-    run = count if count <= _ONE_RUN else _FIRST_RUN
+    run = count if count <= _MAX_KEYS_IN_ONE_RUN else _KEYS_PER_FIRST_RUN
     keys, order = move(keys, None, _rank_in_run)
     while run < count:
         keys, order = move(keys, order, _rank_among_runs)
-        run *= _WAYS
+        run *= _RUNS_PER_MERGE
     return kernels, keys, order
 
 
@@ -57,12 +58,12 @@ def _rank_in_run(keys: Buffer, element: Axis, run: int) -> Expr:
 
 
 def _rank_among_runs(keys: Buffer, element: Axis, run: int) -> Expr:
-    ways = min(_WAYS, ceil_div(keys.size, run))
+    ways = min(_RUNS_PER_MERGE, ceil_div(keys.size, run))
     first = position(element // (run * ways) * (run * ways), _UINT32)
     own = op("sub", position(element // run * run, _UINT32), first)
     rank = op("sub", position(element, _UINT32), own)
-    for turn in range(1, ways):
-        other = op("rem", op("add", own, turn * run), ways * run)
+    for offset in range(1, ways):
+        other = op("rem", op("add", own, offset * run), ways * run)
         # Equal keys in an earlier run go first, which keeps the sort stable.
         bound = op("add", Load(keys, element), cast(op("lt", other, own), keys.dtype))
         rank = op("add", rank, _count_below(keys, op("add", first, other), run, bound))

@@ -11,8 +11,10 @@ from wholestep._compiler.index import Axis, Index, Load, clamp, flatten, new_axi
 from wholestep._compiler.loops import If, Statement, Variable
 from wholestep._graph.core import DType
 
-WARP = 32  # neighbouring threads whose loads can be served together; also the number of banks of workgroup memory
-FULL_DEVICE = 2**16  # about as many threads as keep a large GPU busy
+# The loads of this many neighbouring threads can be served together. Workgroup memory has as many banks.
+WARP = 32
+# About this many threads keep a large GPU busy.
+FULL_DEVICE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)

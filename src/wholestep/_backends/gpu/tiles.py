@@ -27,9 +27,19 @@ from wholestep._compiler.index import Axis, Index, Load, combine, constant, new_
 from wholestep._compiler.loops import Carry, For, Let, Statement, Write
 from wholestep._compiler.plan import Contraction
 
-ENOUGH_TILES = 256  # about two for each multiprocessor of a large GPU
-_NARROWEST = 4  # with fewer rows or columns, too little is reused to pay for staging
-_LONG_DEPTH = 512  # a sum this long is cut up to make more workgroups, so its tiles need not shrink
+# This gives about two tiles to each multiprocessor of a large GPU.
+ENOUGH_TILES = 256
+# With fewer rows or columns than this, too little is reused to repay copying the operands to workgroup memory.
+_MIN_ROWS_AND_COLUMNS = 4
+# A sum with this many terms is cut into chunks to make more workgroups, so its tiles need not shrink.
+_MIN_CHUNKED_TERMS = 512
+# The sides of a tile, in elements. A larger tile reuses more of what it loads, but makes fewer workgroups.
+_LARGE_SIDE, _MEDIUM_SIDE, _SMALL_SIDE, _MIN_SIDE = 128, 64, 32, 16
+_MAX_THREADS_ACROSS = 16
+# The terms of the sum that one slab holds. Large tiles take thinner slabs, to use the same workgroup memory.
+_SLAB_TERMS, _LARGE_TILE_SLAB_TERMS = 16, 8
+# At least this fraction of the tiles along an axis must lie inside the result.
+_MIN_USEFUL_FRACTION = 3 / 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +55,8 @@ class Tiling:
     height: int
     width: int
     slab: int
-    down: int  # threads, each with `height // down` rows of registers
-    across: int
+    down: int  # the threads down a tile, each of which has `height // down` rows of registers
+    across: int  # the threads across a tile
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -66,19 +76,24 @@ def choose_tiling(kernel: Contraction, limits: Limits) -> Tiling | None:
     columns = tuple(axis for axis in kernel.axes if axis in b.axes and axis not in a.axes)
     batch = tuple(axis for axis in kernel.axes if axis in a.axes and axis in b.axes)
     m, n, k = volume(rows), volume(columns), kernel.total.count
-    if min(m, n) < _NARROWEST:
+    if min(m, n) < _MIN_ROWS_AND_COLUMNS:
         return None
 
     def tiles(side: int) -> int:
         return volume(batch) * ceil_div(m, side) * ceil_div(n, side)
 
-    side = 128 if tiles(128) >= ENOUGH_TILES else 64 if tiles(64) >= ENOUGH_TILES // 4 or k >= _LONG_DEPTH else 32
+    if tiles(_LARGE_SIDE) >= ENOUGH_TILES:
+        side = _LARGE_SIDE
+    elif tiles(_MEDIUM_SIDE) >= ENOUGH_TILES // 4 or k >= _MIN_CHUNKED_TERMS:
+        side = _MEDIUM_SIDE
+    else:
+        side = _SMALL_SIDE
     side = min(side, limits.threads)
     width = _tile_side(n, side)
-    height = _tile_side(m, 2 * side if width < side <= 64 else side)
-    across = min(width, 16, limits.threads)
+    height = _tile_side(m, 2 * side if width < side <= _MEDIUM_SIDE else side)
+    across = min(width, _MAX_THREADS_ACROSS, limits.threads)
     down = min(height, limits.threads // across)
-    slab = min(power_of_two(k), 8 if side == 128 else 16)
+    slab = min(power_of_two(k), _LARGE_TILE_SLAB_TERMS if side == _LARGE_SIDE else _SLAB_TERMS)
     while slab > 1 and slab * (_pitch(height, slab) + _pitch(width, slab)) * a.dtype.itemsize > limits.shared_bytes:
         slab //= 2
     if slab * (_pitch(height, slab) + _pitch(width, slab)) * a.dtype.itemsize > limits.shared_bytes:
@@ -188,31 +203,31 @@ def _accumulate(
     statements: list[Statement],
 ) -> list[Expr]:
     """Sum the products over every slab. The next slab is fetched before this one is used, to hide the wait."""
-    dtype, turn = tiling.a.dtype, new_axis(ceil_div(volume(tiling.depth), tiling.slab))
+    dtype, slab = tiling.a.dtype, new_axis(ceil_div(volume(tiling.depth), tiling.slab))
     body: list[Statement] = []
     carries: list[Carry] = []
     for panel in panels:
         first = panel.fetch(constant(0), statements)
-        if turn.size == 1:
+        if slab.size == 1:
             body += panel.stage(first)
             continue
         held = [variable(dtype) for _ in first]
         body += panel.stage(held)
-        coming = panel.fetch((turn + 1) * tiling.slab, body)
+        coming = panel.fetch((slab + 1) * tiling.slab, body)
         body += map(Let, coming)
         carries += map(Carry, held, first, coming)
     totals, running = ([variable(dtype) for _ in products] for _ in range(2))
     sums = [op("fma", a, b, x) for x, (a, b) in zip(running, products, strict=True)]
     multiply = For(step, (), list(map(Carry, running, totals, sums)))
     carries += [Carry(total, const(0, dtype), x) for total, x in zip(totals, running, strict=True)]
-    statements.append(For(turn, [*body, Barrier(), multiply, Barrier()], carries))
+    statements.append(For(slab, [*body, Barrier(), multiply, Barrier()], carries))
     return list(totals)
 
 
 def _tile_side(length: int, most: int) -> int:
-    """The longest side that wastes no more than a quarter of its work past the edge, or else 16."""
+    """The longest side that wastes little work past the edge of an axis of that length, or else `_MIN_SIDE`."""
     side = min(most, power_of_two(length))
-    while side > 16 and 4 * length < 3 * side * ceil_div(length, side):
+    while side > _MIN_SIDE and length < _MIN_USEFUL_FRACTION * side * ceil_div(length, side):
         side //= 2
     return side
 
