@@ -11,7 +11,7 @@ from wholestep._graph.batching import batch_function
 from wholestep._graph.contraction import Conv, Dot
 from wholestep._graph.core import Value, evaluate, trace
 from wholestep._graph.indexing import Check, Gather, Scatter
-from wholestep._graph.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from wholestep._graph.movement import Broadcast, Concat, Pad, Reshape, SetSlice, Slice, Transpose
 from wholestep._graph.partials import PARTIALS
 from wholestep._graph.reduction import Argsort, Cumulate, Reduce
 from wholestep._graph.scalar import SCALAR_OPS, Bitcast, Cast, Map
@@ -52,6 +52,7 @@ CASES = [
     (Transpose((1, 2, 0)), real(2, 3, 4)),
     (Slice((1, 4), (2, -2), (2, 3)), real(5, 5)),
     (Pad((1, 4), (2, -2), (5, 5)), real(2, 3)),
+    (SetSlice((1, 4), (2, -2)), real(5, 5), real(2, 3)),
     (Concat(1), real(2, 1), real(2, 0), real(2, 3)),
     *((Reduce(op, axes), real(2, 3, 4)) for op in ("add", "mul", "max", "min") for axes in [(1,), (0, 2)]),
     (Reduce("mul", (1,)), lambda rng: rng.normal(size=(3, 3)) * np.tri(3)),

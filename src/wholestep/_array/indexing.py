@@ -22,7 +22,7 @@ from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import Shape, Value
 from wholestep._graph.indexing import Check, Gather, Scatter
-from wholestep._graph.movement import Pad, Slice
+from wholestep._graph.movement import SetSlice, Slice
 
 
 class IndexTypeError(DTypeError, IndexError):
@@ -54,10 +54,7 @@ class _Selection:
 
     def paste(self, x: Value, view: Value) -> Value:
         part = build.reshape(view, self.region.shape)
-        if self.covers(x):
-            return part
-        pad = Pad(self.region.starts, self.region.steps, x.shape)
-        return select(pad(build.full(part.shape, True, dtypes.bool)), pad(part), x)
+        return part if self.covers(x) else SetSlice(self.region.starts, self.region.steps)(x, part)
 
 
 def read(x: Array, key: Any) -> Array:
@@ -104,8 +101,7 @@ class Update:
         if dtypes.kind(dtype) != "f" and dtypes.kind(common_dtype(operation, [given])) == "f":
             raise DTypeError(f"{operation} would cut floats down to {dtype}. Cast the array or the values with astype.")
         working = dtypes.working(dtype) if mode == "add" else dtype
-        x, updates = self._array._as(working), value_of(operation, given, working)
-        return Array(build.cast(_updated(mode, x, _entries(self._key), updates), dtype))
+        return Array(_updated(mode, self._array._as(dtype), _entries(self._key), value_of(operation, given, working)))
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Array:
@@ -143,7 +139,7 @@ def _updated(mode: str, x: Value, entries: list[Any], updates: Value) -> Value:
         if broadcasts_to(updates.shape, rest):  # the number of places does not matter, so the mask may be traced
             mask = build.broadcast(build.reshape(mask, mask.shape + (1,) * len(rest)), x.shape)
             updates = build.broadcast(updates, x.shape)
-            return select(mask, updates if mode == "set" else apply("add", x, updates), x)
+            return select(mask, updates if mode == "set" else _sum(x, updates), x)
     chosen = _selection(x.shape, entries)
     shape = chosen.shape
     if not broadcasts_to(updates.shape, (1,) * (updates.ndim - len(shape)) + shape):
@@ -153,11 +149,22 @@ def _updated(mode: str, x: Value, entries: list[Any], updates: Value) -> Value:
         )
     updates = build.broadcast(build.reshape(updates, updates.shape[max(updates.ndim - len(shape), 0) :]), shape)
     if not chosen.indices:
-        return chosen.paste(x, updates if mode == "set" else apply("add", chosen.cut(x), updates))
+        return chosen.paste(x, updates if mode == "set" else _sum(chosen.cut(x), updates))
     rank, front = chosen.indices[0].ndim, range(len(chosen.axes))
     updates = moved(updates, range(chosen.place, chosen.place + rank), range(rank))
-    scattered = Scatter(mode)(moved(chosen.cut(x), chosen.axes, front), updates, *chosen.indices)
+    scatter = Scatter(mode) if updates.dtype == x.dtype else _add_to_halves
+    scattered = scatter(moved(chosen.cut(x), chosen.axes, front), updates, *chosen.indices)
     return chosen.paste(x, moved(scattered, front, chosen.axes))
+
+
+def _sum(x: Value, updates: Value) -> Value:
+    """The sum in the dtype of the updates, which may be wider than that of x, rounded to the dtype of x."""
+    return build.cast(apply("add", build.cast(x, updates.dtype), updates), x.dtype)
+
+
+def _add_to_halves(x: Value, updates: Value, *indices: Value) -> Value:
+    """A scatter of float32 updates that rounds each total once. If they are few, only their places are widened."""
+    return build.cast(Scatter("add")(build.cast(x, updates.dtype), updates, *indices), x.dtype)
 
 
 def _entries(key: Any) -> list[Any]:

@@ -48,8 +48,7 @@ class Dependencies(Generic[_Item]):
         barriers = step.barriers if isinstance(step, Kernel) else ()
         vertex = Vertex(item, rank, max((self._barrier_ranks.setdefault(x, rank) for x in barriers), default=0))
         self._vertices.append(vertex)
-        guards = self._guarded and any(isinstance(inner, Guard) for inner in all_steps([step]))
-        reads = [*step.reads, *self._guarded] if guards else step.reads
+        reads = self.reads(step)
         earlier = [self._writer[buffer] for buffer in (*reads, *step.writes) if buffer in self._writer]
         for buffer in step.writes:
             earlier += self.readers.pop(buffer, [])
@@ -59,6 +58,11 @@ class Dependencies(Generic[_Item]):
         for other in earlier:
             _link(other.current(), vertex)
         return vertex
+
+    def reads(self, step: Step) -> Sequence[Buffer]:
+        """The buffers that must not be overwritten until the step has run."""
+        guards = self._guarded and any(isinstance(inner, Guard) for inner in all_steps([step]))
+        return [*step.reads, *self._guarded] if guards else step.reads
 
     def merge(
         self, vertex: Vertex[_Item], others: Iterable[Vertex[_Item]], join: Callable[[_Item, _Item], _Item | None]

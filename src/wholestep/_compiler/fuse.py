@@ -21,9 +21,12 @@ _MIN_ROWS = 16  # fewer rows than this leave threads idle, unless the work is to
 _NEIGHBOURHOOD = 8  # a distant sibling would keep its result alive for a long time
 
 
-def fuse(steps: Sequence[Step], keep: Collection[Buffer]) -> list[Step]:
-    """Merge what can be merged, and drop the stores that neither a later step nor `keep` needs."""
-    graph: Dependencies[Step] = Dependencies()
+def fuse(steps: Sequence[Step], keep: Collection[Buffer], guarded: Collection[Buffer] = ()) -> list[Step]:
+    """Merge what can be merged, and drop the stores that neither a later step nor `keep` needs.
+
+    No write to one of the `guarded` buffers moves ahead of a guard.
+    """
+    graph: Dependencies[Step] = Dependencies(guarded)
     early = preliminaries(steps)
 
     def join(first: Step, second: Step) -> Kernel | None:

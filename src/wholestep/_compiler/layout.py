@@ -32,6 +32,10 @@ class View:
         buffer = Buffer(storage_dtype(type_.dtype), math.prod(type_.shape))
         return cls(buffer, tuple(strides[axis] for axis in range(len(order))), constant(0))
 
+    def in_new_buffer(self) -> "View":
+        """A view with the same layout, in a buffer of its own."""
+        return View(Buffer(self.buffer.dtype, self.buffer.size), self.strides, self.offset)
+
     def address(self, point: Sequence[Index]) -> Index:
         return combine([*zip(point, self.strides, strict=True), (self.offset, 1)])
 

@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from wholestep._compiler import layout
 from wholestep._compiler.axes import by_stride, even_splits
-from wholestep._compiler.expr import Buffer, Const, Expr, bitcast, const, op, substitute
+from wholestep._compiler.copies import elide_copies
+from wholestep._compiler.expr import Buffer, Expr, const, op, substitute
 from wholestep._compiler.fuse import fuse
-from wholestep._compiler.halves import convert, storage_dtype
 from wholestep._compiler.index import (
     Axis,
     Index,
@@ -21,13 +19,12 @@ from wholestep._compiler.index import (
     clamp,
     constant,
     counter,
-    flatten,
     loop_axes,
-    position,
-    unflatten,
 )
+from wholestep._compiler.inlining import Inliner, Point, Reader
 from wholestep._compiler.layout import View
 from wholestep._compiler.order import order_in_place
+from wholestep._compiler.overwriting import ancestors, early_reads, overwritten_inputs
 from wholestep._compiler.plan import (
     Branch,
     Contraction,
@@ -41,44 +38,57 @@ from wholestep._compiler.plan import (
     Store,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, Verify, Window
+from wholestep._compiler.primitives import Assemble, Contract, Region, Verify, WindowScatter
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
 from wholestep._graph.control import Cond, Loop, Scan
-from wholestep._graph.core import Graph, Node, Origin, Value
-from wholestep._graph.movement import Reshape
+from wholestep._graph.core import Graph, Node, Value
 from wholestep._graph.reduction import Cumulate, Reduce
-from wholestep._graph.scalar import Bitcast, Cast, Iota, Literal, Map
 from wholestep._graph.while_loop import While
 
-Point = tuple[Index, ...]
-Reader = Callable[[Point], Expr]
 _INT32 = np.dtype(np.int32)
 
 
 def lower(
-    graph: Graph, inputs: Sequence[Reader], outputs: Sequence[View | None], target: Target, constants: int = 0
+    graph: Graph,
+    inputs: Sequence[Reader],
+    outputs: Sequence[View | None],
+    target: Target,
+    replaced: Mapping[Buffer, Buffer],
+    *,
+    guarded: bool = False,
+    constants: int = 0,
 ) -> list[Step]:
-    """The fused steps that fill each view in `outputs`. In a loop, the first `constants` inputs never change."""
+    """The fused and ordered steps that fill each view in `outputs`.
+
+    `replaced` maps the buffers of some outputs to those of the inputs that they replace, such as a loop's carries.
+    Such an output ends up in the input's buffer. If `guarded`, none of those is written before every guard has passed.
+    In the body of a loop, the first `constants` inputs are the same on every iteration.
+    """
     steps = _Lowering(graph, inputs, outputs, target, constants).steps
-    return fuse(steps, keep={view.buffer for view in outputs if view})
+    results = {view.buffer for view in outputs if view}
+    steps, in_place = elide_copies(steps, results, replaced, guarded=guarded)
+    steps = fuse(
+        steps, {in_place.get(buffer, buffer) for buffer in results}, list(in_place.values()) if guarded else ()
+    )
+    remaining = {result: old for result, old in replaced.items() if result not in in_place}
+    return order_in_place(steps, remaining, replaced.values() if guarded else ())
 
 
-class _Lowering:
+class _Lowering(Inliner):
+    """Makes the steps of one graph. None of them writes a buffer that holds another value."""
+
     def __init__(
         self, graph: Graph, inputs: Sequence[Reader], outputs: Sequence[View | None], target: Target, constants: int
     ) -> None:
+        super().__init__(graph, inputs)
         self.steps: list[Step] = []
         self._target = target
-        self._readers = dict(zip(graph.inputs, inputs, strict=True))
-        self._producers = {value: node for node in graph.nodes for value in node.outputs}
         self._unchanging = set(graph.inputs[:constants])
         for node in graph.nodes:
             self._unchanging.update(node.outputs if node.inputs and self._unchanging.issuperset(node.inputs) else ())
         self._innermost = layout.wanted_innermost(graph)
-        self._origins: list[Origin] = []
-        self._barriers: set[object] = set()  # those that the kernel being built reads through
         results = [(value, view) for value, view in zip(graph.outputs, outputs, strict=True) if view and value.size]
         # A value is computed straight into the place where it ends up: an output, or a part of a pad or concatenation.
         self._homes = dict(reversed(results))
@@ -90,10 +100,11 @@ class _Lowering:
         }
         self._views: dict[Value, View] = {}
         stored = stored_values(graph)
+        stored |= early_reads(graph, stored)
         for node in graph.nodes:
             if node.outputs[0] in stored or isinstance(node.primitive, Verify):
-                self._origins = [node.origin]
-                self._barriers.clear()
+                self.origins = [node.origin]
+                self.barriers.clear()
                 self._store(node)
         for value, view in results:
             self._copy(value, view)
@@ -102,14 +113,14 @@ class _Lowering:
         result = node.outputs[0]
         match node.primitive:
             case Verify(check):
-                least, greatest = (self._scalar_buffer(x) for x in node.inputs[1:])
-                self.steps.append(Guard(check, least, greatest))
+                buffers = {x: self._scalar_buffer(x) for x in unique(node.inputs[1:])}
+                self.steps.append(Guard(check, *(buffers[x] for x in node.inputs[1:])))
             case Contract(summed):
                 self._contract(node, summed)
             case Assemble() as assemble:
                 self._assemble(node, assemble)
-            case indexing.Scatter(mode):
-                self._scatter(node, None if mode == "set" else mode)
+            case indexing.Scatter() as scatter:
+                self._scatter(node, scatter)
             case Cumulate() as cumulate:
                 self._cumulate(node, cumulate)
             case Scan() as scan:
@@ -121,76 +132,17 @@ class _Lowering:
             case primitive:
                 point = _every(result.shape)
                 value = (
-                    self._reduce(node, primitive, point) if isinstance(primitive, Reduce) else self._read(result, point)
+                    self._reduce(node, primitive, point) if isinstance(primitive, Reduce) else self.read(result, point)
                 )
                 view = self._place(result, layout.following_order(point, value))
                 self._write(view, point, value)
                 self._stored(result, view)
 
-    # Reading: the expression for one element of a value.
-
-    def _read(self, value: Value, point: Point) -> Expr:
-        """Inline down to stored values. Each frame of the walk is a generator, since chains may be very long."""
-        known: dict[tuple[Value, Point], Expr] = {}
-        stack = [((value, point), self._element(value, point))]
-        answer: Any = None
-        while stack:
-            request, frame = stack[-1]
-            try:
-                needed = frame.send(answer)
-            except StopIteration as done:
-                answer = known[request] = done.value
-                stack.pop()
-            else:
-                if (answer := known.get(needed)) is None:
-                    stack.append((needed, self._element(*needed)))
-        return known[value, point]
-
-    def _element(self, value: Value, point: Point) -> Generator[tuple[Value, Point], Expr, Expr]:
-        if reader := self._readers.get(value):
-            return reader(point)
-        node = self._producers[value]
-        match node.primitive:
-            case Literal(bits, dtype):
-                return Const(Literal(bits, storage_dtype(dtype)))
-            case Iota(dtype=dtype):
-                whole = dtype if dtype.kind in "iu" else _INT32
-                return convert(position(point[0], whole), whole, dtype)
-            case Window() as view:
-                return (yield node.inputs[0], view.source(point))
-            case Reshape(shape):
-                flat = _bounded(flatten(point, shape), value.size)
-                return (yield node.inputs[0], unflatten(flat, node.inputs[0].shape))
-            case Verify():
-                return (yield node.inputs[0], point)
-            case OptimizationBarrier(call):
-                self._barriers.add(call)
-                return (yield node.inputs[0], point)
-            case indexing.Gather():
-                self._origins.append(node.origin)
-                table, *indices = node.inputs
-                places = []
-                for index, size in zip(indices, table.shape, strict=False):
-                    places.append(clamp((yield index, point[: index.ndim]), size))
-                return (yield table, (*places, *point[indices[0].ndim :]))
-        self._origins.append(node.origin)
-        operands = []
-        for x in node.inputs:
-            operands.append((yield x, point))
-        match node.primitive:
-            case Map(name):
-                return op(name, *operands)
-            case Cast(dtype):
-                return convert(operands[0], node.inputs[0].dtype, dtype)
-            case Bitcast(dtype):
-                return bitcast(operands[0], storage_dtype(dtype))
-        raise NotImplementedError(f"no lowering for {node.primitive}")
-
     def _reduce(self, node: Node, reduce: Reduce, point: Point) -> Expr:
         (x,) = node.inputs
         kept = iter(point)
         source = tuple(counter(size) if axis in reduce.axes else next(kept) for axis, size in enumerate(x.shape))
-        body = self._read(x, source)
+        body = self.read(x, source)
         over = loop_axes(source[axis] for axis in layout.following_order(source, body) if axis in reduce.axes)
         return Reduction(reduce.op, body, over) if over else body
 
@@ -207,13 +159,13 @@ class _Lowering:
 
     def _stored(self, value: Value, view: View) -> View:
         self._views[value] = view
-        self._readers[value] = view.load
+        self.readers[value] = view.load
         return view
 
     def _emit(self, kernel: Kernel) -> None:
-        kernel = dataclasses.replace(kernel, origins=unique(self._origins), barriers=frozenset(self._barriers))
-        self._barriers.clear()
-        del self._origins[1:]
+        kernel = dataclasses.replace(kernel, origins=unique(self.origins), barriers=frozenset(self.barriers))
+        self.barriers.clear()
+        del self.origins[1:]
         splits = even_splits(kernel.expressions)
         self.steps.append(kernel.substitute(splits) if splits else kernel)
 
@@ -223,9 +175,9 @@ class _Lowering:
 
     def _copy(self, value: Value, view: View) -> View:
         if value.size and self._views.get(value) != view:
-            self._origins = [self._producers[value].origin] if value in self._producers else []
+            self.origins = [self.producers[value].origin] if value in self.producers else []
             point = _every(value.shape)
-            self._write(view, point, self._read(value, point))
+            self._write(view, point, self.read(value, point))
         return view
 
     def _scalar_buffer(self, value: Value) -> Buffer:
@@ -249,7 +201,7 @@ class _Lowering:
     def _assemble(self, node: Node, assemble: Assemble) -> None:
         for place, (piece, region) in enumerate(zip(node.inputs, assemble.regions, strict=True)):
             point = _every(piece.shape)
-            value = self._read(piece, point)
+            value = self.read(piece, point)
             part = self._whole(node, assemble, layout.following_order(point, value)).part(region)
             if place >= assemble.disjoint:
                 self._write(part, point, op("add", part.load(point), value))
@@ -262,10 +214,10 @@ class _Lowering:
         operands: list[Expr] = []
         for x in node.inputs:
             if (strided := self._strided(x, point, operands)) is None:
-                source = self._producers[x].inputs[0]
+                source = self.producers[x].inputs[0]
                 self._stored(source, self._copy(source, View.allocate(source.type)))
-                self._origins = [node.origin]
-                strided = point, [*operands, self._read(x, point)]
+                self.origins = [node.origin]
+                strided = point, [*operands, self.read(x, point)]
             point, operands = strided
         kept = point[:-summed]
         total = Reduction("add", op("mul", *operands), loop_axes(point[-summed:]))
@@ -280,7 +232,7 @@ class _Lowering:
 
     def _strided(self, x: Value, point: Point, earlier: list[Expr]) -> tuple[Point, list[Expr]] | None:
         """Split axes until `x` has a constant stride along each, if that keeps their digits in memory order."""
-        operand = self._read(x, point)
+        operand = self.read(x, point)
         splits = even_splits([operand])
         *point_, operand = substitute([*point, operand], splits)
         if not isinstance(operand, Load) or any(a.axes and not isinstance(a, Axis) for a, _ in operand.index.terms):
@@ -290,38 +242,43 @@ class _Lowering:
             return None
         return tuple(point_), [*substitute(earlier, splits), operand]
 
-    def _updatable_copy(self, node: Node) -> View:
-        x, result = node.inputs[0], node.outputs[0]
+    def _updatable_copy(self, x: Value, home: View | None = None) -> View:
+        """A copy of `x` for a node to change. It is laid out as `x` is, so that `elide_copies` can drop it."""
         point = _every(x.shape)
-        value = self._read(x, point)
-        view = self._homes.get(result) or View.allocate(x.type, layout.following_order(point, value))
+        value = self.read(x, point)
+        view = home or View.allocate(x.type, layout.following_order(point, value))
         self._write(view, point, value)
-        return self._stored(result, view)
+        return view
 
-    def _scatter(self, node: Node, combine: str | None) -> None:
+    def _copy_of_first_input(self, node: Node) -> View:
+        (result,) = node.outputs
+        return self._stored(result, self._updatable_copy(node.inputs[0], self._homes.get(result)))
+
+    def _scatter(self, node: Node, scatter: indexing.Scatter) -> None:
         x, updates, *indices = node.inputs
-        view = self._updatable_copy(node)
-        point = _every(updates.shape)
-        lead, rest = point[: indices[0].ndim], point[indices[0].ndim :]
-        places = [clamp(self._read(index, lead), size) for index, size in zip(indices, x.shape, strict=False)]
+        view = self._copy_of_first_input(node)
+        window = scatter.window if isinstance(scatter, WindowScatter) else Region.dense(x.shape).window
+        point, rank = _every(updates.shape), indices[0].ndim if indices else 0
+        lead, rest = point[:rank], point[rank:]
+        places = [clamp(self.read(index, lead), size) for index, size in zip(indices, window.shape, strict=False)]
         # An axis that is itself one of the indices, as a batch axis is, cannot collide with itself.
         apart = loop_axes([*(index for index in lead if index in places), *rest])
-        address = view.address([*places, *rest])
+        address = view.address(window.source([*places, *rest]))
         inner = tuple(axis for axis in loop_axes(lead) if axis not in apart)
-        store = Store(view.buffer, address, self._read(updates, point), inner)
-        self._emit(Scatter(by_stride(apart, address), (store,), (), combine))
+        store = Store(view.buffer, address, self.read(updates, point), inner)
+        self._emit(Scatter(by_stride(apart, address), (store,), (), None if scatter.mode == "set" else scatter.mode))
 
     def _cumulate(self, node: Node, cumulate: Cumulate) -> None:
-        view = self._updatable_copy(node)
+        view = self._copy_of_first_input(node)
         shape, along = node.inputs[0].shape, cumulate.axis
         if shape[along] == 1:
             return
         point = _every([size - (axis == along) for axis, size in enumerate(shape)])
-        turn = point[along]
-        before = turn * -1 + (shape[along] - 1) if cumulate.reverse else turn
+        step = point[along]
+        before = step * -1 + (shape[along] - 1) if cumulate.reverse else step
         previous = view.address([*point[:along], before, *point[along + 1 :]])
         address = previous + view.strides[along] * (-1 if cumulate.reverse else 1)
-        store = Store(view.buffer, address, Load(view.buffer, previous), loop_axes([turn]))
+        store = Store(view.buffer, address, Load(view.buffer, previous), loop_axes([step]))
         rows = loop_axes([*point[:along], *point[along + 1 :]])
         self._emit(Scatter(by_stride(rows, address), (store,), (), cumulate.op))
 
@@ -341,41 +298,53 @@ class _Lowering:
 
     def _loop_body(self, node: Node, loop: Loop, row: Index) -> tuple[list[View], tuple[Step, ...]]:
         """Initialise the carries. Returns them, and the steps of the iteration that has that `row` of the xs and ys."""
-        inputs = iter(node.inputs)
-        readers: list[Reader] = [functools.partial(self._read, x) for x in itertools.islice(inputs, loop.constants)]
-        carries = [self._copy(x, View.allocate(x.type)) for x in itertools.islice(inputs, loop.carries)]
-        readers += [view.load for view in carries]
-        readers += [functools.partial(self._read_row, x, row) for x in inputs]
+        constants, starts, xs = loop.parts(node.inputs)
+        versions = ancestors(loop.body)
+        carries = [
+            self._updatable_copy(x) if position in versions and x.size else self._copy(x, View.allocate(x.type))
+            for position, x in enumerate(starts)
+        ]
+        readers: list[Reader] = [
+            *(functools.partial(self.read, x) for x in constants),
+            *(view.load for view in carries),
+            *(functools.partial(self._read_row, x, row) for x in xs),
+        ]
         stacked = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs[loop.carries :]]
-        kept = zip(loop.body.inputs[loop.constants :], loop.body.outputs[: loop.carries], strict=False)
-        updated = [None if new is old else View.allocate(new.type) for old, new in kept]
-        body = lower(loop.body, readers, [*updated, *(view.row(row) for view in stacked)], self._target, loop.constants)
-        in_place = {new.buffer: old.buffer for new, old in zip(updated, carries, strict=True) if new}
+        changes = zip(loop.parts(loop.body.inputs)[1], loop.body.outputs, carries, strict=False)
+        following = [None if new is old else view.in_new_buffer() for old, new, view in changes]
+        replaced = {new.buffer: old.buffer for new, old in zip(following, carries, strict=True) if new}
+        outputs = [*following, *(view.row(row) for view in stacked)]
+        body = lower(loop.body, readers, outputs, self._target, replaced, constants=loop.constants)
         for value, view in zip(node.outputs, [*carries, *stacked], strict=True):
             self._stored(value, view)
-        return carries, tuple(order_in_place(body, in_place, guarded=False))
+        return carries, tuple(body)
 
     def _read_row(self, x: Value, row: Index, point: Point) -> Expr:
-        return self._read(x, (row, *point))
+        return self.read(x, (row, *point))
 
     def _cond(self, node: Node, cond: Cond) -> None:
+        """A result that a branch makes by updating an operand starts as a copy of it, and is treated as a carry."""
         flag = self._scalar_buffer(node.inputs[0])
-        readers = [functools.partial(self._read, x) for x in node.inputs[1:]]
+        readers: list[Reader] = [functools.partial(self.read, x) for x in node.inputs[1:]]
+        carried = {result: operand - 1 for result, operand in overwritten_inputs(node).items()}
         views = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs]
-        if_true, if_false = (tuple(lower(g, readers, views, self._target)) for g in (cond.if_true, cond.if_false))
-        self.steps.append(Branch(flag, if_true, if_false))
+        for result, operand in carried.items():
+            views[result] = self._updatable_copy(node.inputs[operand + 1])
+            readers[operand] = views[result].load
+
+        def steps(branch: Graph) -> tuple[Step, ...]:
+            outputs: list[View | None] = list(views)
+            replaced = {}
+            for result, operand in carried.items():
+                outputs[result] = None
+                if branch.outputs[result] is not branch.inputs[operand]:
+                    outputs[result] = new = views[result].in_new_buffer()
+                    replaced[new.buffer] = views[result].buffer
+            return tuple(lower(branch, readers, outputs, self._target, replaced))
+
+        self.steps.append(Branch(flag, steps(cond.if_true), steps(cond.if_false)))
         for value, view in zip(node.outputs, views, strict=True):
             self._stored(value, view)
-
-
-def _bounded(flat: Index, size: int) -> Index:
-    """An index that is known to lie in 0 to `size - 1`, with bounds that say so if its own have grown too loose.
-
-    They widen by a factor with each reshape of a transpose, and the offsets that a division takes from them overflow.
-    """
-    if flat.high - flat.low < max(size, 2**31):
-        return flat
-    return clamp(position(flat, _INT32 if size < 2**31 else flat.dtype), size)
 
 
 def _every(shape: Sequence[int]) -> Point:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from wholestep._compiler.dependencies import Dependencies, Vertex
 from wholestep._compiler.expr import Buffer, walk
@@ -21,14 +21,18 @@ from wholestep._compiler.plan import (
 )
 
 
-def order_in_place(steps: Sequence[Step], targets: Mapping[Buffer, Buffer], *, guarded: bool) -> list[Step]:
+def order_in_place(
+    steps: Sequence[Step], targets: Mapping[Buffer, Buffer], guarded: Collection[Buffer] = ()
+) -> list[Step]:
     """Make each key of `targets` end up in its value, a buffer that the steps only read.
 
     The first step to write a result waits for the other readers of its target, and then writes straight into it. Where
-    that cannot be, as when an array is transposed onto itself, a copy at the end does it. If `guarded`, no target is
-    written before every guard has passed.
+    that cannot be, as when an array is transposed onto itself, a copy at the end does it. None of the `guarded` buffers
+    is written before every guard has passed.
     """
-    graph: Dependencies[Step] = Dependencies(targets.values() if guarded else ())
+    if not targets:
+        return list(steps)
+    graph: Dependencies[Step] = Dependencies(guarded)
     writers: dict[Buffer, Vertex[Step]] = {}
     for step in steps:
         vertex = graph.add(step, step)
@@ -46,7 +50,7 @@ def order_in_place(steps: Sequence[Step], targets: Mapping[Buffer, Buffer], *, g
         if all(place[other] < place[writers[result]] for other in others)
     }
     copies = [_copy(result, targets[result]) for result in writers if result not in direct]
-    return [*_renamed([vertex.item for vertex in order], direct), *copies]
+    return [*renamed([vertex.item for vertex in order], direct), *copies]
 
 
 def _may_overwrite(step: Step, result: Buffer, target: Buffer) -> bool:
@@ -63,28 +67,29 @@ def _copy(source: Buffer, target: Buffer) -> Loops:
     return Loops(loop_axes([index]), (Store(target, index, Load(source, index)),), ())
 
 
-def _renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
-    renamed: list[Step] = []
+def renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
+    """The steps with other buffers in the place of some, and without the stores that then change nothing."""
+    result: list[Step] = []
     for step in steps:
         if names.keys().isdisjoint((*step.reads, *step.writes)):
-            renamed.append(step)
+            result.append(step)
         elif isinstance(step, Kernel):
             kernel = step.substitute({}, names)
             changing = [
                 s for s in kernel.stores if isinstance(kernel, Scatter) or s.value is not Load(s.buffer, s.index)
             ]
-            renamed += [dataclasses.replace(kernel, stores=tuple(changing))] if changing else []
+            result += [dataclasses.replace(kernel, stores=tuple(changing))] if changing else []
         elif isinstance(step, Guard):
-            renamed.append(Guard(step.check, *(names.get(buffer, buffer) for buffer in step.reads)))
+            result.append(Guard(step.check, *(names.get(buffer, buffer) for buffer in step.reads)))
         else:
             if isinstance(step, Branch | RepeatWhile):
                 step = dataclasses.replace(step, flag=names.get(step.flag, step.flag))
-            renamed.append(step.with_bodies([_renamed(body, names) for body in step.bodies]))
-    return renamed
+            result.append(step.with_bodies([renamed(body, names) for body in step.bodies]))
+    return result
 
 
 def hoist_invariants(steps: Sequence[Step], loops: type[Step] | tuple[type[Step], ...] = Repetition) -> list[Step]:
-    """Run once, before its loop, each kernel that would store the same values on every turn."""
+    """Run once, before its loop, each kernel that would store the same values on every iteration."""
     hoisted: list[Step] = []
     for step in steps:
         step = step.with_bodies([hoist_invariants(body, loops) for body in step.bodies])
@@ -100,7 +105,7 @@ def hoist_invariants(steps: Sequence[Step], loops: type[Step] | tuple[type[Step]
 
 
 def _varying(body: Sequence[Step], own: set[Buffer]) -> set[Step]:
-    """The steps of a loop's body that must run on every turn. Steps that write one buffer stay or leave together."""
+    """The steps of a body that must run on every iteration. Steps that write one buffer stay or leave together."""
     touching: dict[Buffer, list[Step]] = collections.defaultdict(list)
     read: set[Buffer] = set()
     frontier = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from wholestep._base.forks import new_lock
 from wholestep._compiler.layout import View
 from wholestep._compiler.lower import lower
-from wholestep._compiler.order import hoist_invariants, order_in_place
+from wholestep._compiler.order import hoist_invariants
 from wholestep._compiler.plan import Plan
 from wholestep._compiler.simplify import simplify
 from wholestep._compiler.target import Target
@@ -24,9 +24,9 @@ def make_plan(graph: Graph, donated: Mapping[int, int], target: Target) -> Plan:
         outputs = [View.allocate(y.type) for y in graph.outputs]
         unchanged = {out for out, source in donated.items() if graph.outputs[out] is graph.inputs[source]}
         wanted = [None if out in unchanged else view for out, view in enumerate(outputs)]
-        steps = lower(graph, [view.load for view in inputs], wanted, target)
         overwritten = {outputs[out].buffer: inputs[source].buffer for out, source in donated.items()}
-        steps = order_in_place(steps, {r: t for r, t in overwritten.items() if t.size}, guarded=True)
+        replaced = {result: old for result, old in overwritten.items() if old.size}
+        steps = lower(graph, [view.load for view in inputs], wanted, target, replaced, guarded=True)
         results = tuple(overwritten.get(view.buffer, view.buffer) for view in outputs)
         plan = Plan(tuple(view.buffer for view in inputs), results, tuple(hoist_invariants(steps)))
         verify_plan(plan)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from wholestep._compiler.index import Axis, Index, combine, new_axis
 from wholestep._graph.core import Primitive, Shape, Type, Value
-from wholestep._graph.indexing import Check
+from wholestep._graph.indexing import Check, Scatter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +16,12 @@ class Window(Primitive):
     shape: Shape
     offsets: tuple[int, ...]
     matrix: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], point: Sequence[Index]) -> "Window":
+        """The window over `axes` whose elements are those at `point`."""
+        matrix = tuple(tuple(index.coefficient(axis) * (axis.size > 1) for axis in axes) for index in point)
+        return cls(tuple(axis.size for axis in axes), tuple(index.offset for index in point), matrix)
 
     def infer(self, x: Value) -> Type:
         return Type(self.shape, x.dtype)
@@ -31,8 +37,20 @@ def new_axes(shape: Sequence[int]) -> list[Axis]:
 
 def window(x: Value, axes: Sequence[Axis], point: Sequence[Index]) -> Value:
     """The array over `axes` whose elements are `x[point]`."""
-    matrix = tuple(tuple(index.coefficient(axis) * (axis.size > 1) for axis in axes) for index in point)
-    return Window(tuple(axis.size for axis in axes), tuple(index.offset for index in point), matrix)(x)
+    return Window.of(axes, point)(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowScatter(Scatter):
+    """A copy of x, with a `Scatter` made in the part of it that `window` shows. The window shows no element twice.
+
+    With no indices, the updates have the shape of the window and cover it.
+    """
+
+    window: Window
+
+    def infer(self, x: Value, updates: Value, *indices: Value) -> Type:
+        return x.type
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +74,11 @@ class Region:
     @classmethod
     def dense(cls, shape: Shape, starts: Sequence[int] | None = None) -> "Region":
         return cls(tuple(starts or (0,) * len(shape)), (1,) * len(shape), shape)
+
+    @property
+    def window(self) -> Window:
+        axes = new_axes(self.shape)
+        return Window.of(axes, [axis * step + at for axis, step, at in zip(axes, self.steps, self.starts, strict=True)])
 
     def may_meet(self, other: "Region") -> bool:
         return all(

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Sequence
 
+from wholestep._compiler.narrowing import narrow_updates
 from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
 from wholestep._compiler.rewrites import Rewrite, checks, movement, trivial
 from wholestep._compiler.target import Target
@@ -28,7 +29,7 @@ def simplify(graph: Graph, target: Target) -> Graph:
     # Inlining shows which results of the loops and branches inside a call are never used.
     graph = prune(apply_rewrites(graph, rewrites))
     graph = eliminate_common_subexpressions(graph)
-    return _sum_pads(graph)
+    return _sum_pads(narrow_updates(graph))
 
 
 def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:

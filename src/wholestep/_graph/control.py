@@ -45,9 +45,9 @@ class Loop(Nested):
     def push_forward(self, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
         active = self._settle([t is not None for t in tangents], derivatives.active_outputs)
         moving = derivatives.active_outputs(self.body, active)
-        constants, carries, xs = self._parts(inputs)
-        constant_dots, carry_dots, x_dots = self._parts(tangents)
-        _, live_carries, live_xs = self._parts(active)
+        constants, carries, xs = self.parts(inputs)
+        constant_dots, carry_dots, x_dots = self.parts(tangents)
+        _, live_carries, live_xs = self.parts(active)
         count, live_ys = self.carries, moving[self.carries :]
 
         def step(carry: Values, x: Values) -> tuple[Values, Values]:
@@ -65,9 +65,9 @@ class Loop(Nested):
         return [*end[:count], *ys[: len(live_ys)]], dots
 
     def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
-        constants, carries, xs = self._parts(inputs)
-        _, given, batched_xs = self._parts(batched)
-        wide = self._parts(self._settle(batched, dependent_outputs))[1]
+        constants, carries, xs = self.parts(inputs)
+        _, given, batched_xs = self.parts(batched)
+        wide = self.parts(self._settle(batched, dependent_outputs))[1]
 
         def widen(carry: Values, has: Flags) -> Values:
             return build.all_batched(carry, [a or not b for a, b in zip(has, wide, strict=True)], size)
@@ -85,7 +85,7 @@ class Loop(Nested):
         """Apply a loop that iterates as this one does, with another body. Returns its carries and its ys."""
         raise NotImplementedError
 
-    def _parts(self, items: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+    def parts(self, items: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
         """One item for each input, as (constants, carries, xs)."""
         whole = self.constants + self.carries
         return items[: self.constants], items[self.constants : whole], items[whole:]
@@ -93,7 +93,7 @@ class Loop(Nested):
     def _settle(self, flags: Flags, spread: Callable[[Graph, Flags], Flags]) -> Flags:
         """The flags of the inputs, once every carry that the body can pass one to has it."""
         while True:
-            constants, carries, xs = self._parts(flags)
+            constants, carries, xs = self.parts(flags)
             reached = spread(self.body, flags)[: self.carries]
             if all(pick(carries, reached)):
                 return flags
@@ -133,15 +133,15 @@ class Scan(Loop):
         # A carry needs a cotangent if it varies with an input and, on some later step, affects a useful result.
         useful = list(useful)
         while True:
-            affects = self._parts(derivatives.useful_inputs(self.body, useful))[1]
+            affects = self.parts(derivatives.useful_inputs(self.body, useful))[1]
             if all(pick(useful[:count], affects)):
                 break
             useful[:count] = [old or new for old, new in zip(useful, affects, strict=False)]
-        live_constants, varying_carries, live_xs = self._parts(varies)
+        live_constants, varying_carries, live_xs = self.parts(varies)
         live_carries = [a and b for a, b in zip(varying_carries, useful, strict=False)]
         live_ys = useful[count:]
         halves = split(self.body, [*live_constants, *live_carries, *live_xs], [*live_carries, *live_ys])
-        constants, carries, xs = self._parts(inputs)
+        constants, carries, xs = self.parts(inputs)
         constants = [*halves.captured, *constants]
 
         # A residual is the same on every step, or is a slice of an input or a result, or else must be stacked.
@@ -163,7 +163,7 @@ class Scan(Loop):
             def step(carry: Values, x: Values) -> tuple[Values, Values]:
                 residuals = dict(zip([*fixed, *sliced], [*known, *x[: len(sliced)]], strict=True))
                 found = halves.backward([residuals[r] for r in halves.residuals], [*carry[:carried], *x[len(sliced) :]])
-                to_constants, to_carries, to_xs = self._parts(list(map(build.or_zeros, found, self.body.inputs)))
+                to_constants, to_carries, to_xs = self.parts(list(map(build.or_zeros, found, self.body.inputs)))
                 sums = [
                     build.apply("add", *pair)
                     for pair in zip(carry[carried:], pick(to_constants, live_constants), strict=True)

@@ -118,6 +118,31 @@ class Pad(Linear):
 
 
 @dataclasses.dataclass(frozen=True)
+class SetSlice(Linear):
+    """A copy of x in which `result[starts + i * steps] = part[i]`."""
+
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    def infer(self, x: Value, part: Value) -> Type:
+        assert _fits(self.starts, self.steps, part.shape, x.shape) and part.dtype == x.dtype, (self, x.type, part.type)
+        return x.type
+
+    def evaluate(self, x: Host, part: Host) -> Host:
+        result = np.array(x, order="C")
+        result[_region(self.starts, self.steps, part.shape)] = part
+        return result
+
+    def transpose(self, cotangent: Value, position: int, inputs: Values) -> Value:
+        if position == 0:
+            return self(cotangent, build.zeros(inputs[1]))
+        return Slice(self.starts, self.steps, inputs[1].shape)(cotangent)
+
+    def batch(self, inputs: Values, batched: Flags, size: int) -> Value:
+        return SetSlice((0, *self.starts), (1, *self.steps))(*build.all_batched(inputs, batched, size))
+
+
+@dataclasses.dataclass(frozen=True)
 class Concat(Linear):
     axis: int
 

@@ -1,15 +1,18 @@
 """Cutting the reverse derivative of a graph in two, for loops and branches, whose halves run at different times."""
 
+import collections
 import dataclasses
 
 from wholestep._graph import derivatives
-from wholestep._graph.core import Flags, Graph, Tangents, Value, Values, live_nodes, replay, trace
+from wholestep._graph.core import Flags, Graph, Node, Tangents, Value, Values, live_nodes, replay, trace
 from wholestep._graph.kinds import place
 from wholestep._graph.movement import Broadcast, Reshape, Slice, Transpose
 from wholestep._graph.scalar import Iota, Literal
 
 # These are free once compiled, so the backward half repeats them. Saving their results would only take memory.
 _REPEATED = (Literal, Iota, Broadcast, Reshape, Transpose, Slice)
+# Slices that hold at most this share of an array between them are saved, so that the array need not be.
+_MAX_SAVED_SHARE = 1 / 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +53,18 @@ def split(graph: Graph, active: Flags, useful: Flags) -> Halves:
     joint, captured = trace(forward, [x.type for x in graph.inputs])
     outputs, needed = joint.outputs[: len(useful)], joint.outputs[len(useful) :]
     views = live_nodes([node for node in joint.nodes if isinstance(node.primitive, _REPEATED)], needed)
+    views = live_nodes(_without_narrow_slices(views), needed)
     repeated = {node.outputs[0] for node in views}
     sources = (*needed, *(x for node in views for x in node.inputs))
     residuals = tuple(dict.fromkeys(x for x in sources if x not in repeated))
     first = Graph(joint.inputs, joint.nodes, outputs)
     return Halves(first, captured, residuals, Graph(residuals, tuple(views), needed), transposed[0], found)
+
+
+def _without_narrow_slices(views: list[Node]) -> list[Node]:
+    sliced: collections.Counter[Value] = collections.Counter()
+    for node in views:
+        if isinstance(node.primitive, Slice):
+            sliced[node.inputs[0]] += node.outputs[0].size
+    narrow = {array for array, size in sliced.items() if size <= _MAX_SAVED_SHARE * array.size}
+    return [node for node in views if not (isinstance(node.primitive, Slice) and node.inputs[0] in narrow)]

@@ -34,7 +34,7 @@ class While(Loop):
         return carries
 
     def linearize(self, inputs: Values, active: Flags, useful: Flags) -> tuple[Values, Pullback]:
-        if any(pick(self._parts(self._settle(active, derivatives.active_outputs))[1], useful)):
+        if any(pick(self.parts(self._settle(active, derivatives.active_outputs))[1], useful)):
             raise _no_reverse_mode()
         return bind(self, inputs), lambda cotangents: [None] * len(inputs)
 

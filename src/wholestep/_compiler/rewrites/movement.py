@@ -3,14 +3,18 @@
 import itertools
 
 from wholestep._compiler.index import constant
-from wholestep._compiler.primitives import Assemble, Region, new_axes, window
+from wholestep._compiler.primitives import Assemble, Region, WindowScatter, new_axes, window
 from wholestep._graph.core import Primitive, Value, Values
-from wholestep._graph.movement import Broadcast, Concat, Pad, Slice, Transpose
+from wholestep._graph.movement import Broadcast, Concat, Pad, SetSlice, Slice, Transpose
 
 
 def as_window(primitive: Primitive, inputs: Values) -> Values | None:
-    """Write a broadcast, a transpose or a slice as a `Window`."""
-    if not isinstance(primitive, Broadcast | Transpose | Slice):
+    """Write a broadcast, a transpose or a slice as a `Window`, and the setting of a slice as a scatter into one."""
+    if isinstance(primitive, Slice):
+        return [Region(primitive.starts, primitive.steps, primitive.shape).window(*inputs)]
+    if isinstance(primitive, SetSlice):
+        return [WindowScatter("set", Region(primitive.starts, primitive.steps, inputs[1].shape).window)(*inputs)]
+    if not isinstance(primitive, Broadcast | Transpose):
         return None
     (x,) = inputs
     axes = new_axes(primitive.infer(x).shape)
@@ -19,8 +23,6 @@ def as_window(primitive: Primitive, inputs: Values) -> Values | None:
             point = [axis if size > 1 else constant(0) for axis, size in zip(axes, x.shape, strict=True)]
         case Transpose(order):
             point = [axes[order.index(source)] for source in range(x.ndim)]
-        case Slice(starts, steps):
-            point = [axis * step + start for axis, step, start in zip(axes, steps, starts, strict=True)]
     return [window(x, axes, point)]
 
 

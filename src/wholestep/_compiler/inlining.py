@@ -1,0 +1,99 @@
+"""The expression for one element of a value, with every node inlined down to the values that are stored."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from wholestep._compiler.expr import Const, Expr, bitcast, op
+from wholestep._compiler.halves import convert, storage_dtype
+from wholestep._compiler.index import Index, clamp, flatten, position, unflatten
+from wholestep._compiler.primitives import OptimizationBarrier, Verify, Window
+from wholestep._graph import indexing
+from wholestep._graph.core import Graph, Origin, Value
+from wholestep._graph.movement import Reshape
+from wholestep._graph.scalar import Bitcast, Cast, Iota, Literal, Map
+
+Point = tuple[Index, ...]
+Reader = Callable[[Point], Expr]
+_INT32 = np.dtype(np.int32)
+
+
+class Inliner:
+    """Reads the values of one graph. `readers` has those that are not inlined: the inputs, and what has been stored.
+
+    `origins` and `barriers` collect what the reads pass through, for the kernel that is being built.
+    """
+
+    def __init__(self, graph: Graph, inputs: Sequence[Reader]) -> None:
+        self.readers = dict(zip(graph.inputs, inputs, strict=True))
+        self.producers = {value: node for node in graph.nodes for value in node.outputs}
+        self.origins: list[Origin] = []
+        self.barriers: set[object] = set()
+
+    def read(self, value: Value, point: Point) -> Expr:
+        """The expression for one element. Chains may be very long, so the walk keeps its own stack of generators."""
+        known: dict[tuple[Value, Point], Expr] = {}
+        stack = [((value, point), self._element(value, point))]
+        answer: Any = None
+        while stack:
+            request, frame = stack[-1]
+            try:
+                needed = frame.send(answer)
+            except StopIteration as done:
+                answer = known[request] = done.value
+                stack.pop()
+            else:
+                if (answer := known.get(needed)) is None:
+                    stack.append((needed, self._element(*needed)))
+        return known[value, point]
+
+    def _element(self, value: Value, point: Point) -> Generator[tuple[Value, Point], Expr, Expr]:
+        if reader := self.readers.get(value):
+            return reader(point)
+        node = self.producers[value]
+        match node.primitive:
+            case Literal(bits, dtype):
+                return Const(Literal(bits, storage_dtype(dtype)))
+            case Iota(dtype=dtype):
+                whole = dtype if dtype.kind in "iu" else _INT32
+                return convert(position(point[0], whole), whole, dtype)
+            case Window() as view:
+                return (yield node.inputs[0], view.source(point))
+            case Reshape(shape):
+                flat = _bounded(flatten(point, shape), value.size)
+                return (yield node.inputs[0], unflatten(flat, node.inputs[0].shape))
+            case Verify():
+                return (yield node.inputs[0], point)
+            case OptimizationBarrier(call):
+                self.barriers.add(call)
+                return (yield node.inputs[0], point)
+            case indexing.Gather():
+                self.origins.append(node.origin)
+                table, *indices = node.inputs
+                places = []
+                for index, size in zip(indices, table.shape, strict=False):
+                    places.append(clamp((yield index, point[: index.ndim]), size))
+                return (yield table, (*places, *point[indices[0].ndim :]))
+        self.origins.append(node.origin)
+        operands = []
+        for x in node.inputs:
+            operands.append((yield x, point))
+        match node.primitive:
+            case Map(name):
+                return op(name, *operands)
+            case Cast(dtype):
+                return convert(operands[0], node.inputs[0].dtype, dtype)
+            case Bitcast(dtype):
+                return bitcast(operands[0], storage_dtype(dtype))
+        raise NotImplementedError(f"no lowering for {node.primitive}")
+
+
+def _bounded(flat: Index, size: int) -> Index:
+    """An index that is known to lie in 0 to `size - 1`, with bounds that say so if its own have grown too loose.
+
+    They widen by a factor with each reshape of a transpose, and the offsets that a division takes from them overflow.
+    """
+    if flat.high - flat.low < max(size, 2**31):
+        return flat
+    return clamp(position(flat, _INT32 if size < 2**31 else flat.dtype), size)
