@@ -142,6 +142,17 @@ def test_a_custom_derivative_inside_is_followed(name):
     assert_trees_close(found, expected)
 
 
+def test_what_where_does_not_choose_puts_no_nan_in_a_gradient():
+    def chosen_outside(x):
+        return ws.where(x > 0, ws.remat(ws.sqrt)(x), 0).sum()
+
+    def chosen_inside(x):
+        return ws.remat(lambda root: ws.where(x > 0, root, 0))(ws.sqrt(x)).sum()
+
+    for function in (chosen_outside, chosen_inside):
+        assert ws.jit(ws.grad(function))(np.float32([4, 0, -1])).tolist() == [0.25, 0, 0]
+
+
 def test_python_arguments_stay_as_they_are():
     @functools.partial(ws.remat, static_argnums=1)
     def repeated(x, times, name):

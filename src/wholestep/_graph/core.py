@@ -311,14 +311,21 @@ def trace(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> tu
     The graph's inputs are those captured values, followed by one for each of `types`.
     """
     arguments = [Value(*type_) for type_ in types]
+    with tracing() as nodes:
+        outputs = tuple(function(*arguments))
+    return cut(nodes, arguments, outputs)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[list[Node]]:
+    """Record the nodes that the block makes in a list of their own, and compute nothing."""
     nodes: list[Node] = []
     outer = tape.nodes, tape.tracing
     tape.nodes, tape.tracing = nodes, True
     try:
-        outputs = tuple(function(*arguments))
+        yield nodes
     finally:
         tape.nodes, tape.tracing = outer
-    return cut(nodes, arguments, outputs)
 
 
 def cut(nodes: Sequence[Node], arguments: Values, outputs: Values) -> tuple[Graph, list[Value]]:

@@ -9,6 +9,7 @@ gets a tangent or a cotangent.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from wholestep._graph import build, varying
@@ -31,6 +32,24 @@ from wholestep._graph.kinds import Nested, Pullback, merge, pick
 from wholestep._graph.scalar import is_float
 
 Function = Callable[..., Values]
+Cotangents = Sequence[Cotangent | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskedPullback:
+    """A pullback that can also take and give the masks of its cotangents, so that masks pass through a call."""
+
+    masked: Callable[[Cotangents], Cotangents]
+
+    @classmethod
+    def of(cls, pullback: Pullback) -> "MaskedPullback":
+        """A pullback that knows nothing of masks is given plain values, and its results have no mask."""
+        if isinstance(pullback, MaskedPullback):
+            return pullback
+        return cls(lambda given: [x and Cotangent.of(x) for x in pullback([y and y.value for y in given])])
+
+    def __call__(self, cotangents: Tangents) -> Tangents:
+        return [x and x.value for x in self.masked([y and Cotangent.of(y) for y in cotangents])]
 
 
 def jvp(function: Function, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
@@ -56,7 +75,9 @@ def jvp(function: Function, inputs: Values, tangents: Tangents) -> tuple[Values,
     return outputs, [dots.get(y) for y in outputs]
 
 
-def vjp(function: Function, inputs: Values, active: Flags, useful: Flags | None = None) -> tuple[Values, Pullback]:
+def vjp(
+    function: Function, inputs: Values, active: Flags, useful: Flags | None = None
+) -> tuple[Values, MaskedPullback]:
     """The results of `function(*inputs)`, and a function from their cotangents to those of the `active` inputs.
 
     If `useful` is given, only those results may be given a cotangent.
@@ -64,7 +85,7 @@ def vjp(function: Function, inputs: Values, active: Flags, useful: Flags | None 
     arguments, nodes, outputs = _record(function, inputs, active)
     varied = pick(arguments, active)
     wanted = _active(nodes, varied) & _useful(nodes, outputs if useful is None else pick(outputs, useful))
-    steps: list[tuple[Node, Flags, Pullback | None]] = []
+    steps: list[tuple[Node, Flags, MaskedPullback | None]] = []
     with _deriving():
         for node in nodes:
             flags = [x in wanted for x in node.inputs]
@@ -74,32 +95,32 @@ def vjp(function: Function, inputs: Values, active: Flags, useful: Flags | None 
                 tape.origin = node.origin
                 results, inner = node.primitive.linearize(node.inputs, flags, [y in wanted for y in node.outputs])
                 _replace(node, results)
-                steps.append((node, flags, inner))
+                steps.append((node, flags, MaskedPullback.of(inner)))
             else:
                 _emit(node)
                 steps.append((node, flags, None))
 
-    def pullback(cotangents: Tangents) -> Tangents:
+    def pullback(cotangents: Cotangents) -> Cotangents:
         bars: dict[Value, Cotangent] = {}
 
-        def accumulate(values: Values, terms: Sequence[Cotangent | None]) -> None:
+        def accumulate(values: Values, terms: Cotangents) -> None:
             for value, term in zip(values, terms, strict=True):
                 if term is not None and value in wanted:
                     bars[value] = bars[value] + term if value in bars else term
 
-        accumulate(outputs, [x and Cotangent.of(x) for x in cotangents])
+        accumulate(outputs, cotangents)
         with _deriving():
             for node, flags, inner in reversed(steps):
                 given = [bars.pop(y, None) for y in node.outputs]
                 tape.origin = origin = Derived(node.origin.file, node.origin.line, "backward")
                 origin.of = node.primitive
                 if inner and any(given):
-                    accumulate(node.inputs, [x and Cotangent.of(x) for x in inner([y and y.value for y in given])])
+                    accumulate(node.inputs, inner.masked(given))
                 elif given[0]:
                     accumulate(node.inputs, pulled_back(node, given[0], flags))
-        return [bars[x].value if flag and x in bars else None for x, flag in zip(arguments, active, strict=True)]
+        return [bars.get(x) if flag else None for x, flag in zip(arguments, active, strict=True)]
 
-    return outputs, pullback
+    return outputs, MaskedPullback(pullback)
 
 
 def jvp_graph(graph: Graph, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import cast
 
-from wholestep._graph import build, derivatives
-from wholestep._graph.call import Call, apply_call
-from wholestep._graph.core import Flags, Graph, Tangents, Values, replay
-from wholestep._graph.kinds import Pullback, pick, place
-from wholestep._graph.residuals import split
+from wholestep._graph import derivatives
+from wholestep._graph.call import Call
+from wholestep._graph.core import Flags, Graph, Tangents, Value, Values, bind, cut, replay, tracing, without_effects
+from wholestep._graph.cotangents import Cotangent
+from wholestep._graph.derivatives import Cotangents, MaskedPullback
+from wholestep._graph.kinds import Pullback, place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,40 +22,45 @@ class Remat(Call):
     prevent_cse: bool
 
     def push_forward(self, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
-        count = len(self.body.outputs)
-        moving: list[bool] = []
+        def results_and_tangents() -> Tangents:
+            outputs, dots = derivatives.jvp(self.expand, inputs, tangents)
+            return [*outputs, *dots]
 
-        def results_and_tangents() -> Values:
-            outputs, dots = derivatives.jvp_graph(self.body, inputs, tangents)
-            moving.extend(dot is not None for dot in dots)
-            return [*outputs, *(dot for dot in dots if dot is not None)]
-
-        results = self._apply(results_and_tangents, barrier=self.barrier)
-        return results[:count], place(results[count:], moving)
+        results, count = self._apply(results_and_tangents, barrier=self.barrier), len(self.body.outputs)
+        return cast(Values, results[:count]), results[count:]
 
     def linearize(self, inputs: Values, active: Flags, useful: Flags) -> tuple[Values, Pullback]:
-        halves = split(self.body, active, useful)
-        forward, operands = halves.forward, [*halves.captured, *inputs]
-        results = halves.computing(forward.inputs, forward.outputs)
-        residuals = halves.computing(forward.inputs, halves.residuals)
-        outputs = self._apply(lambda: replay(results, operands), barrier=self.barrier)
+        # The forward pass is recorded once, on placeholders. The results and the residuals are each cut from it.
+        arguments = [Value(*x.type) for x in inputs]
+        with tracing() as forward:
+            results, inner = derivatives.vjp(self.expand, arguments, active, useful)
 
-        def pullback(cotangents: Tangents) -> Tangents:
-            nonzero: list[bool] = []
+        def compute(values: Values, *, again: bool) -> Values:
+            graph, captured = cut(forward, arguments, values)
+            return replay(without_effects(graph) if again else graph, [*captured, *inputs])
 
-            def recompute_and_pull_back() -> Values:
-                seeds = list(map(build.or_zeros, pick(cotangents, useful), pick(outputs, useful)))
-                found = halves.backward(replay(residuals, operands), seeds)
-                nonzero.extend(cotangent is not None for cotangent in found)
-                return [cotangent for cotangent in found if cotangent is not None]
+        def pullback(cotangents: Cotangents) -> Cotangents:
+            def recompute_and_pull_back() -> Tangents:
+                with tracing() as nodes:
+                    found = inner.masked(cotangents)
+                parts = [*(x and x.value for x in found), *(x and x.mask for x in found)]
+                backward, residuals = cut(nodes, [], [x for x in parts if x])
+                return place(replay(backward, compute(residuals, again=True)), [x is not None for x in parts])
 
-            return place(self._apply(recompute_and_pull_back, barrier=self.prevent_cse), nonzero)
+            parts = self._apply(recompute_and_pull_back, barrier=self.prevent_cse)
+            pairs = zip(parts[: len(inputs)], parts[len(inputs) :], strict=True)
+            return [value and Cotangent(value, value, mask) for value, mask in pairs]
 
-        return outputs, pullback
+        outputs = self._apply(lambda: compute(results, again=False), barrier=self.barrier)
+        return cast(Values, outputs), MaskedPullback(pullback)
 
     def _with_batched_body(self, body: Graph, batched: Flags, size: int) -> Call:
         return dataclasses.replace(self, body=body)
 
-    def _apply(self, function: Callable[[], Values], *, barrier: bool) -> Values:
-        """Apply a call like this one, whose body is `function` and whose inputs are all that it uses."""
-        return apply_call(function, [], lambda body, _: dataclasses.replace(self, body=body, barrier=barrier))
+    def _apply(self, function: Callable[[], Tangents], *, barrier: bool) -> Tangents:
+        """Apply a call like this one, whose body is `function` and whose inputs are all the values that it uses."""
+        with tracing() as nodes:
+            results = function()
+        body, inputs = cut(nodes, [], [y for y in results if y])
+        outputs = bind(dataclasses.replace(self, body=body, barrier=barrier), inputs)
+        return place(outputs, [y is not None for y in results])

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from wholestep._array.array import Array
 from wholestep._array.record import Record
 from wholestep._base.options import as_bool
-from wholestep._graph.core import bind, cut, tape
+from wholestep._graph.core import bind, cut, tape, without_effects
 from wholestep._graph.remat import Remat
 from wholestep._transforms.arguments import positions, wraps
 from wholestep._transforms.parts import Parts, name_of, require_callable
@@ -53,7 +53,8 @@ def _call(fun: Callable[P, R], prevent_cse: bool, /, *args: P.args, **kwargs: P.
     """Run `fun` in the ordinary way, and then define its results a second time, as those of a `Remat`.
 
     The nodes of the first run stay on the tape. They are dead code, unless a value left `fun` by another way than its
-    result, as a buffer's update does. Such a value is then as good as any other, and is computed once.
+    result, as a buffer's update does, or they print. Common-subexpression elimination merges what is left of them with
+    the forward pass.
     """
     if not tape.tracing or tape.nodes is None:
         return fun(*args, **kwargs)
@@ -66,4 +67,4 @@ def _call(fun: Callable[P, R], prevent_cse: bool, /, *args: P.args, **kwargs: P.
     if not arrays.values:
         return result
     body, inputs = cut(nodes, [], arrays.values)
-    return cast(R, arrays.rebuild(bind(Remat(name_of(fun), body, prevent_cse), inputs)))
+    return cast(R, arrays.rebuild(bind(Remat(name_of(fun), without_effects(body), prevent_cse), inputs)))
