@@ -41,7 +41,7 @@ def open_webgpu():
     @functools.cache
     def opened(limits):
         try:
-            return open_device("metal" if sys.platform == "darwin" else "vulkan", allow_software=True, limits=limits)
+            return open_device("metal" if sys.platform == "darwin" else "vulkan", limits=limits)
         except DeviceError as error:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 

@@ -15,7 +15,7 @@ import pytest
 from tests.cuda import emulator
 from tests.cuda.double import library
 from tests.cuda.double.driver import Driver
-from wholestep._backends import devices
+from wholestep._backends import devices, trial
 
 TARGETS = ("sm_75", "sm_90")
 _CHOSEN = os.environ.get("WHOLESTEP_TEST_CUDA")
@@ -48,10 +48,13 @@ def host_compiler():
 
 @pytest.fixture
 def install_double(nvrtc, host_compiler, monkeypatch):
-    """A function that puts a new `Driver` in place. Each program is also compiled for every one of TARGETS."""
+    """A function that puts a new `Driver` in place. Each program is also compiled for every one of TARGETS.
+
+    The check before a GPU's first use is left out unless `checked`, so that the double sees only the test's own calls.
+    """
     if has_real_gpu() or library.real_driver_is_loaded():
         pytest.skip("the real driver is in use; set WHOLESTEP_TEST_CUDA=double and run tests/cuda alone")
-    drivers, real_binary = [], nvrtc.binary
+    drivers, real_binary, verify = [], nvrtc.binary, trial.verify
 
     def binary(source, target):
         for other in TARGETS:
@@ -59,7 +62,8 @@ def install_double(nvrtc, host_compiler, monkeypatch):
         drivers[-1].sources[made := real_binary(source, target)] = source
         return made
 
-    def install(*arguments, **options):
+    def install(*arguments, checked=False, **options):
+        monkeypatch.setattr(trial, "verify", verify if checked else lambda backend, driver: None)
         drivers.append(Driver(*arguments, **options))
         library.activate(drivers[-1])
         others = {name: x for name, x in devices._opened.items() if name == x.name and not name.startswith("cuda")}

@@ -60,7 +60,7 @@ def test_an_unusable_gpu_is_an_error_when_named_and_passed_over_by_auto(install_
     rows = listed()
     ((available, details),) = (row for name, row in rows.items() if name.startswith("cuda"))
     assert not available and reason in details
-    assert rows["auto"] == (True, "takes cpu")  # though a software Vulkan adapter may be there
+    assert rows["auto"][1].startswith("takes cpu")  # though a software Vulkan adapter may be there
 
 
 def test_a_gpu_past_the_last_is_an_error_that_lists_them(install_double):
@@ -91,7 +91,7 @@ def test_without_the_extra_the_table_says_what_to_install():
     assert status == 0
     assert lines["cuda"].split()[1] == "no"
     assert ("macOS" if sys.platform == "darwin" else 'pip install "wholestep[cuda]"') in lines["cuda"]
-    assert lines["auto"].endswith("takes cpu")
+    assert "takes cpu" in lines["auto"]
 
 
 @pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")

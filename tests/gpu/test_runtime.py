@@ -15,7 +15,6 @@ from wholestep import nn
 from wholestep._backends import devices
 from wholestep._backends.webgpu import adapters
 from wholestep._backends.webgpu.backend import open_device
-from wholestep._backends.webgpu.limits import AdapterLimits
 
 
 @pytest.fixture
@@ -253,36 +252,16 @@ def test_the_best_adapter_of_the_named_kind_is_taken(offer):
     ranked = [adapter("DiscreteGPU"), adapter("IntegratedGPU"), adapter("Unknown"), adapter("CPU")]
     for best in range(4):
         offer(adapter("DiscreteGPU", "OpenGL"), *reversed(ranked[best:]))
-        assert adapters.find_adapter("vulkan", allow_software=True) is ranked[best]
-    with pytest.raises(ws.DeviceError, match="only a software adapter"):
-        adapters.find_adapter("vulkan", allow_software=False)
-
-
-@pytest.mark.parametrize("kind, taken", [("IntegratedGPU", "metal"), ("CPU", "cpu")])
-def test_auto_takes_metal_unless_it_is_software(kind, taken, offer, monkeypatch):
-    from wholestep._backends.cuda import backend as cuda
-    from wholestep._backends.webgpu import runtime
-
-    def absent(ordinal):
-        raise ws.DeviceError("no GPU")
-
-    metal = adapter(kind, "Metal")
-    metal.limits = AdapterLimits().named()
-    offer(metal)
-    monkeypatch.setattr(devices, "_opened", {"cpu": devices.backend("cpu")})
-    monkeypatch.setattr(cuda, "open_device", absent)
-    monkeypatch.setattr(runtime, "WebGpuBackend", lambda name, *_: types.SimpleNamespace(name=name))
-    monkeypatch.setattr(sys, "platform", "darwin")
-    assert devices.backend("auto").name == taken
+        assert adapters.find_adapter("vulkan") is ranked[best]
 
 
 def test_an_absent_adapter_is_an_error_that_says_what_to_install(offer, monkeypatch):
     offer(adapter("CPU", "OpenGL"))
     monkeypatch.setattr(sys, "platform", "linux")
     with pytest.raises(ws.DeviceError, match=r"no Vulkan adapter.*mesa-vulkan-drivers"):
-        open_device("vulkan", allow_software=True)
+        open_device("vulkan")
     with pytest.raises(ws.DeviceError, match="needs macOS"):
-        open_device("metal", allow_software=True)
+        open_device("metal")
     monkeypatch.setitem(sys.modules, "wgpu.backends", None)
     with pytest.raises(ws.DeviceError, match=r"pip install .*\[webgpu\]"):
-        open_device("vulkan", allow_software=True)
+        open_device("vulkan")

@@ -20,20 +20,29 @@ class Entry(NamedTuple):
 
 def survey() -> list[Entry]:
     threads = get_num_threads()
+    cuda = [Entry(name, isinstance(found, str), str(found)) for name, found in list_devices().items()]
+    if cuda[0].available:  # `auto` opens and checks this one. The others stay closed, so that no memory is taken
+        cuda[0] = _checked(cuda[0].name, cuda[0].details)
     return [
         Entry("cpu", True, f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}"),
-        *(Entry(name, isinstance(found, str), str(found)) for name, found in list_devices().items()),
-        *map(_opened, ("metal", "vulkan")),
+        *cuda,
+        *map(_checked, ("metal", "vulkan")),
         Entry("interpreter", True, "NumPy, one operation at a time"),
-        _opened("auto"),
+        _auto(),
     ]
 
 
-def _opened(name: str) -> Entry:
+def _checked(name: str, description: str | None = None) -> Entry:
     try:
         backend = devices.backend(name)
     except (DeviceError, DeviceMemoryError) as error:
         return Entry(name, False, str(error))
-    if name == "auto":
-        return Entry(name, True, f"takes {backend.name}")
-    return Entry(name, True, cast("WebGpuBackend", backend).description)
+    return Entry(name, True, description or cast("WebGpuBackend", backend).description)
+
+
+def _auto() -> Entry:
+    try:
+        backend, remark = devices.choose_automatically()
+    except DeviceMemoryError as error:
+        return Entry("auto", False, str(error))
+    return Entry("auto", True, f"takes {backend.name}" + f". {remark}" * bool(remark))

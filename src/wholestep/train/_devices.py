@@ -20,8 +20,13 @@ def training_device(asked: str | None, ranks: Ranks, state: Any = None) -> str:
     if ranks.local_rank and devices.canonical_name(asked) in ("auto", "cuda:0") and ":" not in asked:
         from wholestep._backends.cuda.backend import device_count
 
-        if count := device_count():
-            asked = f"cuda:{ranks.local_rank % count}"
+        ordinal = ranks.local_rank % (device_count() or 1)
+        if devices.canonical_name(asked) == "auto":
+            # The host's first rank explains a GPU that is passed over, unless this rank has one of its own.
+            chosen, remark = devices.choose_automatically(ordinal)
+            devices.explain_choice(remark if ordinal else "")
+            return chosen.name
+        asked = f"cuda:{ordinal}"
     return devices.backend(asked).name
 
 

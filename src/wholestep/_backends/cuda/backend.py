@@ -2,12 +2,15 @@
 
 import importlib
 import sys
+from typing import TYPE_CHECKING
 
-from wholestep._backends.interface import Backend
 from wholestep._base.errors import DeviceError, DeviceMemoryError
 
+if TYPE_CHECKING:
+    from wholestep._backends.cuda.executable import CudaBackend
 
-def open_device(ordinal: int) -> Backend:
+
+def open_device(ordinal: int) -> "CudaBackend":
     name = f"cuda:{ordinal}"
     try:
         _require_bindings()
@@ -25,6 +28,20 @@ def device_count() -> int:
         return _count()
     except DeviceError:
         return 0
+
+
+def driver_lists_gpus() -> bool:
+    """Whether there is a driver with a GPU, even one that is too old to use."""
+    try:
+        _require_bindings()
+        from cuda.bindings import driver as cu
+
+        from wholestep._backends.cuda.driver import call
+
+        call(cu.cuInit, 0)
+        return bool(call(cu.cuDeviceGetCount))
+    except RuntimeError:  # a DeviceError, or the bindings' own error for a missing library
+        return False
 
 
 def list_devices() -> dict[str, str | DeviceError]:
@@ -55,7 +72,7 @@ def _description(ordinal: int) -> str | DeviceError:
 
 def _require_bindings() -> None:
     if sys.platform == "darwin":
-        raise DeviceError("There is no CUDA for macOS. Use the device metal.")
+        raise DeviceError("There is no CUDA for macOS. Use the device cpu or metal.")
     try:
         importlib.import_module("cuda.bindings.driver")
     except ImportError as error:

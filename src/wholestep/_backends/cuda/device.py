@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 
 from wholestep._backends.cuda import nvrtc
 from wholestep._backends.cuda.context import Context
-from wholestep._backends.cuda.driver import Gpu, call
+from wholestep._backends.cuda.driver import Gpu, call, software_versions
 from wholestep._backends.cuda.memory import Block, Memory, aligned
 from wholestep._backends.cuda.staging import Staging
 from wholestep._backends.gpu.counters import GpuBackend
@@ -41,6 +41,7 @@ class Device(GpuBackend):
     def __init__(self, name: str, gpu: Gpu) -> None:
         super().__init__(name)
         self.target = nvrtc.target_for(gpu.capability)
+        self.driver = f"{gpu.model}, {gpu.capability}, {software_versions()}"
         self.context = context = Context(name, gpu)
         with context:
             self.memory = Memory(context, gpu)

@@ -1,7 +1,9 @@
 """Checked calls to the CUDA driver, and what it says about the GPUs that are present."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -63,6 +65,14 @@ def count_gpus() -> int:
     call(cu.cuInit, 0)
     count: int = call(cu.cuDeviceGetCount)
     return count
+
+
+def software_versions() -> str:
+    """The versions of the driver and of NVRTC. The driver's API gives only that of CUDA, and Linux has the release."""
+    release = ""
+    with contextlib.suppress(OSError):
+        release = Path("/proc/driver/nvidia/version").read_text(errors="replace")
+    return f"CUDA {call(cu.cuDriverGetVersion)}, NVRTC {nvrtc.version()}, {release}"
 
 
 def find_gpu(ordinal: int) -> Gpu:

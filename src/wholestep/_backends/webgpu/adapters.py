@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from wholestep._base.errors import DeviceError
 _PREFERRED = ("DiscreteGPU", "IntegratedGPU")
 
 
-def find_adapter(name: str, *, allow_software: bool) -> Any:
+def find_adapter(name: str) -> Any:
     """The best wgpu adapter for "metal" or "vulkan"."""
     if name == "metal" and sys.platform != "darwin":
         raise DeviceError("metal is not available: it needs macOS. Use the vulkan, cuda or cpu device here.")
@@ -33,14 +34,18 @@ def find_adapter(name: str, *, allow_software: bool) -> Any:
     if not adapters:
         remedy = "Use the cpu device." if name == "metal" else _vulkan_remedy()
         raise DeviceError(f"{name} is not available: wgpu finds no {name.capitalize()} adapter. {remedy}")
-    best = min(adapters, key=lambda x: (is_software(x), *(x.info["adapter_type"] != kind for kind in _PREFERRED)))
-    if is_software(best) and not allow_software:
-        raise DeviceError(f"{name} has only a software adapter, {best.info['device']}. The cpu device is faster.")
-    return best
+    return min(adapters, key=lambda x: (is_software(x), *(x.info["adapter_type"] != kind for kind in _PREFERRED)))
 
 
 def is_software(adapter: Any) -> bool:
     return bool(adapter.info["adapter_type"] == "CPU")
+
+
+def driver_of(adapter: Any) -> str:
+    """What identifies an adapter and its software. Metal's driver has the version of macOS."""
+    import wgpu
+
+    return f"{sorted(adapter.info.items())}, wgpu {wgpu.__version__}, {platform.release()}"
 
 
 def memory_of(adapter: Any) -> int | None:

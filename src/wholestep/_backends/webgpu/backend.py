@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from wholestep._backends.webgpu.runtime import WebGpuBackend
 
 
-def open_device(name: str, *, allow_software: bool, limits: AdapterLimits | None = None) -> "WebGpuBackend":
+def open_device(name: str, *, limits: AdapterLimits | None = None) -> "WebGpuBackend":
     """Raises `DeviceError`, saying what to install, if it is absent. `limits` may be lower than the adapter's own."""
-    adapter = find_adapter(name, allow_software=allow_software)
+    adapter = find_adapter(name)
     from wholestep._backends.webgpu.runtime import WebGpuBackend
 
     return WebGpuBackend(name, adapter, limits or AdapterLimits.of(adapter.limits))

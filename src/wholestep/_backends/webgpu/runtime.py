@@ -9,7 +9,7 @@ from wholestep._backends.gpu.program import in_order
 from wholestep._backends.gpu.target import GPU_TARGET
 from wholestep._backends.gpu.text import program_text
 from wholestep._backends.interface import KernelProfile, Storage
-from wholestep._backends.webgpu.adapters import is_software, memory_of
+from wholestep._backends.webgpu.adapters import driver_of, is_software, memory_of
 from wholestep._backends.webgpu.array import WebGpuArray
 from wholestep._backends.webgpu.compiler import compile_plan
 from wholestep._backends.webgpu.device import Device
@@ -27,6 +27,7 @@ class WebGpuBackend(GpuBackend):
     def __init__(self, name: str, adapter: Any, limits: AdapterLimits) -> None:
         super().__init__(name)
         self.description: str = adapter.info["device"] + (", software adapter" if is_software(adapter) else "")
+        self.driver = driver_of(adapter)
         try:
             native = adapter.request_device_sync(required_limits=limits.named())
         except RuntimeError as error:
