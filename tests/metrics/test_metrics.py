@@ -162,3 +162,45 @@ MISTAKES = [
 def test_a_mistake_is_explained(mistake, kind, message):
     with pytest.raises(kind, match=message):
         mistake()
+
+
+def test_confusion_counts_are_exact_past_float32_and_int32(device):
+    @ws.jit(device=device)
+    def count(matrix):
+        matrix = matrix.update([1], [1], weight=2.0**31).update([1, 1, 1], [1, 1, 0])
+        return matrix.merge(metrics.ConfusionMatrix(2).update([1], [1])).compute()
+
+    assert count(metrics.ConfusionMatrix(2)).tolist() == [[0, 1], [0, 2**31 + 3]]
+
+
+def test_equal_weights_do_not_drift_within_a_large_batch(device):
+    labels = np.ones(500_000, np.int32)
+    matrix = ws.jit(lambda m, y: m.update(y, y, weight=0.1), device=device)(metrics.ConfusionMatrix(2), labels)
+    assert matrix.compute()[1, 1].item() == pytest.approx(50_000, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_one_batch_may_count_past_the_precision_of_float32():
+    labels = np.ones(2**24 + 3, np.int8)
+    matrix = ws.jit(lambda m, y: m.update(y, y))(metrics.ConfusionMatrix(2), labels)
+    assert matrix.compute()[1, 1].item() == labels.size
+
+
+@pytest.mark.parametrize("dtype", [ws.int32, ws.uint32])
+def test_a_count_of_your_own_does_not_wrap_round(dtype, device):
+    class Count(metrics.Metric):
+        def __init__(self):
+            self.seen = ws.asarray(ws.iinfo(dtype).max - 3, dtype=dtype)
+
+        def update(self, predictions, targets, *, weight=None):
+            return self.replace(seen=self.seen + len(targets))
+
+        def compute(self):
+            return self.seen
+
+    update = ws.jit(lambda metric, y: metric.update(y, y), device=device)
+    full = update(Count(), np.zeros(3))
+    assert full.compute().item() == ws.iinfo(dtype).max
+    for overflow in (lambda: update(full, np.zeros(3)), lambda: full.merge(full)):
+        with pytest.raises(ws.BoundsError, match=r"dtype=ws\.int64"):
+            overflow()

@@ -44,9 +44,9 @@ def variance(x: Value, axes: list[int], correction: float) -> Value:
 
 def deviation(x: Value, axes: list[int], correction: float) -> Value:
     """The square root of `variance`, also where that would overflow or underflow. Where it is 0, so is its slope."""
-    x = _from_first(x, axes)
+    x = build.cast(x, dtypes.working(x.dtype)) if dtypes.kind(x.dtype) == "f" else _from_first(x, axes)
     scale = squaring_scale(build.reduce("max", apply("abs", x), axes))
-    square = _variance(apply("mul", x, _spread(scale, x, axes)), axes, correction)
+    square = variance(apply("mul", x, _spread(scale, x, axes)), axes, correction)
     is_flat = apply("eq", square, 0)
     return select(is_flat, 0, apply("div", apply("sqrt", select(is_flat, 1, square)), scale))
 

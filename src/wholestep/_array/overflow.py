@@ -43,7 +43,7 @@ def exact_sum(operation: str, x: Value, terms: int, add: Adder) -> Value:
         upper = apply("add", add(apply("shr", x, _HALF_BITS), dtype), build.cast(carry, dtype))
         wrapped = apply("ne", apply("shr", total, _HALF_BITS), upper)
     remedy = f"Pass dtype=ws.{_wider(dtype)}, or dtype=ws.{dtype} for a total that wraps round."
-    return _checked(total, wrapped, f"{operation} has a total that {dtype} cannot hold. {remedy}")
+    return checked(total, wrapped, f"{operation} has a total that {dtype} cannot hold. {remedy}")
 
 
 def exact_product(operation: str, x: Value, multiply: Callable[[Value], Value]) -> Value:
@@ -68,10 +68,10 @@ def _estimated(operation: str, compute: Callable[..., Value], operands: Sequence
     distance = apply("abs", apply("sub", estimate, build.cast(result, dtypes.float32)))
     # An estimate of NaN is a zero factor times an overflow, so the result is 0 and right.
     wrapped = apply("lt", 2.0 ** (8 * result.dtype.itemsize - 1), distance)
-    return _checked(result, wrapped, f"{operation} has a result that {result.dtype} cannot hold. {remedy}")
+    return checked(result, wrapped, f"{operation} has a result that {result.dtype} cannot hold. {remedy}")
 
 
-def _checked(result: Value, wrapped: Value, message: str) -> Value:
+def checked(result: Value, wrapped: Value, message: str) -> Value:
     """The result, which cannot be used without making sure that no element has wrapped round."""
     zeros = Check(0, 1, message)(build.cast(wrapped, dtypes.int32))
     return apply("add", result, build.cast(zeros, result.dtype))

@@ -146,11 +146,12 @@ def diff(
     for i, part in enumerate(parts):
         if part.ndim == 0:
             parts[i] = Array(build.broadcast(part._value, with_size(edge, axis, 1)), part._weak)
-    result = concat(parts, axis=axis)
+    whole = concat(parts, axis=axis)
+    result = whole.astype(dtypes.working(whole.dtype), copy=False)
     for _ in range(builtins.min(as_count("diff", "n", n), result.shape[axis])):
         later, earlier = (Array(sliced(result._value, axis, start, result.shape[axis] - 1)) for start in (1, 0))
         result = later != earlier if result.dtype == dtypes.bool else later - earlier
-    return result
+    return result.astype(whole.dtype, copy=False)
 
 
 def _reduced(operation: str, op: str, x: Value, axis: Axes, keepdims: bool) -> Array:

@@ -8,7 +8,9 @@ infinite g through as NaN.
 import math
 from collections.abc import Callable
 
-from wholestep._graph import build
+import numpy as np
+
+from wholestep._graph import build, scalar
 from wholestep._graph.core import Value
 
 
@@ -30,18 +32,28 @@ def _pow_base(g: Value, y: Value, a: Value, b: Value) -> Value:
     return mul(g, mul(b, power(a, select(constant, 1, sub(b, 1)))))
 
 
+def _pow_exponent(g: Value, y: Value, a: Value, b: Value) -> Value:
+    flat = build.apply("or", eq(a, 0), eq(y, 0))  # the slopes of 0 ** b and inf ** -b are 0, not 0 * inf
+    return mul(g, mul(y, log(select(flat, 1, a))))
+
+
 def squaring_scale(size: Value) -> Value:
-    """A power of two that brings numbers of this size to where their squares neither overflow nor underflow."""
-    edge, shift = (2.0**400, 2.0**600) if size.dtype.itemsize == 8 else (2.0**40, 2.0**90)
-    return select(lt(edge, size), 1 / shift, select(lt(size, 1 / edge), shift, build.full(size.shape, 1, size.dtype)))
+    """A power of two that brings numbers of this size near 1, where their squares neither overflow nor underflow."""
+    info, bits = np.finfo(size.dtype), np.dtype(f"i{size.dtype.itemsize}")
+    bias = info.maxexp - 1
+    reach = bias * 3 // 4  # the greatest exponent of a scale, which leaves room for the derivatives that it multiplies
+    exponent = build.apply("shr", scalar.Bitcast(bits)(size), info.nmant)
+    exponent = build.apply("min", build.apply("max", exponent, bias - reach), bias + reach)
+    return scalar.Bitcast(size.dtype)(build.apply("shl", sub(2 * bias, exponent), info.nmant))
 
 
 def _over_square_norm(x: Value, a: Value, b: Value) -> Value:
-    """x / (a * a + b * b), where x is no larger than a and b together. It is 0 if either is infinite."""
+    """x / (a * a + b * b), where x is as large as a or b. It is 0 at the origin, and if either is infinite."""
     size = build.apply("max", absolute(a), absolute(b))
     scale = squaring_scale(size)
     a, b = mul(a, scale), mul(b, scale)
-    return select(eq(size, math.inf), 0, mul(div(mul(x, scale), add(mul(a, a), mul(b, b))), scale))
+    slope = mul(div(mul(x, scale), add(mul(a, a), mul(b, b))), scale)
+    return select(build.apply("or", eq(size, 0), eq(size, math.inf)), 0, slope)
 
 
 PARTIALS: dict[str, tuple[Callable[..., Value] | None, ...]] = {
@@ -64,7 +76,7 @@ PARTIALS: dict[str, tuple[Callable[..., Value] | None, ...]] = {
     "mul": (lambda g, y, a, b: mul(g, b), lambda g, y, a, b: mul(g, a)),
     "div": (lambda g, y, a, b: div(g, b), lambda g, y, a, b: neg(mul(div(g, b), y))),
     "rem": (lambda g, y, a, b: g, lambda g, y, a, b: mul(g, nearest(div(sub(y, a), b)))),
-    "pow": (_pow_base, lambda g, y, a, b: mul(g, mul(y, log(select(eq(a, 0), 1, a))))),
+    "pow": (_pow_base, _pow_exponent),
     "atan2": (
         lambda g, y, a, b: mul(g, _over_square_norm(b, a, b)),
         lambda g, y, a, b: mul(g, _over_square_norm(neg(a), a, b)),

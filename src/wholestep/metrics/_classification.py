@@ -3,21 +3,25 @@
 from typing import Self
 
 import wholestep as ws
+from wholestep._array.arguments import as_int
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph.scalar import is_float
-from wholestep.metrics._metric import Average, Metric, Sum, example_weights
+from wholestep.metrics._metric import EXACT_COUNT, Average, Metric, Sum, example_weights
 from wholestep.nn import _arguments
 from wholestep.nn._activations import class_axis
 from wholestep.nn._labels import class_labels, class_mask, require_one_label_each
 
 _ANY_NUMBER_OF_CLASSES = 2**31 - 1
+# Weights are added up in blocks of so many examples, since a long float32 sum of one number drifts.
+_BLOCK_EXAMPLES = 4096
 
 
 class _Reader(Metric):
     """Reads the forms that predictions and targets come in."""
 
     def _set_options(self, axis: int | None, threshold: float | None, ignore_index: int | None) -> None:
+        axis = None if axis is None else as_int(type(self).__name__, "axis", axis)
         self.axis, self.threshold, self.ignore_index = axis, threshold, ignore_index
 
     def _labels(
@@ -96,11 +100,11 @@ class TopKAccuracy(_Reader, Average):
         own = ws.where(class_mask(truth, classes, axis), scores, 0).sum(axis=axis, keepdims=True)
         positions = ws.arange(classes, dtype=ws.int32).reshape(classes, *(1,) * (truth.ndim - axis))
         is_behind = ws.where(positions < ws.expand_dims(truth, axis=axis), scores < own, scores <= own)
-        return self._including(ws.astype(~is_behind, ws.int32).sum(axis=axis) < self.k, weights)  # NaN is never behind
+        return self._including((~is_behind).sum(axis=axis) < self.k, weights)  # NaN is never behind
 
 
 class ConfusionMatrix(_Reader):
-    """Examples by true class (rows) and predicted class (columns), weighted. Inputs are as for `Accuracy`."""
+    """Weighted float64 counts by true class (rows) and predicted class (columns). Inputs are as for `Accuracy`."""
 
     def __init__(
         self,
@@ -116,12 +120,10 @@ class ConfusionMatrix(_Reader):
 
     def update(self, predictions: ArrayLike, targets: ArrayLike, *, weight: ArrayLike | None = None) -> Self:
         guess, truth, weights = self._labels(predictions, targets, weight, self.num_classes)
-        # An ignored label is -1, and adds 0 to the last row.
-        batch = ws.zeros_like(self.counts.rounded).at[truth, guess].add(weights)
-        return self.replace(counts=self.counts.plus(batch))
+        return self.replace(counts=_tallied(self.counts, weights, truth, guess))
 
     def compute(self) -> ws.Array:
-        return self.counts.value
+        return self.counts.count
 
 
 class _ByClass(_Reader):
@@ -146,18 +148,11 @@ class _ByClass(_Reader):
         self.right, self.predicted, self.actual = (Sum((self.num_classes,)) for _ in range(3))
 
     def update(self, predictions: ArrayLike, targets: ArrayLike, *, weight: ArrayLike | None = None) -> Self:
-        guess, truth, weights = (
-            x.reshape(x.size) for x in self._labels(predictions, targets, weight, self.num_classes)
-        )
-        is_guess, is_truth = class_mask(guess, self.num_classes, 1), class_mask(truth, self.num_classes, 1)
-
-        def tally(mask: ws.Array) -> ws.Array:
-            return ws.where(mask, weights[:, None], 0).sum(axis=0)
-
+        guess, truth, weights = self._labels(predictions, targets, weight, self.num_classes)
         return self.replace(
-            right=self.right.plus(tally(is_guess & is_truth)),
-            predicted=self.predicted.plus(tally(is_guess)),
-            actual=self.actual.plus(tally(is_truth)),
+            right=_tallied(self.right, ws.where(guess == truth, weights, 0), truth),
+            predicted=_tallied(self.predicted, weights, guess),
+            actual=_tallied(self.actual, weights, truth),
         )
 
     def compute(self) -> ws.Array:
@@ -202,6 +197,16 @@ class F1(_ByClass):
     @staticmethod
     def _denominator(predicted: ws.Array, actual: ws.Array) -> ws.Array:
         return (predicted + actual) / 2
+
+
+def _tallied(counts: Sum, weights: ws.Array, *labels: ws.Array) -> Sum:
+    """The counts with each weight added at its labels. An ignored label is -1, and adds its weight of 0 to the last."""
+    block = max(_BLOCK_EXAMPLES, counts.rounded.size)  # so that the blocks' counts take no more memory than the batch
+    for start in range(0, weights.size, EXACT_COUNT):
+        part, *places = (x.flatten()[start : start + EXACT_COUNT] for x in (weights, *labels))
+        blocks = ws.zeros((-(-part.size // block), *counts.rounded.shape))
+        counts = counts.plus(blocks.at[ws.arange(part.size) // block, *places].add(part).sum(axis=0))
+    return counts
 
 
 def _class_count(name: str, num_classes: int, threshold: float | None) -> int:

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import wholestep as ws
-from wholestep._array import record
+from wholestep._array import overflow, record
 from wholestep._array.array import ArrayLike
 from wholestep._array.record import Record
 from wholestep._base.errors import ArgumentError, ShapeError
+
+EXACT_COUNT = 2**24  # float32 holds every whole number up to this
 
 
 class Metric(Record):
@@ -28,11 +30,12 @@ class Metric(Record):
 
     def merge(self, other: Self) -> Self:
         """The metric over the batches of both."""
-        return ws.tree.map(ws.add, self, other)  # type: ignore[no-any-return]
+        return ws.tree.map(_merged, self, other, is_leaf=lambda x: isinstance(x, Sum))  # type: ignore[no-any-return]
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed, for a subclass's `update` to return."""
-        return record.replace(self, **changes)
+        """A copy with some fields changed, for a subclass's `update` to return. A count that wraps round raises."""
+        old, name = vars(self), type(self).__name__
+        return record.replace(self, **{field: _unwrapped(name, old.get(field), x) for field, x in changes.items()})
 
 
 class Sum(Record):
@@ -46,12 +49,42 @@ class Sum(Record):
     def value(self) -> ws.Array:
         return self.rounded + self.remainder
 
+    @property
+    def count(self) -> ws.Array:
+        """The value as float64, which is exact for whole numbers. Some GPUs can cast to float64 but not add in it."""
+        is_coarse = (abs(self.rounded) >= EXACT_COUNT) & (abs(self.rounded) < 2.0**62)
+        whole = self.rounded.astype(ws.int64) + ws.round(self.remainder).astype(ws.int64)
+        return ws.where(is_coarse, whole.astype(ws.float64), self.value.astype(ws.float64))
+
     def plus(self, x: ArrayLike) -> Self:
-        x = ws.stop_gradient(ws.asarray(x, dtype=ws.float32)) + self.remainder
-        rounded = self.rounded + x
-        return record.replace(
-            self, rounded=rounded, remainder=ws.where(ws.isfinite(rounded), x - (rounded - self.rounded), 0)
-        )
+        rough, lost = _add_exactly(self.rounded, ws.stop_gradient(ws.asarray(x, dtype=ws.float32)))
+        rounded, remainder = _add_exactly(rough, self.remainder + lost)
+        return record.replace(self, rounded=rounded, remainder=remainder)
+
+
+def _add_exactly(a: ws.Array, b: ws.Array) -> tuple[ws.Array, ws.Array]:
+    """The rounded sum and its rounding error, by Knuth's two-sum."""
+    total = a + b
+    share = total - a
+    return total, ws.where(ws.isfinite(total), (a - (total - share)) + (b - share), 0)
+
+
+def _merged(a: Any, b: Any) -> Any:
+    if isinstance(a, Sum):
+        return a.plus(b.rounded).plus(b.remainder)
+    return ws.stack([a, b]).sum(axis=0) if ws.isdtype(a.dtype, "integral") else a + b  # a sum never wraps round
+
+
+def _unwrapped(name: str, old: Any, new: Any) -> Any:
+    """A field's new value, checked if it is a 32-bit count. Wrapping round moves one by over half of its range."""
+    if not (isinstance(old, ws.Array) and isinstance(new, ws.Array) and old.dtype in (ws.int32, ws.uint32)):
+        return new
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        return new
+    change = new.astype(ws.int64) - old.astype(ws.int64)
+    wrapped = (abs(change) if old.dtype == ws.int32 else -change) > 2**31
+    message = f"{name} has a count that {old.dtype} cannot hold. Start it as ws.zeros(shape, dtype=ws.int64)."
+    return ws.Array(overflow.checked(new._value, wrapped._value, message))
 
 
 class Average(Metric):
