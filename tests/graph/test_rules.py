@@ -69,6 +69,13 @@ CASES = [
     (Gather(), real(3, 2, 2), index(3), index(2)),
     *((Scatter(mode), real(3, 2), real(2, 4, 2), index(3, 2, 4)) for mode in ("set", "add")),
     *((Scatter(mode), real(3, 2), real(7), index(3, 7), index(2, 7)) for mode in ("set", "add")),
+    (
+        Scatter("set"),
+        real(9, 8),
+        real(6),
+        lambda rng: np.int32([1, 9, 8, 1, 1, 0]),
+        lambda rng: np.int32([2, 3, 3, 2, 4, 2]),
+    ),
     (Check(0, 4, "{value}"), index(4, 3)),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: primitive_text(case[0])[:40])

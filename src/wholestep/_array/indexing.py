@@ -21,7 +21,7 @@ from wholestep._base.errors import ArgumentError, BoundsError, DTypeError, Error
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import Shape, Value
-from wholestep._graph.indexing import Check, Gather, Scatter
+from wholestep._graph.indexing import Check, Gather, Scatter, last_occurrences
 from wholestep._graph.movement import SetSlice, Slice
 
 
@@ -164,7 +164,12 @@ def _sum(x: Value, updates: Value) -> Value:
 
 def _add_to_halves(x: Value, updates: Value, *indices: Value) -> Value:
     """A scatter of float32 updates that rounds each total once. If they are few, only their places are widened."""
-    return build.cast(Scatter("add")(build.cast(x, updates.dtype), updates, *indices), x.dtype)
+    if 2 * updates.size >= x.size or not updates.size:
+        return build.cast(Scatter("add")(build.cast(x, updates.dtype), updates, *indices), x.dtype)
+    old = build.cast(Gather()(x, *indices), updates.dtype)
+    rows, last = build.reshape(old, (indices[0].size, *x.shape[len(indices) :])), last_occurrences(indices, x.shape)
+    totals = Gather()(Scatter("add")(rows, updates, last), last)
+    return Scatter("set")(x, build.cast(totals, x.dtype), *indices)
 
 
 def _entries(key: Any) -> list[Any]:

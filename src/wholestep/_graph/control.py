@@ -6,7 +6,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from wholestep._graph import build, derivatives
+from wholestep._graph import build, derivatives, masking
 from wholestep._graph.batching import batch_graph, dependent_outputs, dependents
 from wholestep._graph.core import (
     Flags,
@@ -22,7 +22,6 @@ from wholestep._graph.core import (
     trace,
 )
 from wholestep._graph.kinds import Nested, Pullback, pick, place
-from wholestep._graph.masking import batch_where, choose
 from wholestep._graph.residuals import Halves, split
 from wholestep._graph.scalar import BOOL
 
@@ -206,7 +205,7 @@ class Cond(Nested):
 
     def push_forward(self, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
         active = [t is not None for t in tangents[1:]]
-        either = zip(*(derivatives.active_outputs(graph, active) for graph in self._branches), strict=True)
+        either = zip(*(derivatives.active_outputs(graph, active) for graph in self.graphs), strict=True)
         moving = [any(pair) for pair in either]
 
         def run(graph: Graph) -> Values:
@@ -218,7 +217,7 @@ class Cond(Nested):
 
     def linearize(self, inputs: Values, active: Flags, useful: Flags) -> tuple[Values, Pullback]:
         predicate, operands, count = inputs[0], inputs[1:], len(useful)
-        halves = [split(graph, active[1:], useful) for graph in self._branches]
+        halves = [split(graph, active[1:], useful) for graph in self.graphs]
         given = [dict(zip(half.forward.inputs, [*half.captured, *operands], strict=True)) for half in halves]
         kept = [[value for value in halves[side].residuals if value not in given[side]] for side in (0, 1)]
 
@@ -245,10 +244,8 @@ class Cond(Nested):
     def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
         predicate, *operands = inputs
         if batched[0]:
-            choices = zip(self._branches, (predicate, build.apply("not", predicate)), strict=True)
-            true, false = (_run_where(taken, graph, operands, batched[1:]) for graph, taken in choices)
-            return [choose(predicate, *pair) for pair in zip(true, false, strict=True)]
-        either = zip(*(dependent_outputs(graph, batched[1:]) for graph in self._branches), strict=True)
+            return self._batch_each_side(predicate, operands, batched[1:])
+        either = zip(*(dependent_outputs(graph, batched[1:]) for graph in self.graphs), strict=True)
         wide = [any(pair) for pair in either]
 
         def run(graph: Graph) -> Values:
@@ -257,9 +254,31 @@ class Cond(Nested):
 
         return cond(predicate, lambda: run(self.if_true), lambda: run(self.if_false))
 
-    @property
-    def _branches(self) -> tuple[Graph, Graph]:
-        return self.if_true, self.if_false
+    def _batch_each_side(self, predicate: Value, operands: Values, batched: Flags) -> Values:
+        """Each example has its own predicate, so each branch runs on the whole batch, unless no example takes it.
+
+        An operand that both branches update or pass on goes through one and then the other, and needs no `select`.
+        """
+        true, false = (masking.updated_inputs(graph, batched) for graph in self.graphs)
+        sources = [
+            a if a == b and a not in true[:n] else None for n, (a, b) in enumerate(zip(true, false, strict=True))
+        ]
+        kept = [source is not None for source in sources]
+
+        def run_where(taken: Value, branch: Graph, given: Values) -> Values:
+            def skip() -> Values:
+                pairs = zip(sources, branch.outputs, strict=True)
+                return [build.full((taken.size, *y.shape), 0, y.dtype) if n is None else given[n] for n, y in pairs]
+
+            anyone = build.reduce("max", taken, [0])
+            return cond(anyone, lambda: masking.batch_where(taken, branch, given, batched, kept), skip)
+
+        first = run_where(predicate, self.if_true, operands)
+        updated = dict(zip(sources, first, strict=True))
+        second = run_where(
+            build.apply("not", predicate), self.if_false, [updated.get(n, x) for n, x in enumerate(operands)]
+        )
+        return [b if keep else masking.choose(predicate, a, b) for a, b, keep in zip(first, second, kept, strict=True)]
 
 
 def scan(step: Step, carries: Values, xs: Values, length: int, reverse: bool) -> tuple[Values, Values]:
@@ -284,12 +303,3 @@ def cond(predicate: Value, if_true: Callable[[], Values], if_false: Callable[[],
         own = dict(zip(captured, graph.inputs, strict=True))
         branches.append(Graph(tuple(own.get(x) or Value(*x.type) for x in operands), graph.nodes, graph.outputs))
     return bind(Cond(*branches), [predicate, *operands])
-
-
-def _run_where(taken: Value, branch: Graph, operands: Values, batched: Flags) -> Values:
-    """A branch for a whole batch, of which only some examples take it. If none does, the branch does not run."""
-
-    def skip() -> Values:
-        return [build.full((taken.size, *y.shape), 0, y.dtype) for y in branch.outputs]
-
-    return cond(build.reduce("max", taken, [0]), lambda: batch_where(taken, branch, operands, batched), skip)

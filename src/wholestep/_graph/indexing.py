@@ -5,6 +5,7 @@ job of `Check`.
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -70,10 +71,8 @@ class Scatter(Linear):
         gathered, places = Gather()(cotangent, *indices), indices[0]
         if self.mode == "add" or places.size <= 1:
             return gathered
-        # An update that a later one overwrites has no effect. Scattering their serial numbers shows which survive.
-        serial = build.reshape(build.iota((places.size,), 0), places.shape)
-        last = self(build.full(x.shape[: len(indices)], 0, serial.dtype), serial, *indices)
-        survives = build.apply("eq", Gather()(last, *indices), serial)
+        # An update that a later one overwrites has no effect.
+        survives = build.apply("eq", last_occurrences(indices, x.shape), _serial_numbers(places.shape))
         return build.apply("select", build.spread(survives, updates.shape, range(places.ndim)), gathered, 0)
 
     def batch(self, inputs: Values, batched: Flags, size: int) -> Value:
@@ -110,6 +109,25 @@ class Check(Elementwise):
     def error(self, least: int, greatest: int) -> BoundsError:
         message = self.message.replace("{value}", str(least if least < self.low else greatest))
         return BoundsError(f"{message} It was used at {self.origin.file}:{self.origin.line}.")
+
+
+def last_occurrences(indices: Values, shape: Shape) -> Value:
+    """For each place that `indices` pick in an array of `shape`, the flat position of the last pick of that place."""
+    serial, table = _serial_numbers(indices[0].shape), shape[: len(indices)]
+    if serial.size**2 > math.prod(table):
+        return Gather()(Scatter("set")(build.full(table, 0, serial.dtype), serial, *indices), *indices)
+    # With so few picks, comparing every pair is less work than filling a table of all the places.
+    pairs = (serial.size, serial.size)
+    last = build.iota(pairs, 1)
+    for index, size in zip(indices, table, strict=True):
+        clamped = Gather()(build.iota((size,), 0), build.reshape(index, (serial.size,)))
+        same = build.apply("eq", build.spread(clamped, pairs, [0]), build.spread(clamped, pairs, [1]))
+        last = build.apply("select", same, last, 0)
+    return build.reshape(build.reduce("max", last, [1]), serial.shape)
+
+
+def _serial_numbers(shape: Shape) -> Value:
+    return build.reshape(build.iota((math.prod(shape),), 0), shape)
 
 
 def _selected_shape(x: Value, indices: tuple[Value, ...]) -> Shape:

@@ -9,7 +9,7 @@ from wholestep._graph.batching import dependent_outputs
 from wholestep._graph.control import Loop, Step
 from wholestep._graph.core import Alias, Flags, Host, Tangents, Type, Value, Values, bind, evaluate_graph, trace
 from wholestep._graph.kinds import Pullback, pick
-from wholestep._graph.masking import batch_where, choose
+from wholestep._graph.masking import batch_where, choose, updated_inputs
 from wholestep._graph.scalar import BOOL
 
 
@@ -43,14 +43,17 @@ class While(Loop):
             return super().batch(inputs, batched, size)
         # Each example has its own condition. The loop runs until the last one ends, and the others keep their carries.
         constants, flags = inputs[: self.constants], [*batched[: self.constants], *[True] * self.carries]
+        kept = [source == self.constants + n for n, source in enumerate(updated_inputs(self.body, flags))]
 
         def with_condition(carries: Values) -> Values:
             return [build.reduce("max", carries[0], [0]), *carries]
 
         def step(carries: Values) -> Values:
             running, old = carries[1], carries[1:]
-            new = batch_where(running, self.body, [*constants, *old], flags)
-            return with_condition([choose(running, *pair) for pair in zip(new, old, strict=True)])
+            new = batch_where(running, self.body, [*constants, *old], flags, kept)
+            return with_condition(
+                [a if keep else choose(running, a, b) for a, b, keep in zip(new, old, kept, strict=True)]
+            )
 
         start = build.all_batched(inputs[self.constants :], batched[self.constants :], size)
         return while_loop(step, with_condition(start))[1:]
