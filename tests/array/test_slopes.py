@@ -34,6 +34,7 @@ CASES = {
     "where nested": (lambda v: ws.where(v != 0, ws.where(v > -1, 1 / v, v), 0).sum(), [0, 2, -3], [0, -0.25, 1]),
     "where of a sum": (lambda v: ws.where(v[0] > 0, ws.log(v[None].T).sum(), v[1]), [0, 1], [0, 1]),
     "where of a broadcast": (lambda v: ws.where((n := ws.sqrt((v * v).sum())) > 0, v / n, v).sum(), [0, 0], [1, 1]),
+    "where of an update": (lambda v: ws.where(v > 0, ws.log(v).at[1].set(v[1]), 0).sum(), [0, 2], [0, 1]),
     "maximum of a norm": (lambda v: (v / ws.maximum(ws.sqrt((v * v).sum()), 0.5)).sum(), [0, 0], [2, 2]),
     "minimum": (lambda v: ws.minimum(1 / v, 10).sum(), [0, 1], [0, -1]),
     "clip": (lambda v: ws.clip(ws.log(v), min=-100).sum(), [0, 2], [0, 0.5]),

@@ -62,6 +62,7 @@ def test_a_bool_is_no_axis(function, arguments, name, axis):
         (lambda: ws.grad(lambda a, b: (a * b, b), True)(1.0, 2.0), "has_aux=True"),
         (lambda: ws.grad(lambda a, b: (a * b, b), 0, 1)(1.0, 2.0), "has_aux=True"),
         (lambda: ws.jvp(ws.sin, (1.0,), (1.0,), 0), "has_aux=False"),
+        (lambda: ws.debug(nans=1).__enter__(), "nans=True"),
         (lambda: ws.metrics.Accuracy(axis=True), "`axis`"),
         (lambda: ws.Session().constant(1.0, requires_grad=1), "requires_grad=True"),
         (lambda: ws.Session().refresh(run=100), "run=True"),

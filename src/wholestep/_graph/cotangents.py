@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from wholestep._graph import build, reduction
 from wholestep._graph.core import Alias, Flags, Node, Value
 from wholestep._graph.kinds import Elementwise
-from wholestep._graph.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from wholestep._graph.movement import Broadcast, Concat, Pad, Reshape, SetSlice, Slice, Transpose
 from wholestep._graph.scalar import Map
 
-_MOVEMENTS = (Concat, Pad, Reshape, Slice, Transpose)  # whose transposes only move elements, so they take booleans
+# The transposes of these only move elements, so they take booleans.
+_MOVEMENTS = (Concat, Pad, Reshape, SetSlice, Slice, Transpose)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ import numpy as np
 
 from wholestep._backends.interface import Storage
 from wholestep._base.errors import ArgumentError, StorageError
+from wholestep._base.options import check_bools
 from wholestep._graph.text import graph_text
 from wholestep._transforms.inspection.calls import TracedCall, traced_call
 from wholestep._transforms.inspection.explanation import Explanation
@@ -54,6 +55,7 @@ def debug(
 
     Code outside `jit` is not watched, so a block that calls no jitted function ends with a warning.
     """
+    check_bools("debug", nans=nans, keep=keep)
     if not (nans or trace or keep or folder is not None):
         raise ArgumentError("debug has nothing to do. Pass nans=True, trace=True, keep=True or a folder.")
     if not (isinstance(trace, bool) or hasattr(trace, "write")) or isinstance(trace, io.RawIOBase | io.BufferedIOBase):
