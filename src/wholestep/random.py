@@ -15,7 +15,7 @@ from wholestep._array import dtypes
 from wholestep._array.arguments import ShapeLike, as_axis, as_count, as_shape, broadcasts_to, common_shape
 from wholestep._array.array import Array, ArrayLike
 from wholestep._array.comparison import clip, minimum, where
-from wholestep._array.conversion import RangeError, convert, is_number, operand
+from wholestep._array.conversion import RangeError, convert, exact_int, is_number, operand
 from wholestep._array.creation import arange, asarray, positions
 from wholestep._array.dtypes import DTypeLike
 from wholestep._array.indexing import take, take_along_axis
@@ -165,7 +165,7 @@ def randint(
     """Integers spread evenly over [minval, maxval). An empty range is an error, or gives minval if it is of arrays."""
     name = "random.randint"
     wanted = dtypes.as_dtype(name, dtype)
-    low, high = (limit.item() if isinstance(limit, np.generic) else operand(name, limit) for limit in (minval, maxval))
+    low, high = (x.item() if isinstance(x, np.generic) else exact_int(operand(name, x)) for x in (minval, maxval))
     if any(isinstance(x, float) or (isinstance(x, Array) and x.dtype.kind not in "iu") for x in (low, high)):
         raise DTypeError(f"{name} needs integer limits, got {minval!r} and {maxval!r}. Use random.uniform for floats.")
     if wanted.kind not in "iu":

@@ -96,7 +96,7 @@ def test_each_shape_dtype_and_keyword_has_its_own_program():
 
 def test_a_call_is_never_mistaken_for_the_one_before():
     def describe(x, *rest):
-        return ws.tree.map(lambda leaf: leaf if isinstance(leaf, bool | str) else leaf * np.int8(1), x), len(rest)
+        return ws.tree.map(lambda leaf: leaf if isinstance(leaf, bool | str) else leaf * np.float16(1), x), len(rest)
 
     def summary(result):
         return list(map(repr, ws.tree.leaves(result)))
@@ -203,14 +203,6 @@ def test_rebinding_to_an_equal_number_does_not_trace_again():
     assert len(traces) == 1
 
 
-def test_anything_deeper_is_a_constant_from_the_first_trace(device):
-    settings, table = {"factor": 10}, np.ones(3, np.float32)
-    function = ws.jit(lambda x: x * settings["factor"] * table, device=device)
-    function(X)
-    settings["factor"], table[:] = 20, 5
-    assert_array_equal(function(X), X * 10)
-
-
 @pytest.mark.parametrize("read", [float, int, bool, np.asarray, ws.Array.item, ws.Array.tolist])
 def test_reading_a_traced_value_raises(read):
     with pytest.raises(ws.TraceError, match=r"traced float32\[\]"):
@@ -252,10 +244,10 @@ def test_repeated_tracing_warns_once_and_names_what_changes(argument, static, re
 
 
 def test_repeated_tracing_names_a_variable_that_keeps_changing():
-    function = ws.jit(lambda x: x * rate, device="interpreter")
-    with pytest.warns(UserWarning, match="variable rate"):
-        for rate in range(10):
-            assert_array_equal(function(X), X * rate)
+    function = ws.jit(lambda x: x * len(name), device="interpreter")
+    with pytest.warns(UserWarning, match="variable name"):
+        for name in ("x" * n for n in range(10)):
+            assert_array_equal(function(X), X * len(name))
 
 
 def test_a_short_last_batch_draws_no_warning():

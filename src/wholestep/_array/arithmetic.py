@@ -7,7 +7,7 @@ import math
 from wholestep._array import dtypes
 from wholestep._array.arguments import as_int
 from wholestep._array.array import Array, ArrayLike
-from wholestep._array.conversion import common_dtype, is_number, operand
+from wholestep._array.conversion import common_dtype, exact_int, is_number, operand
 from wholestep._array.elementwise import ANY, FLOATING, NUMERIC, constant, elementwise, is_finite, is_nan, select
 from wholestep._base.errors import ArgumentError
 from wholestep._graph import build
@@ -125,10 +125,10 @@ def conj(x: ArrayLike, /) -> Array:
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """x1 ** x2. An integer to a negative power is an error if that is a Python int, and else rounds toward zero."""
     base = operand("pow", x1)
+    if isinstance(power := exact_int(x2), int) and common_dtype("pow", [base, power]).kind in "iu" and power < 0:
+        raise ArgumentError(f"pow cannot raise an integer to the negative power {power}. Cast to a float dtype first.")
     if is_number(x2):
         dtype = common_dtype("pow", [base, x2])
-        if dtype.kind in "iu" and x2 < 0:
-            raise ArgumentError(f"pow cannot raise {dtype} to the negative power {x2}. Cast to a float dtype first.")
         if dtype.kind in "iu" or x2 in range(_MOST_FACTORS + 1):
             count = int(x2)
             return elementwise("pow", NUMERIC, lambda a, _: _fixed_power(a, count), base, x2)

@@ -3,11 +3,13 @@
 A *weak* array stands for a Python number: it takes the dtype of whatever it meets. A weak float has to be exact beside
 float64, and yet must not bring float64 into a float32 program, which some devices could not run. So one that comes
 straight from Python holds a float64 `_value` that is cast on first use, and one computed from weak operands alone is
-computed twice, as a float32 `_value` and a float64 `_wide`. Tracing drops whichever goes unused.
+computed twice, as a float32 `_value` and a float64 `_wide`. Tracing drops whichever goes unused. For the
+operators between Python numbers alone, see `python_numbers`.
 """
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -26,30 +28,39 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _Operator: TypeAlias = Callable[["Array", "ArrayLike"], "Array"]
 
 
-def _operators(find: Callable[[], Callable[[Any, Any], Array]]) -> tuple[_Operator, _Operator]:
-    """A binary operator and its reflection. `find` gives their function, which does not exist yet."""
+def _operators(python: Callable[..., Any], find: Callable[[], Callable[..., Array]]) -> tuple[_Operator, _Operator]:
+    """A binary operator and its reflection. `find` gives their function on arrays, which does not exist yet."""
 
     def forward(self: Array, other: ArrayLike, /) -> Any:
-        return find()(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+        return _operate(python, find(), self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     def reflected(self: Array, other: ArrayLike, /) -> Any:
-        return find()(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+        return _operate(python, find(), other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     return forward, reflected
+
+
+def _operate(python: Callable[..., Any], function: Callable[..., Array], *operands: Any) -> Array:
+    for x in operands:
+        if type(x) is Array and x._exact is None:
+            return function(*operands)
+    result = python_numbers.python_operator(python, *operands)
+    return function(*operands) if result is None else result
 
 
 class Array:
     """An immutable array. Make one with `asarray`, `zeros` and the like, not by calling this class."""
 
-    __slots__ = ("__weakref__", "_value", "_weak", "_wide")
+    __slots__ = ("__weakref__", "_exact", "_value", "_weak", "_wide")
     __array_priority__ = 100  # so that NumPy's operators defer to ours
 
-    def __init__(self, value: Value, weak: bool = False, *, wide: Value | None = None) -> None:
+    def __init__(self, value: Value, weak: bool = False, *, wide: Value | None = None, exact: Any = None) -> None:
         if not isinstance(value, Value):
             raise DTypeError(f"Array cannot be called on a {type(value).__name__}. Make an array with ws.asarray.")
         self._value = value
         self._weak = weak
         self._wide = wide
+        self._exact = exact
 
     @property
     def shape(self) -> Shape:
@@ -299,36 +310,36 @@ class Array:
         return sys.modules["wholestep"]
 
     def __neg__(self) -> Array:
-        return arithmetic.negative(self)
+        return _operate(operator.neg, arithmetic.negative, self)
 
     def __pos__(self) -> Array:
-        return arithmetic.positive(self)
+        return _operate(operator.pos, arithmetic.positive, self)
 
     def __abs__(self) -> Array:
-        return arithmetic.abs(self)
+        return _operate(operator.abs, arithmetic.abs, self)
 
     def __invert__(self) -> Array:
-        return bitwise.bitwise_invert(self)
+        return _operate(operator.invert, bitwise.bitwise_invert, self)
 
-    __add__, __radd__ = _operators(lambda: arithmetic.add)
-    __sub__, __rsub__ = _operators(lambda: arithmetic.subtract)
-    __mul__, __rmul__ = _operators(lambda: arithmetic.multiply)
-    __truediv__, __rtruediv__ = _operators(lambda: arithmetic.divide)
-    __floordiv__, __rfloordiv__ = _operators(lambda: arithmetic.floor_divide)
-    __mod__, __rmod__ = _operators(lambda: arithmetic.remainder)
-    __pow__, __rpow__ = _operators(lambda: arithmetic.pow)
-    __matmul__, __rmatmul__ = _operators(lambda: products.matmul)
-    __and__, __rand__ = _operators(lambda: bitwise.bitwise_and)
-    __or__, __ror__ = _operators(lambda: bitwise.bitwise_or)
-    __xor__, __rxor__ = _operators(lambda: bitwise.bitwise_xor)
-    __lshift__, __rlshift__ = _operators(lambda: bitwise.bitwise_left_shift)
-    __rshift__, __rrshift__ = _operators(lambda: bitwise.bitwise_right_shift)
-    __lt__ = _operators(lambda: comparison.less)[0]
-    __le__ = _operators(lambda: comparison.less_equal)[0]
-    __gt__ = _operators(lambda: comparison.greater)[0]
-    __ge__ = _operators(lambda: comparison.greater_equal)[0]
-    __eq__ = _operators(lambda: comparison.equal)[0]  # type: ignore[assignment]
-    __ne__ = _operators(lambda: comparison.not_equal)[0]  # type: ignore[assignment]
+    __add__, __radd__ = _operators(operator.add, lambda: arithmetic.add)
+    __sub__, __rsub__ = _operators(operator.sub, lambda: arithmetic.subtract)
+    __mul__, __rmul__ = _operators(operator.mul, lambda: arithmetic.multiply)
+    __truediv__, __rtruediv__ = _operators(operator.truediv, lambda: arithmetic.divide)
+    __floordiv__, __rfloordiv__ = _operators(operator.floordiv, lambda: arithmetic.floor_divide)
+    __mod__, __rmod__ = _operators(operator.mod, lambda: arithmetic.remainder)
+    __pow__, __rpow__ = _operators(operator.pow, lambda: arithmetic.pow)
+    __matmul__, __rmatmul__ = _operators(operator.matmul, lambda: products.matmul)
+    __and__, __rand__ = _operators(operator.and_, lambda: bitwise.bitwise_and)
+    __or__, __ror__ = _operators(operator.or_, lambda: bitwise.bitwise_or)
+    __xor__, __rxor__ = _operators(operator.xor, lambda: bitwise.bitwise_xor)
+    __lshift__, __rlshift__ = _operators(operator.lshift, lambda: bitwise.bitwise_left_shift)
+    __rshift__, __rrshift__ = _operators(operator.rshift, lambda: bitwise.bitwise_right_shift)
+    __lt__ = _operators(operator.lt, lambda: comparison.less)[0]
+    __le__ = _operators(operator.le, lambda: comparison.less_equal)[0]
+    __gt__ = _operators(operator.gt, lambda: comparison.greater)[0]
+    __ge__ = _operators(operator.ge, lambda: comparison.greater_equal)[0]
+    __eq__ = _operators(operator.eq, lambda: comparison.equal)[0]  # type: ignore[assignment]
+    __ne__ = _operators(operator.ne, lambda: comparison.not_equal)[0]  # type: ignore[assignment]
 
     def __divmod__(self, other: ArrayLike, /) -> tuple[Array, Array]:
         return self // other, self % other
@@ -394,6 +405,7 @@ from wholestep._array import (  # noqa: E402
     interchange,
     manipulation,
     products,
+    python_numbers,
     reductions,
     repetition,
     sorting,

@@ -1,13 +1,12 @@
 """Elementwise comparison, and choice by comparison."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from wholestep._array import dtypes
 from wholestep._array.array import Array, ArrayLike, Number
-from wholestep._array.conversion import common_dtype, is_number, operand, value_of
+from wholestep._array.conversion import common_dtype, exact_int, is_number, operand, value_of
 from wholestep._array.elementwise import ANY, FLOATING, elementwise, is_finite, is_infinite, is_nan, select
 from wholestep._graph import build
 from wholestep._graph.build import apply
@@ -93,7 +92,7 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
     dtype = result.dtype
     for limit, upper in ((min, False), (max, True)):
         if limit is not None:
-            result = _limited(result, operand("clip", limit), upper)
+            result = _limited(result, exact_int(operand("clip", limit)), upper)
     same_kind = (dtypes.kind(result.dtype) == "f") == (dtypes.kind(dtype) == "f") and dtype != dtypes.bool
     keep = same_kind and isinstance(source, Array) and not source._weak and result.dtype != dtype
     return Array(result._as(dtype)) if keep else result
@@ -102,7 +101,7 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
 def _limited(x: Array, limit: Array | Number, upper: bool) -> Array:
     if isinstance(limit, int) and x.dtype.kind in "iu" and not dtypes.holds(x.dtype, limit) and (limit > 0) == upper:
         return x
-    may_be_nan = isinstance(limit, Array) or (isinstance(limit, float) and math.isnan(limit))
+    may_be_nan = isinstance(limit, Array) or limit != limit
 
     def formula(a: Value, bound: Value) -> Value:
         beyond = apply("lt", bound, a) if upper else apply("lt", a, bound)
@@ -116,9 +115,10 @@ def _compare(operation: str, relation: Callable[[Any, Any], Any], x1: ArrayLike,
     a, b = operand(operation, x1), operand(operation, x2)
     dtype = common_dtype(operation, [a, b])
     if dtype.kind in "iu":
-        if any(is_number(x) and not dtypes.holds(dtype, int(x)) for x in (a, b)):
+        a, b = exact_int(a), exact_int(b)
+        if any(isinstance(x, int) and not dtypes.holds(dtype, x) for x in (a, b)):
             answer = relation(*(x if is_number(x) else 0 for x in (a, b)))
             return Array(build.full(getattr(a, "shape", ()) or getattr(b, "shape", ()), answer, dtypes.bool))
-        if dtype.itemsize < 4:  # a run-time int would wrap round in so narrow a dtype
+        if dtype.itemsize < 4:  # a weak array, such as a loop's counter, would wrap round in so narrow a dtype
             a, b = (Array(x._as(x.dtype)) if isinstance(x, Array) and x._weak else x for x in (a, b))
     return elementwise(operation, ANY, _FORMULAS[relation], a, b)

@@ -1,12 +1,14 @@
 """How arguments become graph values: conversion from Python and NumPy, and the promotion of dtypes."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 
-from wholestep._array import dtypes
+from wholestep._array import dtypes, standins
 from wholestep._array.array import Array, Number
+from wholestep._array.standins import Readable, as_input, derive, is_stand_in, peek, plain
 from wholestep._base import memory
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep._graph import build
@@ -35,8 +37,18 @@ def convert(operation: str, x: Any) -> Array:
     if isinstance(x, bool):
         return Array(literal(operation, x, dtypes.bool))
     if isinstance(x, float):
-        return Array(literal(operation, x, dtypes.float64), True)
-    return Array(literal(operation, x, _integer_dtype(x, x)), True)
+        return Array(literal(operation, x, dtypes.float64), True, exact=x)
+    return Array(_integer(operation, x), True, exact=x)
+
+
+def exact(x: Any) -> Any:
+    """The Python number that an array was made from, or else `x` itself."""
+    return x._exact if isinstance(x, Array) and x._exact is not None else x
+
+
+def exact_int(x: Any) -> Any:
+    """As `exact`, but only for an int, whose range may matter to the caller."""
+    return number if isinstance(number := exact(x), int) else x
 
 
 def operand(operation: str, x: Any) -> Array | Number:
@@ -47,11 +59,13 @@ def operand(operation: str, x: Any) -> Array | Number:
 def value_of(operation: str, x: Any, dtype: DType | None = None) -> Value:
     """Any argument as a value of `dtype`, or of its own."""
     if isinstance(x, Array):
-        return x._as(x.dtype if dtype is None else dtype)
+        if dtype is None or dtype == x.dtype or not isinstance(x._exact, int):
+            return x._as(x.dtype if dtype is None else dtype)
+        x = x._exact  # a cast would wrap round where the number does not fit
     if is_number(x):
-        if dtype is None:
-            dtype = common_dtype(operation, [x]) if isinstance(x, bool | float) else _integer_dtype(x, x)
-        return literal(operation, x, dtype)
+        if dtype is None and not isinstance(x, bool | float):
+            return _integer(operation, x)
+        return literal(operation, x, common_dtype(operation, [x]) if dtype is None else dtype)
     return from_data(operation, x, dtype)
 
 
@@ -63,13 +77,41 @@ def promoted(operation: str, arguments: Sequence[Any]) -> list[Value]:
 
 
 def literal(operation: str, number: Number, dtype: DType) -> Value:
+    """A Python number as a scalar of `dtype`. A stand-in for one becomes an input of the graph."""
     try:
+        if is_stand_in(number) and tape.tracing:
+            given = dtypes.float64 if dtypes.kind(dtype) == "f" else dtype  # NumPy would warn of an overflow
+            return build.cast(as_input(derive(functools.partial(np.array, dtype=given), number)), dtype)
+        number = plain(number)
         constant = Literal.of(bool(number) if dtype.kind == "b" else number, dtype)
     except (OverflowError, ValueError, TypeError):
-        raise RangeError(
-            f"{operation} cannot hold the number {number} in {dtype}. Use a dtype that can, with `dtype=` or astype."
-        ) from None
-    return constant() if tape.tracing else constant_value(constant.evaluate())
+        raise range_error(operation, peek(number), dtype) from None
+    recorder = standins.current.recorder
+    if tape.tracing and not (recorder and recorder.varies(constant)):
+        return constant()
+    return constant_value(constant.evaluate())
+
+
+def range_error(operation: str, number: Any, dtype: DType) -> RangeError:
+    return RangeError(
+        f"{operation} cannot hold the number {number} in {dtype}. Use a dtype that can, with `dtype=` or astype."
+    )
+
+
+def _integer(operation: str, number: int) -> Value:
+    """A Python int, in the dtype that its size calls for."""
+    if is_stand_in(number) and tape.tracing:
+        value = as_input(derive(_integer_array, number))
+        value.dtype = _integer_dtype(peek(number), peek(number))
+        return value
+    number = plain(number)
+    return literal(operation, number, _integer_dtype(number, number))
+
+
+def _integer_array(number: int) -> Host:
+    """No dtype holds 10**30, but that may be only a step toward a float. `jit` refuses it if a graph needs it."""
+    dtype = _integer_dtype(number, number)
+    return np.array(number, dtype if dtypes.holds(dtype, number) else object)
 
 
 def constant_value(host: Host) -> Value:
@@ -83,6 +125,8 @@ def from_data(operation: str, data: Any, dtype: DType | None) -> Value:
         return _from_sequence(operation, data, dtype)
     if data is None or isinstance(data, str | dict | set):
         raise DTypeError(f"{operation} needs an array or a number, got {data!r:.60}.")
+    if is_stand_in(data) and tape.tracing and not standins.is_pinned(data):
+        return _borrowed(operation, data, dtype)
     host = np.asarray(memoryview(data) if isinstance(data, bytes) else data)  # NumPy reads bytes as one string
     if host.dtype.kind == "O" and not isinstance(data, np.ndarray):
         raise DTypeError(f"{operation} needs an array or a number, got a {type(data).__name__}.")
@@ -91,6 +135,14 @@ def from_data(operation: str, data: Any, dtype: DType | None) -> Value:
         return constant_value(memory.copy(host))
     with np.errstate(all="ignore"):
         return constant_value(np.asarray(Cast(dtype).evaluate(host), order="C"))
+
+
+def _borrowed(operation: str, data: Any, dtype: DType | None) -> Value:
+    """A stand-in for a NumPy array or scalar, as an input of the graph. Each call reads it where it lies."""
+    own = dtypes.as_dtype(operation, data.dtype)
+    value = as_input(derive(np.asarray, data), Readable(data, memory.copy(np.asarray(peek(data)))))
+    value.dtype = own
+    return build.cast(value, own if dtype is None else dtype)
 
 
 def common_dtype(operation: str, operands: Sequence[Array | Number | DType]) -> DType:
@@ -142,7 +194,7 @@ def _from_sequence(operation: str, data: Sequence[Any], dtype: DType | None) -> 
         dtype = common_dtype(operation, operands) if operands else dtypes.float32
         if dtype == dtypes.int32 and all(map(is_number, operands)):
             dtype = _integer_dtype(min(_leaves(data)), max(_leaves(data)))
-    if any(isinstance(leaf, Array) for leaf in samples.values()):
+    if any(isinstance(leaf, Array) or is_stand_in(leaf) for leaf in samples.values()):
         rows = [value_of(operation, row, dtype) for row in data]
         if len({row.shape for row in rows}) == 1:
             return Concat(0)(*(build.reshape(row, (1, *row.shape)) for row in rows))

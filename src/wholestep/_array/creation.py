@@ -41,6 +41,8 @@ def asarray(
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
     """x as another dtype. From float to integer it rounds toward zero, saturates, and takes NaN to 0."""
     array, wanted = convert("astype", x), as_dtype("astype", dtype)
+    if array._exact is not None:
+        array = Array(array._value, weak=True)  # a Python int wraps round too when it is cast on purpose
     return asarray(array, dtype=wanted, device=device, copy=as_bool("astype", "copy", copy) or None)
 
 

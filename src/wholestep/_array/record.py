@@ -20,6 +20,7 @@ import numpy as np
 import optree
 
 from wholestep._array.array import Array, as_array
+from wholestep._array.standins import plain
 from wholestep._base.errors import ArgumentError, DTypeError, StateError
 
 NAMESPACE = "wholestep"
@@ -305,6 +306,7 @@ def _is_hashable(value: Any) -> bool:
 
 
 def _freeze(value: Any) -> Any:
+    value = plain(value)  # a record may outlive the trace that makes it
     if isinstance(value, Array | _Frozen):
         return value
     if isinstance(value, np.ndarray):

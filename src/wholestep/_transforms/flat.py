@@ -8,7 +8,6 @@ back into the step never does.
 
 import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -20,8 +19,10 @@ from wholestep import tree as trees
 from wholestep._array import record
 from wholestep._array.array import Array, as_array
 from wholestep._array.record import NAMESPACE, Record
+from wholestep._array.standins import StandIn
 from wholestep._backends.interface import Backend, Storage
 from wholestep._base import memory
+from wholestep._base.forks import new_lock
 from wholestep._graph.core import Donated, DType, Shape, Value, tape
 from wholestep._transforms.parts import STRUCTURAL, is_numeric
 from wholestep._transforms.placement import DENSE, dense
@@ -33,7 +34,7 @@ _RecordType = type(Record)
 _LEAF = optree.treespec_leaf()
 _IMMUTABLE = (Record, tuple, record.FrozenList, record.FrozenDict)
 _remember = Record._flat.__set__
-_unpacking = threading.RLock()
+_unpacking = new_lock()
 
 
 class Constant(NamedTuple):
@@ -71,6 +72,12 @@ class Signature:
 
 
 _signatures: weakref.WeakValueDictionary[Hashable, Signature] = weakref.WeakValueDictionary()
+
+
+def is_number(spec: Spec) -> bool:
+    """Whether an array holds a Python number whole. A weak float32 has been rounded by a function on arrays."""
+    shape, dtype, weak = spec
+    return weak and not shape and dtype != np.float32
 
 
 def signature_of(structure: optree.PyTreeSpec, leaves: tuple[Spec | Constant, ...], orders: Hashable = ()) -> Signature:
@@ -134,13 +141,14 @@ class Flat:
             elif not is_own or memory.is_misaligned(inputs[start + i]):
                 inputs[start + i] = memory.copy(inputs[start + i])
 
-    def surrender(self, marker: Donated) -> None:
+    def mark_donated(self, marker: Donated) -> None:
         """Make every array unreadable. Other arrays that share a value with one keep theirs."""
         if self.packed is not None:
             self.packed, self.home = [marker] * len(self.packed), None
         for array in self.arrays:
             if isinstance(array, Array):
-                array._value, array._wide = Value(array._value.shape, array._value.dtype, marker), None
+                array._value = Value(array._value.shape, array._value.dtype, marker)
+                array._wide = array._exact = None
 
 
 def flatten(tree: Any) -> Flat:
@@ -168,6 +176,8 @@ def _walk(tree: Any, is_record: bool) -> Flat:
     specs: list[Spec | Constant] = []
     own = True
     for position, leaf in enumerate(leaves):
+        if type(leaf) is StandIn:
+            leaf = as_array(leaf)
         if type(leaf) is not Array:
             if isinstance(leaf, STRUCTURAL):
                 specs.append(Constant(type(leaf), leaf))
@@ -213,6 +223,8 @@ def _maker(signature: Signature, start: int, can_wait: bool) -> Builder:
     stop = start + len(specs)
     if kind is None and specs:
         ((shape, dtype, weak),) = specs
+        if is_number(specs[0]):
+            return lambda outputs, home: _wrap(specs, outputs[start:stop])[0]
         return lambda outputs, home: Array(Value(shape, dtype, outputs[start]), weak)
     if not (can_wait and signature.immutable):
         return lambda outputs, home: signature.tree(_wrap(specs, outputs[start:stop]))
@@ -233,7 +245,12 @@ def _can_wait(node: Record) -> bool:
 
 
 def _wrap(specs: Sequence[Spec], storages: Sequence[Any]) -> list[Array]:
-    return [Array(Value(shape, dtype, x), weak) for (shape, dtype, weak), x in zip(specs, storages, strict=True)]
+    arrays = []
+    for spec, storage in zip(specs, storages, strict=True):
+        shape, dtype, weak = spec
+        exact = storage.item() if weak and is_number(spec) and type(storage) is np.ndarray else None
+        arrays.append(Array(Value(shape, dtype, storage), weak, exact=exact))
+    return arrays
 
 
 def _is_immutable(structure: optree.PyTreeSpec) -> bool:

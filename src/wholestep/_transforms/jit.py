@@ -12,23 +12,23 @@ import numpy as np
 
 from wholestep._array import dtypes
 from wholestep._backends import devices
-from wholestep._backends.interface import Backend, DeviceArray, Storage
+from wholestep._backends.interface import Backend, DeviceArray, Executable, Storage
 from wholestep._base.errors import DeviceError, DTypeError, TraceError
+from wholestep._base.forks import new_lock
 from wholestep._base.settings import default_device
-from wholestep._graph.core import Donated, Graph, tape, transform
-from wholestep._transforms.captures import Captures
+from wholestep._graph.core import Donated, Graph, Host, tape, transform
 from wholestep._transforms.flat import Flat, Signature, UnknownLeaf, flatten
 from wholestep._transforms.parameters import Parameters, Place, Selection, static_key
 from wholestep._transforms.parts import Parts, name_of, require_callable
-from wholestep._transforms.program import Program, trace_program
 from wholestep._transforms.retracing import TRACES_BEFORE_WARNING, Static, difference
 from wholestep._transforms.shortcut import MISSED, Shortcut, make_shortcut
+from wholestep._transforms.traced import Call, Traced, call_with
+from wholestep._transforms.traces import Traces
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Evaluator: TypeAlias = Callable[["Jitted[..., Any]", tuple[Any, ...], dict[str, Any]], list[Storage] | None]
 
-_MAX_PROGRAMS = 256  # of one function; the oldest goes first
 _MAX_SHORTCUTS = 6
 _HOST_ONLY = frozenset([np.ndarray])
 
@@ -40,6 +40,14 @@ class Lowered(NamedTuple):
     graph: Graph
     donated: Mapping[int, int]
     inputs: tuple[Storage, ...]
+
+
+class _Prepared(NamedTuple):
+    traced: Traced
+    backend: Backend
+    flats: dict[Place, Flat]  # the arguments that are not static
+    inputs: list[Any]  # the contents of their arrays
+    further: list[Host]  # the inputs that follow those
 
 
 class _Override(threading.local):
@@ -72,12 +80,11 @@ class Jitted(Generic[P, R]):
         self._device = None if device is None else devices.canonical_name(device)
         self._parameters = Parameters(fn, static, donate)
         self._marker = Donated(self.__name__)
-        self._programs: dict[Hashable, Program] = {}
+        self._traces = Traces()
         self._shortcuts: list[Shortcut] = []  # the latest first
-        self._captures = Captures(None)
-        self._traces = 0
+        self._times_traced = 0
         self._last_traced: dict[str, Signature | Static] = {}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if tape.nodes is not None:
@@ -110,42 +117,37 @@ class Jitted(Generic[P, R]):
 
     def _lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Trace, but compile, run and donate nothing."""
-        program, backend, _, inputs = self._prepare(args, kwargs)
-        return Lowered(backend, program.graph, program.donated, (*program.constants_on(backend), *inputs))
+        traced, backend, _, inputs, further = self._prepare(args, kwargs)
+        return Lowered(backend, traced.graph, traced.donated, (*traced.constants_on(backend), *inputs, *further))
 
     def _precompile(self, /, *args: Any, **kwargs: Any) -> None:
         """Trace and compile, but run and donate nothing."""
-        program, backend, _, _ = self._prepare(args, kwargs)
-        self._compile(program, backend)
+        prepared = self._prepare(args, kwargs)
+        self._compile(prepared.traced, prepared.backend)
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Storage] | None) -> R:
         """The long way. Given `outputs`, it does all but run the program."""
-        program, backend, flats, inputs = self._prepare(args, kwargs)
+        traced, backend, flats, inputs, further = self._prepare(args, kwargs)
         if outputs is None:
-            executable, constants = program.compiled.get(backend) or self._compile(program, backend)
+            executable = traced.executables.get(backend) or self._compile(traced, backend)
             if not (kwargs or tape.transforms or _override.evaluator):
-                self._add_shortcut(args, program, backend, inputs)
-            for gift in program.gifts:
-                flat = flats[gift.place]
+                self._add_shortcut(args, traced, backend, inputs)
+            for donation in traced.donations:
+                flat = flats[donation.place]
                 if flat.packed is None or [*flats.values()].count(flat) > 1:
-                    flat.isolate(inputs, gift.start, gift.reused, backend)
-            outputs = executable.run((*constants, *inputs))
-        for gift in program.gifts:
-            flats[gift.place].surrender(self._marker)
-        return program.build(outputs, backend)  # type: ignore[no-any-return]
+                    flat.isolate(inputs, donation.start, donation.reused, backend)
+            outputs = executable.run((*traced.constants_on(backend), *inputs, *further))
+        for donation in traced.donations:
+            flats[donation.place].mark_donated(self._marker)
+        return traced.build(outputs, backend)  # type: ignore[no-any-return]
 
-    def _add_shortcut(self, args: Sequence[Any], program: Program, backend: Backend, inputs: list[Any]) -> None:
-        is_stale: Callable[[], object] = self._captures.rebound
-        if self._device is None and _HOST_ONLY.issuperset(map(type, inputs)):
-            rebound, device = is_stale, default_device()
-            is_stale = lambda: rebound() or default_device() != device  # noqa: E731
-        if shortcut := make_shortcut(args, self._parameters, program, backend, self._marker, is_stale):
+    def _add_shortcut(self, args: Sequence[Any], traced: Traced, backend: Backend, inputs: list[Any]) -> None:
+        follows_setting = self._device is None and _HOST_ONLY.issuperset(map(type, inputs))
+        setting = default_device() if follows_setting else None
+        if shortcut := make_shortcut(args, self._parameters, traced, backend, self._marker, setting):
             self._shortcuts = [shortcut, *self._shortcuts[: _MAX_SHORTCUTS - 1]]
 
-    def _prepare(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Program, Backend, dict[Place, Flat], list[Any]]:
-        """The program for a call, its device, and each argument that is not static, with the contents of its arrays."""
+    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Prepared:
         arguments, static = _by_place(args, kwargs), self._parameters.static
         key: list[Hashable] = [tape.transforms, tuple(kwargs)]
         flats: dict[Place, Flat] = {}
@@ -164,10 +166,8 @@ class Jitted(Generic[P, R]):
             backend = devices.backend(self._device or default_device())
         else:
             backend = self._gather(inputs)
-        program = self._programs.get(tuple(key))
-        if program is None or self._captures.rebound():
-            program = self._trace(tuple(key), arguments, {place: flat.signature for place, flat in flats.items()})
-        return program, backend, flats, inputs
+        traced, further = self._traces.find(tuple(key), inputs) or self._trace(tuple(key), arguments, flats, inputs)
+        return _Prepared(traced, backend, flats, inputs, further)
 
     def _gather(self, inputs: list[Any]) -> Backend:
         """The device for a call of which not every input is a host array. Those on another device are fetched."""
@@ -193,45 +193,39 @@ class Jitted(Generic[P, R]):
             inputs[:] = [x.to_host() if isinstance(x, DeviceArray) else x for x in inputs]
         return backend
 
-    def _trace(self, key: Hashable, arguments: dict[Place, Any], signatures: dict[Place, Signature]) -> Program:
+    def _trace(
+        self, key: Hashable, arguments: dict[Place, Any], flats: dict[Place, Flat], inputs: list[Any]
+    ) -> tuple[Traced, list[Host]]:
+        signatures = {place: flat.signature for place, flat in flats.items()}
         for signature in signatures.values():
             for _, dtype, _ in set(signature.specs):
                 dtypes.as_dtype(f"jit({self.__name__})", dtype)  # refuses one that arrays cannot have
-
-        def function(trees: list[Any]) -> Any:
-            return self._call({**arguments, **dict(zip(signatures, trees, strict=True))})
-
+        names = {place: self._parameters.name(place) for place in arguments}
+        call = Call(self.__name__, self.__wrapped__, arguments, names, signatures, inputs, self._parameters.donated)
         with self._lock:
-            if rebound := self._captures.rebound():
-                self._programs, self._shortcuts = {}, []
-            elif key in self._programs:
-                return self._programs[key]
-            program = trace_program(self.__name__, function, signatures, self._parameters.donated)
-            # The function may itself rebind a variable, so the values to compare with are those after it has run.
-            self._captures, self._shortcuts = Captures(self.__wrapped__), []
-            if len(self._programs) >= _MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = program
+            if found := self._traces.find(key, inputs):  # another thread has just made it
+                return found
+            traced, further, reason = self._traces.add(key, call)
+            self._shortcuts = []
             self._count_trace(
-                {place: signatures.get(place) or Static(static_key(x), x) for place, x in arguments.items()}, rebound
+                {names[place]: signatures.get(place) or Static(static_key(x), x) for place, x in arguments.items()},
+                reason,
             )
-        return program
+        return traced, further
 
-    def _count_trace(self, arguments: Mapping[Place, Signature | Static], rebound: str | None) -> None:
-        last, self._last_traced = self._last_traced, {self._parameters.name(p): x for p, x in arguments.items()}
-        self._traces += 1
-        if self._traces == TRACES_BEFORE_WARNING:
-            if rebound:
-                reason = f"the variable {rebound}, which it uses, was rebound. Pass that as an argument"
-            else:
-                reason = difference(last, self._last_traced)
+    def _count_trace(self, arguments: dict[str, Signature | Static], reason: str | None) -> None:
+        last, self._last_traced = self._last_traced, arguments
+        self._times_traced += 1
+        if self._times_traced == TRACES_BEFORE_WARNING:
             warnings.warn(
-                f"jit has now compiled {self.__name__} {self._traces} times. This time {reason}.", stacklevel=6
+                f"jit has now traced {self.__name__} {self._times_traced} times. "
+                f"This time {reason or difference(last, arguments)}.",
+                stacklevel=6,
             )
 
-    def _compile(self, program: Program, backend: Backend) -> tuple[Any, list[Storage]]:
+    def _compile(self, traced: Traced, backend: Backend) -> Executable:
         with self._lock:
-            return program.compile(backend)
+            return traced.compile(backend)
 
     def _inline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> R:
         """Under another transform, the function is part of what that one records."""
@@ -241,12 +235,7 @@ class Jitted(Generic[P, R]):
         for place in arguments.keys() - self._parameters.static:
             arguments[place] = Parts(arguments[place]).converted()
         with transform("jit"):
-            return Parts(self._call(arguments)).converted()  # type: ignore[no-any-return]
-
-    def _call(self, arguments: dict[Place, Any]) -> Any:
-        function: Callable[..., Any] = self.__wrapped__
-        keywords = {place: x for place, x in arguments.items() if isinstance(place, str)}
-        return function(*(x for place, x in arguments.items() if isinstance(place, int)), **keywords)
+            return Parts(call_with(self.__wrapped__, arguments)).converted()  # type: ignore[no-any-return]
 
     def _static_key(self, place: Place, value: Any) -> Hashable:
         try:
@@ -289,8 +278,8 @@ def jit(
     `DonatedError`. Both options take positions or names, one or several. Without `device`, the program runs where its
     arguments are, else on WHOLESTEP_DEVICE, else on the CPU.
 
-    Rebinding a global or closure variable that `fn` itself names traces it again. Anything deeper, such as an
-    attribute or a variable of a function that it calls, is a constant from the first trace.
+    `fn` may read variables, attributes, items and NumPy arrays from outside, at any depth. Each call sees them as they
+    are then. A number that keeps changing becomes a run-time value, and any other change traces `fn` again.
     """
     if fn is None:
         return lambda fn: Jitted(fn, device, donate, static)

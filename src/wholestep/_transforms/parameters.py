@@ -1,15 +1,20 @@
 """Which arguments of a compiled function are static, and which are donated."""
 
+import dataclasses
 import inspect
 import itertools
+import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
 from wholestep._base.errors import ArgumentError
 from wholestep._transforms.parts import name_of
+from wholestep._transforms.reads.ownership import is_users
 
 Selection: TypeAlias = int | str | Iterable[int | str]
 Place: TypeAlias = int | str  # of an argument in a call: its position, or its keyword
+
+_MAX_KEY_DEPTH = 8  # objects may refer to one another in a cycle
 
 
 class Parameters:
@@ -57,9 +62,25 @@ class Parameters:
 
 
 def static_key(value: Any) -> Hashable:
-    """What tells static values apart. To Python, 1 equals 1.0 and True, 0.0 equals -0.0, and NaN equals nothing."""
-    if isinstance(value, tuple):
-        return type(value), tuple(map(static_key, value))
+    """What tells static values apart. Raises TypeError for one that is not hashable."""
     hash(value)
+    return _key(value, depth=_MAX_KEY_DEPTH)
+
+
+def _key(value: Any, depth: int) -> Hashable:
+    """To Python, 1 equals 1.0 and True, 0.0 equals -0.0, NaN equals nothing, and a class may leave fields out."""
     kind: type = type(value)
-    return kind, value.hex() if isinstance(value, float) else value
+    if isinstance(value, float):
+        return kind, value.hex()
+    if depth and isinstance(value, tuple | frozenset):
+        parts = [_key(part, depth - 1) for part in value]
+        return kind, tuple(parts) if isinstance(value, tuple) else frozenset(parts)
+    try:
+        hash(value)
+    except TypeError:  # it is a field, which its owner keeps alive
+        return kind, id(value)
+    if not (depth and is_users(kind.__module__) and isinstance(kind.__eq__, types.FunctionType)):
+        return kind, value
+    names = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(kind) else None
+    fields = getattr(value, "__dict__", {}) if names is None else {name: getattr(value, name, None) for name in names}
+    return kind, value, tuple((name, _key(field, depth - 1)) for name, field in fields.items())

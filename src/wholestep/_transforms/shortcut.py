@@ -11,11 +11,12 @@ import numpy as np
 
 from wholestep._array.array import Array
 from wholestep._backends.interface import Backend, DeviceArray, Storage
+from wholestep._base.settings import default_device
 from wholestep._graph.core import Donated
 from wholestep._transforms.flat import Flat
 from wholestep._transforms.parameters import Parameters, static_key
 from wholestep._transforms.placement import DENSE
-from wholestep._transforms.program import Program
+from wholestep._transforms.traced import Traced
 
 Guard: TypeAlias = Callable[[Any], Sequence[Storage] | None]  # from an argument to its contents
 Shortcut: TypeAlias = Callable[[Sequence[Any]], Any]  # from the arguments to the result, or to `MISSED`
@@ -27,12 +28,15 @@ _HOST = np.ndarray
 def make_shortcut(
     args: Sequence[Any],
     parameters: Parameters,
-    program: Program,
+    traced: Traced,
     backend: Backend,
     marker: Donated,
-    is_stale: Callable[[], object],
+    device_setting: str | None,
 ) -> Shortcut | None:
-    """The shortcut for a call that is about to run, if there can be one. Only packed records may be donated."""
+    """The shortcut for a call that is about to run, if there can be one. Only packed records may be donated.
+
+    `device_setting` is the default device, if that is what chose `backend`.
+    """
     guards = []
     for place, argument in enumerate(args):
         if place in parameters.static:
@@ -44,12 +48,13 @@ def make_shortcut(
         if guard is None or guard(argument) is None:
             return None
         guards.append(guard)
-    gifts = [place for place in range(len(args)) if place in parameters.donated]
-    twins = [(a, b) for a in gifts for b in range(len(args)) if a != b and type(args[a]) is type(args[b])]
+    donated = [place for place in range(len(args)) if place in parameters.donated]
+    twins = [(a, b) for a in donated for b in range(len(args)) if a != b and type(args[a]) is type(args[b])]
     if any(args[a] is args[b] for a, b in twins):
         return None
-    (executable, constants), build = program.compiled[backend], program.build
-    run, count, places = executable.run, len(args), list(enumerate(guards))
+    run, constants, build = traced.executables[backend].run, traced.constants_on(backend), traced.build
+    holds, prologue = traced.watch.holds, traced.prologue or None
+    count, places = len(args), list(enumerate(guards))
 
     def shortcut(args: Sequence[Any]) -> Any:
         if len(args) != count:
@@ -62,11 +67,15 @@ def make_shortcut(
         for a, b in twins:
             if args[a] is args[b]:
                 return MISSED
-        if is_stale():
+        if not holds() or (device_setting is not None and default_device() != device_setting):
             return MISSED
+        if prologue is not None:
+            if (further := prologue(inputs[len(constants) :])) is None:
+                return MISSED
+            inputs += further
         outputs = run(tuple(inputs))
-        for place in gifts:
-            args[place]._flat.surrender(marker)
+        for place in donated:
+            args[place]._flat.mark_donated(marker)
         return build(outputs, backend)
 
     return shortcut

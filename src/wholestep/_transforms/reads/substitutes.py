@@ -1,0 +1,93 @@
+"""Putting stand-ins in some locations for the length of a trace, so that their values become inputs of the program.
+
+That is done for a number or an array that has changed between calls, and for a NumPy array so large that comparing it
+with a copy before each call would be slow.
+"""
+
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wholestep._array.array import Array
+from wholestep._array.conversion import convert
+from wholestep._array.standins import Readable, Recorder, StandIn, as_input, derive, peek, plain
+from wholestep._graph.core import Host, Value
+from wholestep._transforms.reads.watch import Location, current_value
+
+_MAX_COMPARED_BYTES = 1 << 16
+
+
+class _Placed(NamedTuple):
+    location: Location
+    original: Any
+    source: StandIn  # the step that reads the location
+    substitute: Any
+
+
+class Substitutes:
+    def __init__(self, recorder: Recorder, *, enabled: bool) -> None:
+        self._recorder, self._enabled = recorder, enabled
+        self._placed: dict[Hashable, _Placed] = {}
+        self.used_up: str | None = None  # the name of a location that the function both used and changed
+
+    @property
+    def locations(self) -> list[Location]:
+        return [placed.location for placed in self._placed.values()]
+
+    def place(self, locations: Iterable[Location]) -> None:
+        for location in locations:
+            value = peek(current_value(location))
+            if self._enabled and location.write and location.key not in self._placed and can_vary(value):
+                source = self._recorder.add(location.read, (), value)
+                substitute = _array_for(source) if type(value) is Array else source
+                self._placed[location.key] = _Placed(location, value, source, substitute)
+                location.write(substitute)
+
+    def offer(self, location: Location, value: Any) -> bool:
+        """Place a stand-in if the location holds a large array, and say whether it has one."""
+        if isinstance(value, np.ndarray) and value.nbytes > _MAX_COMPARED_BYTES:
+            self.place([location])
+        return self.covers(location, value)
+
+    def covers(self, location: Location, value: Any) -> bool:
+        return location.key in self._placed
+
+    def restore(self) -> None:
+        for location, original, source, substitute in self._placed.values():
+            assert location.write is not None
+            if (now := current_value(location)) is substitute:
+                location.write(original)
+            elif now is original:
+                plain(source)  # it was put back early, and the function may have read it after that
+            else:
+                if type(now) is StandIn:
+                    location.write(peek(now))
+                if self._recorder.is_used(source._step):
+                    self.used_up = location.name
+
+
+def can_vary(value: Any) -> bool:
+    """Whether a stand-in can take the place of a value. A bool is structure, since code may test it with `is`."""
+    if type(value) is Array:
+        return isinstance(value._value.data, np.ndarray) or hasattr(value._value.data, "backend")
+    if type(value) in (np.ndarray, np.memmap):
+        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
+    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
+
+
+def _array_for(source: StandIn) -> Array:
+    """An Array is never written to, so its stand-in can be an Array whose values are inputs."""
+    original: Array = peek(source)
+    plain(derive(operator.attrgetter("_weak"), source))
+    if original._exact is not None:
+        return convert("jit", derive(operator.attrgetter("_exact"), source))
+
+    def value(slot: str) -> Value:
+        def contents(array: Array) -> Host:
+            return getattr(array, slot).host()  # type: ignore[no-any-return]
+
+        return as_input(derive(contents, source), Readable(source, contents(original)))
+
+    return Array(value("_value"), original._weak, wide=original._wide and value("_wide"))

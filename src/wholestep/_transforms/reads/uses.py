@@ -1,0 +1,160 @@
+"""What a piece of code does with its variables, as far as its bytecode shows.
+
+A *chain* is a variable followed by attributes and constant subscripts, such as `cfg.loss["beta"]`. Chains say exactly
+what is read. The value at the end of a chain *escapes*: it may be called, looped over or passed on, so all of its items
+count as read, and so does each of its attributes that any of the code names. An instruction that is not known here ends
+a chain, which can only make more things count as read.
+"""
+
+import dataclasses
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+@dataclasses.dataclass(eq=False)
+class Use:
+    """What code does with one value."""
+
+    attributes: dict[str, "Use"] = dataclasses.field(default_factory=dict)
+    items: dict[Any, "Use"] = dataclasses.field(default_factory=dict)  # by constant subscripts
+    gets: dict[Any, "Use"] = dataclasses.field(default_factory=dict)  # by `.get` with a constant
+    escapes: bool = False
+    reflected: bool = False  # any attribute may be read, as by `vars`, or by `getattr` with a computed name
+    optional: bool = False  # it is an attribute that may be missing, as in `hasattr`
+
+
+@dataclasses.dataclass(eq=False)
+class CodeUses:
+    globals: dict[str, Use] = dataclasses.field(default_factory=dict)
+    cells: dict[str, Use] = dataclasses.field(default_factory=dict)
+    unknown: Use = dataclasses.field(default_factory=Use)  # the chains that start at locals and at results of calls
+    reflected_parameters: set[str] = dataclasses.field(default_factory=set)
+    imports: set[tuple[int, str]] = dataclasses.field(default_factory=set)  # each with its number of leading dots
+    nested: set[types.CodeType] = dataclasses.field(default_factory=set)
+
+
+class _Token(NamedTuple):
+    kind: str
+    value: Any = None
+
+
+_KINDS = {
+    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "global"),
+    **dict.fromkeys(("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"), "cell"),
+    **dict.fromkeys(("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"), "local"),
+    **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "constant"),
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"), "attribute"),
+    **dict.fromkeys(("STORE_GLOBAL", "STORE_DEREF", "STORE_NAME"), "store"),
+    "BINARY_SUBSCR": "subscript",
+    "BINARY_OP": "arithmetic",
+    "STORE_ATTR": "store attribute",
+    "STORE_SUBSCR": "store item",
+    "COPY": "copy",
+    "CALL": "call",
+    "IMPORT_NAME": "import",
+    "MATCH_CLASS": "match",
+}
+_SILENT = frozenset(["EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"])
+_VARIABLES = ("global", "cell", "local")
+_LOADS = (*_VARIABLES, "constant")
+_REFLECTORS = frozenset(["getattr", "hasattr", "vars"])
+_DICT = _Token("attribute", "__dict__")
+_LOOKAHEAD = 4  # tokens
+
+
+@functools.lru_cache(maxsize=4096)
+def uses_of(code: types.CodeType) -> CodeUses:
+    """Those of the functions, classes and comprehensions inside it are included."""
+    uses = CodeUses()
+    _add(uses, code, frozenset(code.co_freevars))
+    return uses
+
+
+def parameters_of(code: types.CodeType) -> tuple[str, ...]:
+    """The names of those that take one argument each."""
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str]) -> None:
+    """`free` names the variables that come from outside the outermost function."""
+    tokens = [_Token("other"), *_tokens(code), *[_Token("other")] * _LOOKAHEAD]
+    position = 0
+    while position < len(tokens):
+        kind, name = tokens[position]
+        if kind == "import":
+            uses.imports.add((tokens[position - 2].value, name))
+        elif kind == "match" or (kind in ("global", "attribute") and name in ("attrgetter", "methodcaller")):
+            uses.unknown.reflected = True
+        if kind not in (*_VARIABLES, "attribute") or _is_counting(tokens, position):
+            position += 1
+            continue
+        start, before = position, tokens[position - 1]
+        if kind == "global" or (kind == "cell" and name in free):
+            root = (uses.globals if kind == "global" else uses.cells).setdefault(name, Use())
+        else:
+            root = uses.unknown
+        use, position = _follow(root, tokens, start + (kind != "attribute"))
+        if use is None:
+            continue
+        use.escapes = True
+        if before.kind == "global" and before.value in _REFLECTORS and _has_constant_argument(tokens, position):
+            attribute = use.attributes.setdefault(tokens[position].value, Use())
+            attribute.escapes = attribute.optional = True
+        elif (before.kind == "global" and before.value in _REFLECTORS) or tokens[position] == _DICT:
+            # A parameter's value is known when the function is called, so the other objects need not be reflected.
+            if use is uses.unknown and kind != "attribute" and name in parameters_of(code) and code not in uses.nested:
+                uses.reflected_parameters.add(name)
+            else:
+                use.reflected = True
+        position += tokens[position] == _DICT
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            uses.nested.add(inner)
+            _add(uses, inner, free.intersection(inner.co_freevars))
+
+
+def _follow(use: Use, tokens: list[_Token], position: int) -> tuple[Use | None, int]:
+    """Add a chain to `use`. Returns the use at its end, or None if that is only written, and the next position."""
+    while True:
+        token, kinds = tokens[position], [kind for kind, _ in tokens[position : position + _LOOKAHEAD]]
+        if token == _Token("attribute", "get") and _has_constant_argument(tokens, position + 1):
+            use.gets.setdefault(tokens[position + 1].value, Use()).escapes = True
+            return None, position + 2
+        if token.kind == "attribute" and token != _DICT:
+            use, position = use.attributes.setdefault(token.value, Use()), position + 1
+        elif kinds[:2] == ["constant", "subscript"] and isinstance(token.value, str | int):
+            use, position = use.items.setdefault(token.value, Use()), position + 2
+        elif kinds[0] in _LOADS and (kinds[1] == "store item" or kinds[1:3] == ["copy", "copy"]):  # x[i] = or +=
+            use.attributes.setdefault("__setitem__", Use())
+            return None, position
+        elif token == _Token("copy", 1) and kinds[1:] == ["attribute", "constant", "arithmetic"]:  # x.count += 1
+            return None, position + 2
+        else:
+            return None if token.kind == "store attribute" else use, position
+
+
+def _is_counting(tokens: list[_Token], position: int) -> bool:
+    """Whether a variable is loaded only to be stored again, as in `calls += 1`. That cannot affect a result."""
+    load, step, operation, store = tokens[position : position + 4]
+    return step.kind in _LOADS and operation.kind == "arithmetic" and store == _Token("store", load.value)
+
+
+def _has_constant_argument(tokens: list[_Token], position: int) -> bool:
+    """Whether a call's remaining arguments are a string constant, and perhaps a default."""
+    first, second, third = tokens[position : position + 3]
+    ends = second.kind == "call" or (second.kind in _LOADS and third.kind == "call")
+    return first.kind == "constant" and isinstance(first.value, str) and ends
+
+
+def _tokens(code: types.CodeType) -> Iterator[_Token]:
+    """The instructions, without the differences between versions of Python."""
+    for instruction in dis.get_instructions(code):
+        if instruction.is_jump_target:
+            yield _Token("other")  # two paths meet here, each with a value of its own
+        if instruction.opname == "BINARY_OP" and instruction.argrepr == "[]":
+            yield _Token("subscript")
+        elif instruction.opname not in _SILENT:
+            yield _Token(_KINDS.get(instruction.opname, "other"), instruction.argval)

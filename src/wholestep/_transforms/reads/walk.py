@@ -1,0 +1,382 @@
+"""Following what code does with its variables through the objects that exist, to the locations that it can read.
+
+The walk runs none of the user's code. It looks attributes up in dicts and slots, and leaves a property to be seen as
+code of its own if it runs. It has a queue in the place of recursion, since objects may be linked to any depth.
+"""
+
+import array
+import collections
+import contextlib
+import contextvars
+import functools
+import gc
+import importlib.util
+import io
+import operator
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from wholestep._array.array import Array
+from wholestep._array.record import Record, entries, layout
+from wholestep._array.standins import SCALARS, StandIn, peek
+from wholestep._transforms.reads import draws
+from wholestep._transforms.reads.ownership import is_ours, is_users
+from wholestep._transforms.reads.uses import Use, uses_of
+from wholestep._transforms.reads.watch import (
+    MISSING,
+    Contents,
+    Location,
+    array_contents,
+    current_value,
+    is_traced,
+    length,
+    members,
+)
+
+ESCAPES, REFLECTED = Use(escapes=True), Use(escapes=True, reflected=True)
+# It may replace what a location holds by a stand-in, and says whether it did.
+Substitute = Callable[[Location, Any], bool]
+
+_INERT = (*SCALARS, str, bytes, type(None), Array, np.dtype, range, types.CodeType, io.IOBase)
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+_WRITERS = frozenset(["append", "appendleft", "extend", "insert", "add", "update", "clear", "__setitem__"])
+_ARRAY_FORM = frozenset(["shape", "dtype", "ndim", "size"])
+_STORED_BY_C = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_IMMUTABLE_TYPE = 1 << 8  # a bit of `type.__flags__`
+# A container up to this length has a location for each item, so that an item that keeps changing can get a stand-in.
+_MAX_SEPARATE_ITEMS = 256
+
+
+class Walk:
+    def __init__(self, substitute: Substitute) -> None:
+        self.values: dict[Hashable, tuple[Location, Any]] = {}
+        self.contents: dict[Hashable, Contents] = {}
+        self.generators: dict[int, tuple[str, Callable[[], Any], Any]] = {}  # each with its name and its state
+        self.iterators: list[str] = []
+        self.functions: dict[types.CodeType, list[types.FunctionType]] = collections.defaultdict(list)
+        self.escaped: dict[int, tuple[Any, str]] = {}
+        self._substitute = substitute
+        self._ran: set[types.CodeType] = set()
+        self._unknown: list[Use] = []  # these apply to every object that has escaped
+        self._visited: dict[tuple[int, Use, bool], Any] = {}  # the values keep each id from being reused
+        self._queue: collections.deque[tuple[Any, Use, str, bool]] = collections.deque()
+
+    def add_root(self, thing: Any, name: str, use: Use = ESCAPES) -> None:
+        self._reach(thing, use, name)
+        self._finish()
+
+    def add_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
+        """Take in code that ran. Without its global `namespace`, only the attributes that it names count."""
+        uses = uses_of(code)
+        self._add_unknown(uses.unknown)
+        if namespace is not None:
+            self._ran.add(code)
+            for name, use in uses.globals.items():
+                self._item(namespace, name, use, name)
+                if name not in namespace and is_users(_module_of(namespace["__builtins__"], name)):
+                    self._item(sys.modules["builtins"].__dict__, name, use, name)
+            if "globals" in uses.globals:
+                self._reach(namespace, ESCAPES, "globals()")
+            for dots, name in uses.imports:
+                with contextlib.suppress(ImportError):
+                    name = importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
+                    for imported in (name, name.partition(".")[0]):
+                        self._reach(sys.modules.get(imported), ESCAPES, imported)
+            for function in self.functions[code]:
+                self._function_that_ran(function)
+        self._finish()
+
+    def add_methods(self) -> None:
+        """Watch the methods that ran, including those that no code names, such as `__getitem__` and `forward`."""
+        for kind in {thing if isinstance(thing, type) else type(thing) for thing, _ in self.escaped.values()}:
+            for base in filter(_is_users_class, kind.__mro__):
+                for name, member in list(vars(base).items()):
+                    if not self._ran.isdisjoint(_code_of(member)):
+                        self._class_attribute(kind, name, ESCAPES, kind.__name__)
+                        self._class_attribute(base, name, ESCAPES, base.__name__)
+        self._finish()
+
+    def _add_unknown(self, use: Use) -> None:
+        if (use.attributes or use.reflected) and use not in self._unknown:
+            self._unknown.append(use)
+            self._queue += [(thing, use, name, True) for thing, name in self.escaped.values()]
+
+    def _reach(self, thing: Any, use: Use, name: str) -> None:
+        if not isinstance(thing, _INERT) and thing is not MISSING and type(thing) is not StandIn:
+            self._queue.append((thing, use, name, False))
+
+    def _finish(self) -> None:
+        while self._queue:
+            thing, use, name, is_guess = self._queue.popleft()
+            if (id(thing), use, is_guess) not in self._visited:
+                self._visited[id(thing), use, is_guess] = thing
+                self._visit(thing, use, name, is_guess)
+
+    def _read(self, location: Location, use: Use) -> None:
+        if location.key not in self.values:
+            self.values[location.key] = location, peek(current_value(location))
+        value = self.values[location.key][1]
+        if not self._substitute(location, value):
+            self._reach(value, use, location.name)
+
+    def _visit(self, thing: Any, use: Use, name: str, is_guess: bool) -> None:
+        """`is_guess` means that code names the attributes of `use`, but perhaps on another object."""
+        if id(thing) not in self.generators and (state := draws.state_reader(thing)):
+            self.generators[id(thing)] = name, state, state()
+        if isinstance(thing, np.ndarray):
+            return self._array(thing, use, name)
+        for attribute, inner in use.attributes.items():
+            if not (isinstance(thing, _CONTAINERS) and attribute in _WRITERS):
+                self._attribute(thing, attribute, inner, name, must_exist=is_guess and not inner.optional)
+        if use.reflected and not isinstance(thing, types.ModuleType if is_guess else ()):
+            self._every_attribute(thing, name)
+        if not is_guess:
+            self._subscripts(thing, use, name)
+            if use.escapes:
+                self._escape(thing, name)
+        return None
+
+    def _subscripts(self, thing: Any, use: Use, name: str) -> None:
+        for key, inner in (*use.items.items(), *use.gets.items()):
+            if type(thing) in (dict, collections.OrderedDict) or (type(thing) is list and key in use.items):
+                self._item(thing, key, inner, f"{name}[{key!r}]")
+            elif type(thing) is tuple and isinstance(key, int) and -len(thing) <= key < len(thing):
+                self._reach(thing[key], inner, f"{name}[{key}]")
+            else:
+                self._attribute(thing, "get", ESCAPES, name, must_exist=True)
+                self._escape(thing, name)
+                self._add_unknown(inner)
+
+    def _item(self, container: Any, key: Any, use: Use, name: str) -> None:
+        if isinstance(container, dict):
+            read, write = partial(dict.get, container, key, MISSING), partial(dict.__setitem__, container, key)
+            self._read(Location((id(container), key), name, read, write), use)
+        elif isinstance(key, int):
+            read, write = partial(list.__getitem__, container, key), partial(list.__setitem__, container, key)
+            self._read(Location((id(container), key % max(len(container), 1)), name, read, write), use)
+
+    def _array(self, thing: Any, use: Use, name: str) -> None:
+        if _reads_contents(use) and id(thing) not in self.contents:
+            self.contents[id(thing)] = array_contents(name, thing)
+        elif (id(thing), "form") not in self.contents:
+            form = operator.attrgetter("shape", "dtype")
+            was = form(thing)
+            self.contents[id(thing), "form"] = Contents(name, lambda: form(thing) == was)
+
+    # Attributes.
+
+    def _attribute(self, thing: Any, attribute: str, use: Use, name: str, *, must_exist: bool = False) -> None:
+        path = f"{name}.{attribute}"
+        if thing is np and attribute == "random":
+            importlib.import_module("numpy.random")  # NumPy loads it on first use, too late to note its state
+        if isinstance(thing, type):
+            if not must_exist or _owner(thing, attribute):
+                self._class_attribute(thing, attribute, use, name)
+            if not isinstance(_inherited(thing, attribute), _INERT):
+                self._escape(thing, name)  # as the `cls` of a class method
+            return
+        own, inherited = _fields(thing), _inherited(type(thing), attribute)
+        if isinstance(inherited, _STORED_BY_C) and attribute != "__class__":
+            self._slot(thing, inherited, use, path)
+        elif attribute in own and not hasattr(type(inherited), "__set__"):
+            self._field(thing, attribute, use, path)
+        elif inherited is not MISSING or not must_exist:
+            if not isinstance(thing, Record) and type(thing).__dictoffset__:
+                self._item(own, attribute, use, path)  # which would hide the class's
+            self._class_attribute(type(thing), attribute, use, name)
+            if isinstance(inherited, property) and isinstance(inherited.fget, types.FunctionType):
+                self._own_property(thing, inherited.fget)
+            if isinstance(thing, types.ModuleType):
+                self._lazy_member(thing, attribute, use, path)
+            elif inherited is MISSING or hasattr(type(inherited), "__get__"):
+                self._escape(thing, name)  # as the `self` of a method, a property or `__getattr__`
+                self._add_unknown(use)
+
+    def _field(self, thing: Any, attribute: str, use: Use, path: str) -> None:
+        own = _fields(thing)
+        if isinstance(thing, Record):  # it cannot change
+            self._reach(own[attribute], use, path)
+        elif isinstance(thing, types.ModuleType) or _intercepts(thing):
+            self._item(own, attribute, use, path)
+        else:  # unlike the dict, getattr also sees a new `__dict__`, and the values of another thread
+            read, write = partial(getattr, thing, attribute, MISSING), partial(dict.__setitem__, own, attribute)
+            self._read(Location((id(own), attribute), path, read, write), use)
+
+    def _slot(self, thing: Any, descriptor: Any, use: Use, path: str) -> None:
+        location = Location((id(thing), descriptor.__name__), path, partial(descriptor.__get__, thing))
+        if isinstance(descriptor, types.MemberDescriptorType) and not type(thing).__flags__ & _IMMUTABLE_TYPE:
+            self._read(Location(location.key, path, location.read, partial(descriptor.__set__, thing)), use)
+        elif (value := current_value(location)) is current_value(location) or isinstance(value, SCALARS):
+            self._read(location, use)  # not one that makes a new object each time
+
+    def _class_attribute(self, kind: type, attribute: str, use: Use, name: str) -> None:
+        owner = _owner(kind, attribute)
+        for base in kind.__mro__:
+            if _is_users_class(base) or (base in (kind, owner) and issubclass(base, Record)):
+                read, write = partial(vars(base).get, attribute, MISSING), partial(type.__setattr__, base, attribute)
+                self._read(Location((id(base), attribute), f"{name}.{attribute}", read, write), use)
+            if base is owner:
+                break
+
+    def _every_attribute(self, thing: Any, name: str) -> None:
+        kind = thing if isinstance(thing, type) else type(thing)
+        if is_ours(kind.__module__) and not isinstance(thing, Record):
+            return
+        inherited = [key for base in filter(_is_users_class, kind.__mro__) for key in vars(base)]
+        for attribute in {*inherited, *_fields(thing)}:
+            if isinstance(attribute, str) and not attribute.startswith("__"):
+                self._attribute(thing, attribute, ESCAPES, name)
+        if kind.__dictoffset__ and not isinstance(thing, Record | type):
+            self.contents[id(thing), "attributes"] = members(name, _fields(thing).keys())
+
+    def _own_property(self, thing: Any, getter: types.FunctionType) -> None:
+        """Our own code is not observed, so what one of our properties reads is taken from its bytecode."""
+        if is_ours(getter.__module__) and not isinstance(thing, Record):
+            for attribute, inner in uses_of(getter.__code__).unknown.attributes.items():
+                if attribute in _fields(thing):
+                    self._field(thing, attribute, inner, attribute)
+
+    def _lazy_member(self, module: types.ModuleType, attribute: str, use: Use, path: str) -> None:
+        """A submodule that its package has loaded on first use."""
+        self._reach(sys.modules.get(f"{module.__name__}.{attribute}"), use, path)
+
+    # Values that escape.
+
+    def _escape(self, thing: Any, name: str) -> None:
+        if id(thing) in self.escaped:
+            return
+        self.escaped[id(thing)] = thing, name
+        self._queue += [(thing, use, name, True) for use in self._unknown]
+        if layout(thing) is not None:  # a record, or a frozen container
+            for key, value in entries(thing).items():
+                self._reach(value, ESCAPES, f"{name}.{key}")
+        elif isinstance(thing, _CONTAINERS):
+            self._container(thing, name)
+        elif isinstance(thing, bytearray | array.array | memoryview):
+            was = bytes(thing)
+            self.contents[id(thing)] = Contents(name, lambda: bytes(thing) == was)
+        elif isinstance(thing, contextvars.ContextVar):
+            self._read(Location((id(thing), "value"), name, partial(thing.get, MISSING)), ESCAPES)
+        elif isinstance(thing, operator.attrgetter | operator.methodcaller):
+            self._add_unknown(Use(reflected=True))
+        elif isinstance(thing, Iterator):
+            self.iterators.append(name)
+        elif isinstance(thing, types.FunctionType) and is_users(thing.__globals__.get("__name__")):
+            self.functions[thing.__code__].append(thing)
+            if thing.__code__ in self._ran:
+                self._function_that_ran(thing)
+        for inner in _held_by(thing):
+            self._reach(inner, ESCAPES, name)
+        if _is_users_class(type(thing)) or isinstance(thing, Record):
+            if callable(thing):
+                self._class_attribute(type(thing), "__call__", ESCAPES, type(thing).__name__)
+            if not isinstance(thing, Record):
+                self._read(Location((id(thing), "__class__"), name, partial(type, thing)), Use())
+
+    def _container(self, thing: Any, name: str) -> None:
+        is_dict = isinstance(thing, dict)
+        if not isinstance(thing, tuple | frozenset):
+            if isinstance(thing, dict | list) and len(thing) <= _MAX_SEPARATE_ITEMS:
+                keys = list(thing.keys() if is_dict else range(len(thing)))
+                for key in keys:
+                    self._item(thing, key, ESCAPES, f"{name}[{key!r:.40}]")
+                self.contents[id(thing)] = members(name, thing) if is_dict else length(name, thing)
+                return
+            self.contents[id(thing)] = members(name, thing)
+        if is_dict:
+            self.contents[id(thing), "values"] = members(name, dict.values(thing))
+        for value in list(dict.values(thing) if is_dict else thing):
+            self._reach(value, ESCAPES, f"an item of {name}")
+
+    def _function_that_ran(self, function: types.FunctionType) -> None:
+        code, name = function.__code__, function.__name__
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(function, attribute) is not None:
+                read = partial(getattr, function, attribute)
+                self._read(Location((id(function), attribute), f"{name}.{attribute}", read), ESCAPES)
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            read, write = partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents")
+            location = Location((id(cell), "cell"), variable, read, write)
+            if (use := uses_of(code).cells.get(variable)) and current_value(location) is not MISSING:
+                self._read(location, use)
+
+
+def holds_traced(thing: Any, depth: int = 8) -> bool:
+    """Whether a container was made during the trace, as the traced arrays in it show."""
+    if not isinstance(thing, dict | list | tuple | Record):
+        return is_traced(thing)
+    return depth > 0 and any(holds_traced(inner, depth - 1) for inner in entries(thing).values())
+
+
+def _held_by(thing: Any) -> list[Any]:
+    """What a wrapper passes calls on to, or gives access to."""
+    if isinstance(thing, types.MethodType):
+        return [thing.__func__, thing.__self__]
+    if isinstance(thing, types.BuiltinMethodType | types.MethodWrapperType):
+        return [] if isinstance(thing.__self__, types.ModuleType) else [thing.__self__]
+    if isinstance(thing, partial | functools.partialmethod):
+        return [thing.func, thing.args, thing.keywords]
+    if isinstance(thing, property):
+        return [thing.fget]
+    if isinstance(thing, classmethod | staticmethod):
+        return [thing.__func__]
+    if isinstance(thing, weakref.ref):
+        return [thing()]
+    if isinstance(thing, types.MappingProxyType) or type(thing) in _DICT_VIEWS:
+        return gc.get_referents(thing)
+    if isinstance(thing, functools._lru_cache_wrapper):  # the results that it keeps, but not the table of them
+        held = gc.get_referents(thing)
+        return [x for one in held for x in (one.values() if type(one) is dict else [one]) if not isinstance(x, type)]
+    if isinstance(thing, types.FunctionType) and not is_users(thing.__globals__.get("__name__")):
+        cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != types.CellType()]
+        return [inner for inner in cells if callable(inner) or is_ours(type(inner).__module__)]
+    if is_ours(type(thing).__module__) and layout(thing) is None:
+        return list(filter(callable, _fields(thing).values()))
+    return []
+
+
+_DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+
+
+def _code_of(member: Any) -> Iterator[types.CodeType]:
+    for inner in (member, *_held_by(member)):
+        if isinstance(inner, types.FunctionType):
+            yield inner.__code__
+
+
+def _reads_contents(use: Use) -> bool:
+    return bool(use.escapes or use.items or not _ARRAY_FORM.issuperset(use.attributes.keys() - {"__setitem__"}))
+
+
+def _fields(thing: Any) -> dict[Any, Any]:
+    if isinstance(thing, type) or not (type(thing).__dictoffset__ or isinstance(thing, threading.local)):
+        return {}
+    return object.__getattribute__(thing, "__dict__") if _intercepts(thing) else vars(thing)  # type: ignore[no-any-return]
+
+
+def _intercepts(thing: Any) -> bool:
+    return isinstance(type(thing).__getattribute__, types.FunctionType)
+
+
+def _owner(kind: type, attribute: str) -> type | None:
+    return next((base for base in kind.__mro__ if attribute in vars(base)), None)
+
+
+def _inherited(kind: type, attribute: str) -> Any:
+    return MISSING if (owner := _owner(kind, attribute)) is None else vars(owner)[attribute]
+
+
+def _is_users_class(kind: type) -> bool:
+    return not kind.__flags__ & _IMMUTABLE_TYPE and is_users(vars(kind).get("__module__"))
+
+
+def _module_of(builtins: Any, name: str) -> Any:
+    value = (builtins if isinstance(builtins, dict) else vars(builtins)).get(name)
+    return getattr(value, "__module__", "builtins" if value is None else None)

@@ -1,0 +1,137 @@
+"""The locations that a trace read, and the check before each call that they hold what they held."""
+
+import dataclasses
+import enum
+import functools
+import operator
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wholestep._array.array import Array
+from wholestep._array.standins import SCALARS
+from wholestep._graph.core import Host
+
+MISSING: Any = object()  # what a location holds when its variable, attribute or item does not exist
+_BYTES_COMPARED_AT_ONCE = 1 << 18
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Location:
+    """A variable, an attribute or an item. `read` is built from C functions, since every call runs it."""
+
+    key: Hashable  # the same for every route to this location. It has the owner's id, and `read` keeps that alive
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], None] | None = None
+
+
+class Contents(NamedTuple):
+    """A check on a whole container or NumPy array, against a copy."""
+
+    name: str
+    holds: Callable[..., bool]  # that of a container takes `may_grow`
+    size: int = 0  # the length of a container
+    array: Any = object()
+
+
+class Change(NamedTuple):
+    name: str
+    location: Location | None = None
+    old: Any = None
+    new: Any = None
+
+
+class Watch:
+    def __init__(self, values: dict[Location, Any], contents: Collection[Contents], volatile: str | None) -> None:
+        """`volatile` names something that the function uses up, such as an iterator. No call is then like the last."""
+        self._locations, self._values = list(values), list(values.values())
+        self._readers = [location.read for location in values]
+        self._contents = [*contents, *([] if volatile is None else [Contents(volatile, lambda: False)])]
+        self._checks = [check.holds for check in self._contents]
+
+    @property
+    def locations(self) -> list[Location]:
+        return self._locations
+
+    def holds(self) -> bool:
+        try:
+            if all(map(operator.is_, map(operator.call, self._readers), self._values)):
+                return all(map(operator.call, self._checks))
+        except Exception:  # a variable was deleted, or a list has become shorter
+            return False
+        return not self.changes()
+
+    def changes(self) -> list[Change]:
+        """What differs now. A location that was bound to an equal number or string has not changed."""
+        found = []
+        for position, (location, old) in enumerate(zip(self._locations, self._values, strict=True)):
+            if is_same(old, new := current_value(location)):
+                self._values[position] = new
+            else:
+                found.append(Change(location.name, location, old, new))
+        for check in self._contents:
+            if not check.holds():
+                held_by = (at for at, x in zip(self._locations, self._values, strict=True) if x is check.array)
+                found += [Change(check.name, at, check.array, check.array) for at in held_by] or [Change(check.name)]
+        return found
+
+
+def current_value(location: Location) -> Any:
+    try:
+        return location.read()
+    except Exception:
+        return MISSING
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether no function could tell two values apart, other than by their identity."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(is_same, a, b))
+    if isinstance(a, float | np.floating):
+        return float(a).hex() == float(b).hex()  # 0.0 equals -0.0, and NaN equals nothing
+    return isinstance(a, (*SCALARS, str, bytes)) and bool(a == b)
+
+
+def is_setting(value: Any) -> bool:
+    """Whether a value is small, and of a kind that a variable often goes back to."""
+    return value is None or isinstance(value, (*SCALARS, str, enum.Enum))
+
+
+def is_traced(value: Any) -> bool:
+    return type(value) is Array and value._value.data is None
+
+
+def array_contents(name: str, array: Host) -> Contents:
+    return Contents(name, functools.partial(have_same_bits, array, array.copy()), array=array)
+
+
+def have_same_bits(a: Host, b: Host) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.nbytes <= _BYTES_COMPARED_AT_ONCE:
+        return a.tobytes() == b.tobytes()
+    if len(a) == 1:
+        return have_same_bits(a[0], b[0])
+    rows = max(1, len(a) * _BYTES_COMPARED_AT_ONCE // a.nbytes)
+    return all(have_same_bits(a[i : i + rows], b[i : i + rows]) for i in range(0, len(a), rows))
+
+
+def members(name: str, collection: Collection[Any]) -> Contents:
+    """The check that a container, or a view of one, yields the same objects in the same order."""
+    copy, has_length = list(collection), length(name, collection).holds
+
+    def holds(may_grow: bool = False) -> bool:
+        if not has_length(may_grow):
+            return False
+        return all(map(operator.is_, collection, copy)) or all(map(is_same, collection, copy))
+
+    return Contents(name, holds, len(copy))
+
+
+def length(name: str, collection: Collection[Any]) -> Contents:
+    size = len(collection)
+    return Contents(name, lambda may_grow=False: len(collection) >= size if may_grow else len(collection) == size, size)
