@@ -72,7 +72,8 @@ def _moved_back(node: Node, mask: Value, wanted: Flags) -> Sequence[Value | None
         repeated = [axis for axis, size in enumerate(x.shape) if size != mask.shape[axis]]
         return [build.reshape(build.reduce("max", mask, repeated), x.shape)]
     if isinstance(primitive, _MOVEMENTS) or (isinstance(primitive, reduction.Reduce) and primitive.op == "add"):
-        return primitive.vjp(node.inputs, node.outputs[0], mask, wanted)
+        stand_ins = [Value(part.shape, mask.dtype) for part in node.inputs]  # a transpose reads only their types
+        return primitive.vjp(stand_ins, mask, mask, wanted)
     return [None] * len(wanted)
 
 
