@@ -62,3 +62,9 @@ def test_second_derivatives_pass_a_choice_also_where_the_first_is_zero(outer):
 def test_a_nan_on_the_chosen_side_still_shows():
     assert ws.isnan(ws.grad(lambda x: ws.where(x < 0, ws.sqrt(x), 0))(-1.0))
     assert ws.isnan(ws.grad(lambda x: ws.maximum(ws.sqrt(x), 0))(-1.0))
+
+
+def test_the_gradient_of_a_lookup_in_a_bfloat16_table_adds_up_in_float32(device):
+    gradient = ws.grad(lambda table: table[np.zeros(1000, np.int32)].sum())
+    table = ws.ones(2, dtype=ws.bfloat16)
+    assert gradient(table).tolist() == ws.jit(gradient, device=device)(table).tolist() == [1000, 0]

@@ -50,6 +50,9 @@ class Scatter(Linear):
         return x.type
 
     def evaluate(self, x: Host, updates: Host, *indices: Host) -> Host:
+        if self.mode == "add" and x.dtype.itemsize == 2 and x.dtype.kind not in "iu":
+            # As in compiled code, 16-bit floats add up in float32. A bfloat16 count would stop at 256.
+            return self.evaluate(x.astype(np.float32), updates.astype(np.float32), *indices).astype(x.dtype)
         result = np.array(x, order="C")
         places = _clamped(x, indices)
         if self.mode == "add":
