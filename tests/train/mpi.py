@@ -21,7 +21,7 @@ def launched(ranks, *command):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no mpiexec")
     environment = {
         **os.environ,
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "WHOLESTEP_THREADS": "",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
     }

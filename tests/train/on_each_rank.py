@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import wholestep as ws
-from tests.train.problems import At, Net, Recorder, busy_state, loss_fn, points, quiet, shuffled
+from tests.train.problems import At, Net, Recorder, loss_fn, points, quiet, shuffled
 from wholestep import data, metrics, nn, optim
 
 
@@ -41,16 +41,13 @@ def own_step():
     return outcome({"step": step, "steps_per_call": 2}, clipped_state(), shuffled(11, 5), epochs=1)
 
 
-def keys():
-    def step(state, x, y):
-        key, state = state.next_rng()
-        return state.replace(extra=key, step=state.step + 1), x.sum()
-
-    return outcome({"step": step}, clipped_state().replace(extra=ws.random.key(0)), [points(6)], epochs=1)
-
-
 def batch_norm(folder):
-    return outcome({"checkpoints": folder}, busy_state(), [points(6)], epochs=1)
+    return outcome(
+        {"checkpoints": folder},
+        ws.TrainState.create(Net(dropout=0.25, norm=True), optim.sgd(0.1)),
+        [points(6)],
+        epochs=1,
+    )
 
 
 def half_precision():
@@ -60,17 +57,14 @@ def half_precision():
 
 
 def everything(folder):
-    drawn = ws.TrainState.create(nn.Linear(3, 4, key=ws.random.key(os.getpid())), optim.sgd(0.1))
     with ws.track.start("ranks", monitor=False) as run:
-        ws.Trainer(loss_fn, run=run).fit(drawn, [points()], epochs=2)
+        ws.Trainer(loss_fn, run=run).fit(clipped_state(), [points()], epochs=2)
     return {
         "uneven": uneven(),
         "resumed": uneven(folder / "from-one"),
         "stopped": uneven(folder / "to-one", max_steps=4),
         "own_step": own_step(),
-        "keys": keys(),
         "batch_norm": batch_norm(folder / "batch-norm"),
-        "drawn": outcome({}, drawn, [points()], epochs=1),
         "half_precision": half_precision(),
         "threads": ws.get_num_threads(),
     }

@@ -3,13 +3,12 @@ import re
 import sys
 import types
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import wholestep as ws
 from tests.train import mpi, on_each_rank
-from tests.train.problems import Net, busy_state, points, quiet
+from tests.train.problems import quiet
 from wholestep._base import settings
 from wholestep.train import _devices, _ranks
 
@@ -44,15 +43,9 @@ def test_ranks_train_together_as_one_process_does_alone(tmp_path):
     assert_close(ranks[0]["resumed"], alone, first_step=4)
     assert_close(on_each_rank.uneven(tmp_path / "to-one"), alone, first_step=4)
 
-    keys = [rank.pop("keys")["snapshot"] for rank in ranks]
-    assert len({snapshot["extra"].tobytes() for snapshot in keys}) == RANKS
-    assert len({snapshot["key"].tobytes() for snapshot in keys}) == 1
+    assert_close(ranks[0]["batch_norm"], on_each_rank.batch_norm(tmp_path / "batch-norm-alone"))
     for rank in ranks[1:]:
         assert_equal(rank, ranks[0])
-
-    shares = np.asarray(Net().first(points(6)[0])).reshape(RANKS, 2, -1)
-    saved = ws.Checkpoints(tmp_path / "batch-norm").load(like=busy_state()).model.norm
-    assert_allclose(saved.running_var, 0.9 + 0.1 * shares.var(axis=1, ddof=1).mean(axis=0), rtol=1e-5)
 
     assert [line.split()[:2] for line in output.splitlines()] == [["epoch", "1/2"], ["epoch", "2/2"], ["2", "steps"]]
     assert [list(run.history("train/loss").steps) for run in ws.track.runs()] == [[1, 2]]

@@ -5,11 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import wholestep as ws
-from tests.train.problems import busy_state, loss_fn, points
 from wholestep._graph.collective import AllReduce
-from wholestep.train._batch import as_batch
 from wholestep.train._ranks import Ranks
-from wholestep.train._steps import Steps, step_from_loss
 
 
 class Twins(Ranks):
@@ -58,10 +55,3 @@ def test_a_bad_index_before_the_cut_leaves_donated_state_readable(device):
 def test_an_all_reduce_that_a_rank_might_not_reach_is_refused():
     with pytest.raises(ws.TraceError, match=r"cannot be inside ws\.cond"):
         ws.jit(lambda x: ws.cond(x > 0, Twins().sum, ws.negative, x))(ws.ones(()))
-
-
-def test_all_gradients_travel_in_one_all_reduce():
-    state, ranks = busy_state(), Twins()
-    parameters = ws.nn.count_parameters(state.model)
-    Steps(step_from_loss(loss_fn), "interpreter", ranks).run(state, as_batch(points(), copy=False), None)
-    assert sorted(ranks.sizes) == [1 + 8, parameters]  # the loss and the metrics' sums, and the gradients

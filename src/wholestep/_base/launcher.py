@@ -11,6 +11,8 @@ import sys
 
 _PID = os.getpid()
 
+INDEPENDENCE = "To run the processes as separate jobs, as in a sweep, set WHOLESTEP_INDEPENDENT=1."
+
 
 def _end_job_after_an_exception() -> None:
     """For `atexit`: die by a signal if an uncaught exception, which Python has printed, is ending this process."""

@@ -46,6 +46,7 @@ from ._conv import (
     conv_transpose1d as conv_transpose1d,
     conv_transpose2d as conv_transpose2d,
 )
+from ._denominators import as_mean as as_mean, as_sum as as_sum
 from ._dropout import Dropout as Dropout, dropout as dropout
 from ._editing import freeze as freeze, replace as replace, unfreeze as unfreeze
 from ._embedding import (

@@ -9,11 +9,10 @@ import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ShapeError
 from wholestep._graph.core import Value
-from wholestep.nn import _arguments
 
 
 class Denominator(NamedTuple):
-    weight: ws.Array | None  # None for a sum
+    weight: Value | float | None  # None for a sum
     key: Hashable  # equal for two losses whose weights are equal on every batch
 
 
@@ -35,9 +34,9 @@ def is_collecting() -> bool:
     return _stated.get() is not None
 
 
-def with_denominator(loss: ws.Array, weight: ArrayLike | None, key: Hashable) -> ws.Array:
+def with_denominator(loss: ws.Array, weight: ws.Array | float | None, key: Hashable) -> ws.Array:
     if (stated := _stated.get()) is not None:
-        stated[loss._value] = Denominator(None if weight is None else _arguments.cast(weight, ws.float32), key)
+        stated[loss._value] = Denominator(weight._value if isinstance(weight, ws.Array) else weight, key)
     return loss
 
 

@@ -204,7 +204,7 @@ def multi_margin_loss(
     classes, margin = scores.shape[axis], _arguments.weak(margin)
     mask = class_mask(class_labels(name, target, classes), classes, axis)
     excess = ws.where(mask, 0, relu(margin - ws.where(mask, scores, 0).sum(axis=axis, keepdims=True) + scores))
-    losses = (excess if p == 1 else ws.square(excess)).mean(axis=axis)
+    losses = (excess if p == 1 else ws.square(excess)).sum(axis=axis) / classes
     if weight is not None:
         losses = _weighted(losses, ws.where(mask, _class_weights(name, weight, scores, axis), 0).sum(axis=axis))
     return _reduced(name, losses, reduction, dtype, target)
@@ -248,4 +248,4 @@ def _reduced(
     if reduction == "sum":
         return with_denominator(_arguments.cast(losses.sum(), dtype), None, "sum")
     key = target._value if isinstance(target, ws.Array) else object(), axis
-    return with_denominator(_arguments.cast(losses.mean(), dtype), float(losses.size), key)
+    return with_denominator(_arguments.cast(losses.sum() / float(losses.size), dtype), float(losses.size), key)

@@ -1,7 +1,7 @@
 """Averages over steps: of gradients, to act as a larger batch, and of parameters, for a better final model."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import wholestep as ws
@@ -13,11 +13,18 @@ from wholestep.optim._rate import Wrapper
 _Tree = TypeVar("_Tree")
 _AVERAGE = "averaged_params"
 
+# A trainer adds a dict of this name to the state of `accumulate`, to weight the gradients. It holds "weight", the
+# total of those in the window. During a step it also holds "next", the weight of the next gradient; "sums", whether
+# that is to be added and not averaged; and perhaps "closes", which ends the window with it.
+WINDOW = "window"
+UNWEIGHTED = -1.0  # the weight of a window that has a gradient of unknown weight, and so is a plain mean
+
 
 def accumulate(optimizer: Optimizer, every: int) -> Optimizer:
     """Applies `optimizer` to the mean of each `every` gradients, and gives zero updates between.
 
-    The inner optimiser's count and schedule advance only when it is applied.
+    The inner optimiser's count and schedule advance only when it is applied. A trainer weights each gradient by its
+    loss's denominator, so that the update is that of one large batch.
     """
     require_optimizer("accumulate", optimizer)
     return Accumulate(optimizer, _arguments.count("accumulate", "every", every))
@@ -33,18 +40,78 @@ class Accumulate(Wrapper):
     def update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         given = trained(grads)
         before = matching("accumulate", given, state["total"], is_state=True)
-        totals = {path: total + _arguments.cast(given[path], total.dtype) for path, total in before.items()}
+        given = {path: _arguments.cast(given[path], total.dtype) for path, total in before.items()}
         held = ws.asarray(state["held"]) + 1
-        is_due = held >= self.every
-        means = only(grads, {path: total / self.every for path, total in totals.items()})
-        updates, advanced = self.inner.update(means, state["inner"], params)
+        window, inner_state, rest = state.get(WINDOW, {}), state["inner"], {}
+        if "next" in window:
+            kept, added, weight = _factors(held, window)
+            before = {path: x * kept.astype(x.dtype) for path, x in before.items()}
+            given = {path: ws.where(added == 0, 0, x * added.astype(x.dtype)) for path, x in given.items()}
+            inner_state, rest = _with_next_weight(inner_state, ws.abs(weight)), {WINDOW: {**window, "weight": weight}}
+        totals = {path: total + given[path] for path, total in before.items()}
+        is_due, count = (ws.asarray(True), held) if "closes" in window else (held >= self.every, self.every)
+        means = only(grads, {path: total / count for path, total in totals.items()})
+        updates, advanced = self.inner.update(means, inner_state, params)
         waiting = flat(state["inner"])
         inner = {path: ws.where(is_due, new, waiting[path]) for path, new in flat(advanced).items()}
         return ws.tree.map(lambda update: ws.where(is_due, update, 0), updates), {
             "held": ws.where(is_due, 0, held),
             "inner": merged(state["inner"], inner),
             "total": merged(state["total"], {path: ws.where(is_due, 0, total) for path, total in totals.items()}),
+            **rest,
         }
+
+
+def _factors(held: ws.Array, window: Mapping[str, Any]) -> tuple[ws.Array, ws.Array, ws.Array]:
+    """Factors for the total and the new gradient that keep `total / held` the window's gradient, and its weight.
+
+    With equal weights both factors are exactly 1.
+    """
+    now, sums = held.astype(ws.float32), window["sums"]
+    earlier = ws.where(held == 1, 0, window["weight"])
+    weight = earlier + window["next"]
+    divisor = ws.where(sums | (weight == 0), 1, weight)
+    kept = now * ws.where(sums, 1, earlier) / (ws.maximum(now - 1, 1) * divisor)
+    added = now * window["next"] / divisor
+    is_plain = earlier == UNWEIGHTED
+    return ws.where(is_plain, 1, kept), ws.where(is_plain, 1, added), ws.where(is_plain, UNWEIGHTED, weight)
+
+
+def _with_next_weight(state: Any, weight: ws.Array) -> Any:
+    """To an `accumulate` inside another, a whole window of the outer one is one gradient."""
+
+    def weighted(path: str, link: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "next" not in (window := link.get(WINDOW, {})):
+            return link
+        return {**link, WINDOW: {**window, "next": ws.where(window["sums"], 1, weight)}}
+
+    return map_accumulations(state, weighted)
+
+
+def map_accumulations(state: Any, change: Callable[[str, Mapping[str, Any]], Any], prefix: str = "") -> Any:
+    """An optimiser's state with that of each `accumulate` in it replaced by `change(prefix of its paths, state)`."""
+
+    def is_link(node: Any) -> bool:
+        return isinstance(node, dict) and node.keys() >= {"held", "inner", "total"}
+
+    nodes, structure = ws.tree.flatten_with_path(state, is_leaf=is_link)
+    if not any(is_link(node) for _, node in nodes):
+        return state
+    changed = []
+    for path, node in nodes:
+        if is_link(node):
+            start = f"{prefix}{path}." if path else prefix
+            node = change(start, node)
+            node = {**node, "inner": map_accumulations(node["inner"], change, f"{start}inner.")}
+        changed.append(node)
+    return ws.tree.unflatten(structure, changed)
+
+
+def accumulations(state: Any) -> dict[str, Mapping[str, Any]]:
+    """The state of each `accumulate` in an optimiser's, by the prefix of its paths. The outermost is first."""
+    found: dict[str, Mapping[str, Any]] = {}
+    map_accumulations(state, found.setdefault)
+    return found
 
 
 def average_params(decay: float | None = None, *, start: int = 0) -> Optimizer:
@@ -72,7 +139,7 @@ class AverageParams:
         averages = matching("average_params", updates, state[_AVERAGE], is_state=True)
         seen = ws.maximum(count - self.start, 0)
         for path, average in averages.items():
-            latest = weights[path] + _arguments.cast(updates[path], average.dtype)
+            latest = _arguments.widened(weights[path]) + _arguments.cast(updates[path], average.dtype)
             share = 1 / ws.astype(seen + 1, average.dtype) if self.decay is None else 1 - self.decay
             averages[path] = ws.where(seen == 0, latest, average + share * (latest - average))
         return grads, {_AVERAGE: merged(state[_AVERAGE], averages), "count": count + 1}

@@ -8,7 +8,6 @@ import numpy as np
 import wholestep as ws
 from wholestep._base import memory
 from wholestep._base.errors import DTypeError
-from wholestep.train._ranks import Ranks
 
 _NUMBERS = (bool, int, float)
 
@@ -19,9 +18,8 @@ class Batch(NamedTuple):
     leaves: list[Any]
     structure: Any
     signature: Hashable  # equal for batches that one compiled program can take
-    examples: int  # in one step, on all ranks together
+    length: int  # of the first array, in one step
     steps: int = 1
-    fraction: float = 1.0  # of the examples that are this rank's
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -47,7 +45,7 @@ def as_batch(item: Any, *, copy: bool) -> Batch:
     """
     leaves, structure = ws.tree.flatten(tuple(item) if isinstance(item, tuple | list) else (item,))
     signature: list[Any] = [structure]
-    examples = None
+    length = None
     for place, leaf in enumerate(leaves):
         if copy or type(leaf) is not np.ndarray:
             leaves[place] = leaf = _as_leaf(leaf)
@@ -55,9 +53,9 @@ def as_batch(item: Any, *, copy: bool) -> Batch:
             signature.append(type(leaf))
             continue
         signature += (leaf.shape, leaf.dtype)
-        if examples is None and leaf.shape:
-            examples = leaf.shape[0]
-    return Batch(leaves, structure, tuple(signature), 1 if examples is None else examples)
+        if length is None and leaf.shape:
+            length = leaf.shape[0]
+    return Batch(leaves, structure, tuple(signature), 1 if length is None else length)
 
 
 def as_stack(item: Any, steps: int) -> Batch:
@@ -94,13 +92,3 @@ def stacked(batches: Sequence[Batch]) -> list[Batch]:
             columns = zip(*(batch.leaves for batch in run), strict=True)
             stacks.append(first._replace(leaves=[np.array(column) for column in columns], steps=len(run)))
     return stacks
-
-
-def own_share(batch: Batch, ranks: Ranks) -> Batch:
-    """This rank's rows of a batch. Leaves of another length are the same on every rank."""
-    size, extra = divmod(batch.examples, ranks.size)
-    start, rows = ranks.rank * size + min(ranks.rank, extra), size + (ranks.rank < extra)
-    if rows == 0:
-        return batch._replace(fraction=0.0)
-    leaves = [x[start : start + rows] if getattr(x, "shape", ())[:1] == (batch.examples,) else x for x in batch.leaves]
-    return batch._replace(leaves=leaves, fraction=rows / batch.examples)

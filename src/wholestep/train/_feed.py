@@ -16,7 +16,8 @@ import numpy as np
 import wholestep as ws
 from wholestep._base.errors import ArgumentError, DTypeError, Error
 from wholestep.data._batches import Pass
-from wholestep.train._batch import Batch, as_batch, as_stack, own_share, stacked
+from wholestep.train._agreement import Checksum
+from wholestep.train._batch import Batch, as_batch, as_stack, stacked
 from wholestep.train._cursor import Cursor, is_resumable
 from wholestep.train._ranks import Ranks
 from wholestep.train._schedule import Place, Schedule
@@ -34,6 +35,7 @@ class Call(NamedTuple):
     batches: list[Batch]
     position: Any  # the cursor's, after them
     ends_epoch: bool
+    checksum: int  # of the batches, where there are other ranks to compare them with
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +89,7 @@ class Feed:
             elif schedule.is_over(place) and self._may_look_ahead and next(stream, _END) is _END:
                 ends_epoch, position = True, self.cursor.position()
             if batches or ends_epoch:
-                yield Call(self._prepare(batches), position, ends_epoch)
+                yield Call(self._prepare(batches), position, ends_epoch, self._checksum(batches))
             if ends_epoch:
                 place = Place(place.step, place.epoch + 1, 0)
                 if schedule.batches is None and not schedule.is_over(place):
@@ -125,11 +127,12 @@ class Feed:
         """Whether to read a batch past the last step, to see if the epoch ends there. An iterator would lose it."""
         return isinstance(self.source, Sized) or not isinstance(self.source, Iterator)
 
+    def _checksum(self, batches: list[Batch]) -> int:
+        return Checksum().add(leaf for batch in batches for leaf in batch.leaves).value if self.ranks.size > 1 else 0
+
     def _prepare(self, batches: list[Batch]) -> list[Batch]:
-        if not all(batch.examples for batch in batches):
+        if not all(batch.length for batch in batches):
             raise ArgumentError("The data gave a batch of 0 examples, which has no mean loss. Leave it out.")
-        if self.ranks.size > 1:
-            batches = [own_share(batch, self.ranks) for batch in batches]
         return batches if self.gpu is None else [batch._replace(leaves=self._upload(batch)) for batch in batches]
 
     def _upload(self, batch: Batch) -> list[Any]:

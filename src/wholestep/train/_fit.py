@@ -14,18 +14,21 @@ from typing import Any
 import numpy as np
 
 import wholestep as ws
-from wholestep._base.errors import BoundsError, Error, NonFiniteError, StateError
+from wholestep._base.errors import BoundsError, Error, NonFiniteError
+from wholestep.train import _window
+from wholestep.train._agreement import different_data, require_same_state
 from wholestep.train._batch import Batch
 from wholestep.train._callbacks import Callback, scalars
 from wholestep.train._cursor import is_resumable
+from wholestep.train._evaluator import metric_values
 from wholestep.train._feed import Call, Feed
 from wholestep.train._loop import Loop, Work
 from wholestep.train._prefetch import Loader
-from wholestep.train._replicas import average_buffers
 from wholestep.train._resume import Ledger, bookmark
 from wholestep.train._saver import Saver
 from wholestep.train._signals import Interrupts
 from wholestep.train._steps import Steps
+from wholestep.train._totals import Totals
 
 
 @dataclasses.dataclass
@@ -55,7 +58,9 @@ class Fit:
             if self.saver is not None:
                 cleanup.push(self._finish_saving)
             self._train()
-            self.loop.state = average_buffers(self.loop.state, self.feed.ranks)
+            self._require_same_state()
+            # The last checkpoint has any window of `accumulate` still open, so a longer fit goes on as if unbroken.
+            self.loop._state = _window.closed(self.loop.state, self.loop._device)
             if self.saver is not None:
                 self.saver.wait()
             for callback in self._all_callbacks:
@@ -103,21 +108,23 @@ class Fit:
 
     def _require_same_on_all_ranks(self, call: Call | None) -> None:
         """Otherwise their shares would not add up to a batch, or one would wait for a step that another never takes."""
-        ranks, examples = self.feed.ranks, [batch.examples for batch in call.batches] if call else []
-        if ranks.agree([len(examples), sum(examples), call.ends_epoch if call else -1]):
+        ranks, lengths = self.feed.ranks, [batch.length for batch in call.batches] if call else []
+        if ranks.agree([len(lengths), call.checksum, call.ends_epoch] if call else [0, 0, -1]):
             return
-        counts = ", ".join(f"{count:,} on rank {rank}" for rank, count in enumerate(ranks.gather(sum(examples))))
-        ranks.stop_together()
-        raise StateError(
-            f"The ranks have different data after step {self.loop.step:,}: the examples that come next number "
-            f"{counts}. Give every rank the same batches, of which the trainer takes each one's share."
-        )
+        counts, detail = ranks.gather(sum(lengths)), "their next batches have different contents"
+        if len(set(counts)) > 1:
+            listed = ", ".join(f"{count:,} on rank {rank}" for rank, count in enumerate(counts))
+            detail = f"the examples that come next number {listed}"
+        raise different_data(ranks, f"after step {self.loop.step:,}: {detail}")
+
+    def _require_same_state(self) -> None:
+        require_same_state(self.feed.ranks, self.loop.state, f"after step {self.loop.step:,}")
 
     def _take(self, call: Call) -> None:
         loop = self.loop
         if call.batches:
             if loop.batch == 0:
-                loop.state = loop.state.reset_metrics()
+                loop._state = loop.state.reset_metrics()
                 loop._work_before_epoch = loop._work
             loop.losses, loop._rates, loop.results = [], [], {}
             for batch in call.batches:
@@ -142,7 +149,7 @@ class Fit:
             rates = [loop._host_rate(number, loop.epoch) for number in range(loop.batch, loop.batch + batch.steps)]
         compiles = self.steps.is_new(batch)
         try:
-            loop._state, losses, used = self.steps.run(loop._state, batch, rates)
+            loop._state, rows, description = self.steps.run(loop._state, batch, rates)
         except BoundsError as error:
             if batch.steps > 1:  # the state is as it was before the call, so find the last good step by doing each
                 for number in range(batch.steps):
@@ -150,16 +157,19 @@ class Fit:
             error.state = loop.state
             error.add_note(f"This was in step {loop.step + 1:,}. The error's `state` is that before it.")
             raise error from None
-        for loss in losses:
-            if not math.isfinite(loss):
+        examples, ledger.totals.averages_loss = description.sizes.examples, description.averages_loss
+        for row in rows:
+            if not math.isfinite(row[0]):
                 self.feed.ranks.stop_together()
-                raise self._diverged(loss)
+                raise self._diverged(row[0])
             loop.step += 1
-            ledger.loss_sum += loss * batch.examples
+            if description.proportional:
+                self.steps.require_proportion(description, row, loop.step)
+            ledger.totals.add(description.formula, examples, row[2:])
+            loop.losses.append(row[0])
+            loop._rates.append(row[1])
         loop.batch += batch.steps
-        loop.losses += losses
-        loop._rates += used
-        ledger.examples += (examples := batch.steps * batch.examples)
+        examples *= batch.steps
         now, work = time.perf_counter(), loop._work
         if not compiles:
             loop._work = Work(work.steps + batch.steps, work.examples + examples, work.seconds + now - self._idle_since)
@@ -168,13 +178,14 @@ class Fit:
     def _end_epoch(self) -> None:
         loop, ledger = self.loop, self.ledger
         loop.batches = loop.batch
-        metrics = {f"train/{name}": value for name, value in loop.state.compute_metrics().items()}
-        mean = ledger.loss_sum / ledger.examples
+        mean = ledger.totals.loss()
+        values = metric_values(loop.state, mean if ledger.totals.averages_loss else None)
+        metrics = {f"train/{name}": value for name, value in values.items()}
         loop.results = {"epoch": loop.epoch, "step": loop.step, "train/loss": mean, **metrics, **loop.results}
         for callback in self._all_callbacks:
             callback.on_epoch_end(loop)
         ledger.history.append({name: ws.tree.map(_on_its_own, result) for name, result in loop.results.items()})
-        loop.epoch, loop.batch, ledger.loss_sum, ledger.examples = loop.epoch + 1, 0, 0.0, 0
+        loop.epoch, loop.batch, ledger.totals = loop.epoch + 1, 0, Totals()
         if self._save_is_due or self.saves_epochs:
             self._save()
 
@@ -182,7 +193,7 @@ class Fit:
         loop = self.loop
         self._unsaved = self._save_is_due = False
         if self.saves:
-            loop.state = average_buffers(loop.state, self.feed.ranks)
+            self._require_same_state()
         if self.saver is not None:
             self.saver.save(loop.step, loop.state, bookmark(loop, self.ledger, self.callbacks), scalars(loop.results))
 

@@ -10,6 +10,7 @@ from wholestep._base.errors import ArgumentError, DTypeError
 from wholestep.train._console import Console
 from wholestep.train._schedule import Place, Schedule
 from wholestep.train._state import TrainState
+from wholestep.train._window import with_weighting
 
 
 class Work(NamedTuple):
@@ -39,8 +40,9 @@ class Loop:
         state: TrainState,
         schedule: Schedule,
         rate_function: Callable[[int, int], float] | None,
-        evaluate: Callable[[TrainState, Iterable[Any]], tuple[TrainState, dict[str, Any]]],
+        evaluate: Callable[[TrainState, Iterable[Any]], dict[str, Any]],
         console: Console,
+        device: str,
     ) -> None:
         self.state = state
         self.step, self.epoch, self.batch = int(state.step), schedule.first, 0
@@ -52,6 +54,7 @@ class Loop:
         self._rates: list[float] = []  # of each step in the latest call
         self._evaluate = evaluate
         self._console = console
+        self._device = device
         self._stopping = False
         self._wants_checkpoint = False  # of the latest step, whatever the interval
         self._work = self._work_before_epoch = Work()
@@ -65,7 +68,7 @@ class Loop:
     def state(self, state: TrainState) -> None:
         if not isinstance(state, TrainState):
             raise DTypeError(f"The trainer needs a TrainState, got a {type(state).__name__}. See TrainState.create.")
-        self._state = state
+        self._state = with_weighting(state)
 
     @property
     def loss(self) -> float:
@@ -106,8 +109,7 @@ class Loop:
 
     def evaluate(self, data: Iterable[Any]) -> dict[str, Any]:
         """`Trainer.evaluate` on the present state."""
-        self.state, scores = self._evaluate(self.state, data)
-        return scores
+        return self._evaluate(self.state, data)
 
     def print(self, text: str) -> None:
         """Print a line above the progress bar, on rank 0 only."""

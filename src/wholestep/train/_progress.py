@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
+from wholestep._base.text import printable
 from wholestep.train._callbacks import Callback, scalars
 from wholestep.train._console import duration
 from wholestep.train._loop import Loop
@@ -117,7 +118,7 @@ def _title(loop: Loop) -> str:
 
 
 def _scores(loop: Loop) -> str:
-    return "  ".join(f"{name.replace('/', ' ')}: {_number(value)}" for name, value in scalars(loop.results).items())
+    return "  ".join(f"{printable(name).replace('/', ' ')}: {_number(x)}" for name, x in scalars(loop.results).items())
 
 
 def _number(value: float) -> str:

@@ -17,6 +17,8 @@ from wholestep.train._loop import Loop
 from wholestep.train._plain import from_json, to_json
 from wholestep.train._ranks import Ranks
 from wholestep.train._state import restore
+from wholestep.train._totals import Totals
+from wholestep.train._window import is_weighted, reopened
 
 
 @dataclasses.dataclass
@@ -24,8 +26,7 @@ class Ledger:
     """The trainer's own running totals."""
 
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    loss_sum: float = 0.0  # over this epoch's examples
-    examples: int = 0
+    totals: Totals = dataclasses.field(default_factory=Totals)  # of this epoch's losses
     position: Any = None  # the source's state_dict or Mark after the last batch that was consumed
     experiment: Experiment | None = None  # set by `resume`
 
@@ -37,8 +38,7 @@ def bookmark(loop: Loop, ledger: Ledger, callbacks: Sequence[Callback]) -> dict[
         "epoch": loop.epoch,
         "batch": loop.batch,
         "batches_per_superbatch": loop._schedule.batches,
-        "loss_sum": to_json(ledger.loss_sum, "loss"),
-        "examples": ledger.examples,
+        "totals": to_json(vars(ledger.totals), "loss"),
         "held_rate": loop._held_rate,
         "history": to_json(ledger.history, "history"),
         "data": to_json(None if mark else ledger.position, "The data's state_dict()"),
@@ -79,6 +79,8 @@ def resume(
     handed_over = 0 < loop.step == snapshot["step"]
     if not handed_over:
         loop.state = restore(snapshot, loop.state, f"The checkpoint {info.path}")
+    elif is_weighted(loop.state):
+        loop.state = reopened(loop.state, lambda: restore(snapshot, loop.state, info.path.name), loop._device)
     loop.step = info.step
     if saved is None:
         warnings.warn(f"{info.path} holds a state but no trainer's position, so the data starts afresh.", stacklevel=3)
@@ -93,7 +95,7 @@ def resume(
     ledger.history, loop._held_rate = saved["history"], saved["held_rate"]
     if saved["epoch"] >= loop.epoch:
         loop.epoch, loop.batch = saved["epoch"], saved["batch"]
-        ledger.loss_sum, ledger.examples = saved["loss_sum"], saved["examples"]
+        ledger.totals = Totals.from_bookmark(saved)
 
     changes = ranks.from_leader(experiment.changes(info, saved) if ranks.leads else [])
     if not (experiment.go_on_from(saved, handed_over=handed_over, ranks=ranks) or allowed is True):
@@ -150,7 +152,7 @@ def _begin_pass_again(loop: Loop, ledger: Ledger, source: Any, *, warn: bool) ->
         )
     # A source without a length may be endless. Its count goes on, because a learning rate may follow that count.
     if loop._schedule.batches is None and isinstance(source, Sized):
-        loop.batch, ledger.loss_sum, ledger.examples = 0, 0.0, 0
+        loop.batch, ledger.totals = 0, Totals()
 
 
 def _named(allowed: Sequence[str] | bool) -> Sequence[str]:

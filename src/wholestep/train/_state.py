@@ -11,14 +11,15 @@ from wholestep._array.array import Array, as_array
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, ShapeError, StateError
 from wholestep._graph.core import phase
 from wholestep.optim import Optimizer, apply_updates
+from wholestep.train import _window
+from wholestep.train._weighing import current_scales, weight_of_mean
 
 if TYPE_CHECKING:
     from wholestep.metrics import Metric
-    from wholestep.train._share import Share
 
 SCHEMA = "wholestep.TrainState"
 SCHEMA_VERSION = 1
-_UNSAVED = ("step", "optimizer", "_share")  # the step is saved as a plain int
+_UNSAVED = ("step", "optimizer")  # the step is saved as a plain int
 
 
 class TrainState(record.Record):
@@ -35,7 +36,6 @@ class TrainState(record.Record):
     key: Array
     metrics: Mapping[str, "Metric"] | None
     extra: Any
-    _share: "Share | None"  # set by the trainer, for the length of one data-parallel step
 
     def __init__(
         self,
@@ -59,7 +59,6 @@ class TrainState(record.Record):
         self.key = ws.random.key(0) if key is None else key
         self.metrics = _as_metrics(metrics)
         self.extra = _numbers_as_arrays(extra)
-        self._share = None
 
     @classmethod
     def create(
@@ -95,29 +94,23 @@ class TrainState(record.Record):
         return record.replace(self, **changes)
 
     def apply_gradients(self, grads: Any) -> Self:
-        """The state after one update by the optimiser, with the step count raised by one.
-
-        In a data-parallel trainer, the gradients are first averaged over the ranks by their number of examples.
-        """
+        """The state after one update by the optimiser, with the step count raised by one."""
         with phase("update"):
             grads = record.rebuild((grads,), {})[0]
-            if self._share is not None:
-                grads = self._share.mean(grads)
             updates, opt_state = self.optimizer.update(grads, self.opt_state, self.model)
             return self.replace(step=self.step + 1, model=apply_updates(self.model, updates), opt_state=opt_state)
 
     def next_rng(self) -> tuple[Array, Self]:
-        """A fresh key, and the state that will give another. Each rank of a data-parallel trainer gets its own."""
+        """A fresh key, and the state that will give another."""
         kept, fresh = ws.random.split(self.key)
-        if self._share is not None:
-            fresh = ws.random.fold_in(fresh, self._share.rank)
         return fresh, self.replace(key=kept)
 
     def update_metrics(self, predictions: Any, targets: Any, *, loss: Any = None, weights: Any = None) -> Self:
         """The state with one batch added to each metric. `weights` has one weight for each example.
 
-        A plain `metrics.Mean()` takes `loss`, the batch's mean, and counts it once for each example. With
-        `predictions=None`, no other metric is touched. A state without metrics is returned as it is.
+        A plain `metrics.Mean()` takes `loss`, the batch's mean, and counts it once for each example, or under a
+        trainer by its denominator. With `predictions=None`, no other metric is touched. A state without metrics is
+        returned as it is.
         """
         if not self.metrics:
             return self
@@ -172,17 +165,19 @@ def restore(snapshot: Mapping[str, Any], like: Any, source: str) -> Any:
     for name, expected in (("schema", SCHEMA), ("version", SCHEMA_VERSION)):
         if name in snapshot and snapshot[name] != expected:
             raise FormatError(f"{source} has the unknown {name} {snapshot[name]!r}. This release reads {expected!r}.")
+    like = _window.without_weighting(like)
+    tensors, with_windows = _window.split_off(flat_tensors(snapshot), like)
     fields = {name: _only_arrays(value) for name, value in like._saved_fields().items()}
     if missing := [name for name in ("schema", "version", "step", *fields) if name not in snapshot]:
         raise FormatError(f"{source} lacks the field {', '.join(map(repr, missing))}, so it is not a whole TrainState.")
     try:
-        loaded = match(flat_tensors(snapshot), fields, source)
+        loaded = match(tensors, fields, source)
     except (ShapeError, DTypeError) as error:
         mismatches = str(error).splitlines()[1:-1]
         remedy = "Build the state as it was saved, or load the weights alone."
         raise type(error)("\n".join([f"{source} does not fit the state:", *mismatches, remedy])) from None
     changes = {name: value for name, value in loaded.items() if value is not None}
-    return like.replace(step=snapshot["step"], **changes)
+    return with_windows(like.replace(step=snapshot["step"], **changes))
 
 
 def flat_tensors(snapshot: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
@@ -236,20 +231,30 @@ def _numbers_as_arrays(tree: Any) -> Any:
     return ws.tree.map(convert, tree)
 
 
+def averages_loss(metric: Any) -> bool:
+    from wholestep.metrics import Mean
+
+    return isinstance(metric, Mean) and metric.fn is None
+
+
 def _updated(metric: Any, predictions: Any, targets: Any, loss: Any, weights: Any) -> Any:
     from wholestep.metrics import Mean
 
-    if not (isinstance(metric, Mean) and metric.fn is None):
-        if predictions is None:
-            return metric
-        return metric.update(predictions, targets, **({} if weights is None else {"weight": weights}))
-    if loss is None:
-        raise StateError("update_metrics: a plain metrics.Mean() averages the loss, so pass loss= too.")
-    if ws.asarray(loss).ndim:
-        return metric.update(loss, weight=1 if weights is None else weights)
-    return metric.update(loss, weight=count_examples(targets) if weights is None else ws.sum(weights))
-
-
-def count_examples(batch: Any) -> int:
-    """The length of the first array in a batch that has one."""
-    return next((leaf.shape[0] for leaf in ws.tree.leaves(batch) if getattr(leaf, "shape", ())), 1)
+    scales = current_scales()
+    if averages_loss(metric):
+        if loss is None:
+            raise StateError("update_metrics: a plain metrics.Mean() averages the loss, so pass loss= too.")
+        if (loss := ws.asarray(loss)).ndim:
+            return metric.update(loss, weight=1 if weights is None else weights)
+        if weights is not None:
+            return metric.update(loss, weight=ws.sum(weights))
+        if scales is not None:
+            scales.averaged.add(loss._value)
+        return metric.update(loss, weight=weight_of_mean(loss, targets))
+    if predictions is None:
+        return metric
+    if scales is not None and weights is None and type(metric) is Mean and metric.fn is not None:
+        values = ws.asarray(metric.fn(predictions, targets))
+        plain = metric.replace(fn=None).update(values, weight=None if values.ndim else weight_of_mean(values, targets))
+        return plain.replace(fn=metric.fn)
+    return metric.update(predictions, targets, **({} if weights is None else {"weight": weights}))

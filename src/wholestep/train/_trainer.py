@@ -4,13 +4,19 @@ import contextlib
 import functools
 import os
 import signal
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 import wholestep as ws
 from wholestep._base.errors import ArgumentError, DTypeError
+from wholestep._base.options import as_bool
+from wholestep._base.text import printable
 from wholestep.data._batches import Batches
 from wholestep.train import _ranks
+from wholestep.train._agreement import leaders_state, require_same_settings, require_same_state
 from wholestep.train._arguments import count, optional_count
 from wholestep.train._best import BestScores
 from wholestep.train._callbacks import Callback, Evaluation
@@ -19,19 +25,21 @@ from wholestep.train._checkpoints import Checkpoints
 from wholestep.train._console import Console
 from wholestep.train._cursor import Cursor, is_resumable
 from wholestep.train._devices import is_gpu, training_device
+from wholestep.train._evaluator import Evaluator
 from wholestep.train._feed import Feed, check_source
 from wholestep.train._fit import Fit
 from wholestep.train._loop import Loop
+from wholestep.train._objective import step_from_loss
 from wholestep.train._plain import to_json
 from wholestep.train._progress import Progress, Reporter
-from wholestep.train._replicas import average_buffers, leaders_state
 from wholestep.train._resume import Ledger, bookmark, resume
 from wholestep.train._saver import Saver
 from wholestep.train._schedule import Schedule
 from wholestep.train._signals import exit_by
 from wholestep.train._state import TrainState, copy_arrays
-from wholestep.train._steps import Evaluator, Steps, step_from_loss
+from wholestep.train._steps import Steps
 from wholestep.train._tracking import Tracker
+from wholestep.train._window import without_weighting
 
 if TYPE_CHECKING:
     from wholestep.track import Run
@@ -44,7 +52,9 @@ class Trainer:
 
     `loss_fn(model, *batch)` returns the batch's mean loss, or `(loss, predictions)` to feed the state's metrics. Their
     targets are the batch's last item, unless it returns those too. A `step(state, *batch) -> (state, loss)` of your own
-    takes its place in training; evaluation always needs `loss_fn`.
+    takes its place in training; evaluation always needs `loss_fn`. Scores and `optim.accumulate` count each batch by
+    its loss's denominator, which is by default its examples. They lie along `batch_axis` of its first array, or along
+    the axis that the loss shows to be theirs.
 
     With `checkpoints` (or the path of their folder), `fit` resumes from the latest. It saves every `checkpoint_every`
     steps, or else after each epoch, and always at the end; `metadata` goes into each. It refuses a folder whose fit
@@ -66,6 +76,7 @@ class Trainer:
         run: "Run | None" = None,
         callbacks: Iterable[Callback] = (),
         steps_per_call: int = 1,
+        batch_axis: int | None = None,
         progress: Progress | bool = True,
         prefetch: int = 32,
         metadata: Mapping[str, Any] | None = None,
@@ -89,7 +100,10 @@ class Trainer:
             raise DTypeError(f"Trainer: callbacks is a list. Pass [{type(callbacks).__name__}(...)].")
         self._callbacks = [_checked_callback(callback) for callback in callbacks]
         self._steps_per_call = count(steps_per_call, "Trainer: steps_per_call")
-        self._progress = progress if isinstance(progress, Progress) else Progress() if progress else None
+        self._batch_axis = optional_count(batch_axis, "Trainer: batch_axis", least=0)
+        if not isinstance(progress, Progress):
+            progress = as_bool("Trainer", "progress", progress) and Progress()
+        self._progress = progress or None
         self._prefetch = count(prefetch, "Trainer: prefetch", least=0)
         self._metadata = dict(metadata or {})
         to_json(self._metadata, "Trainer: metadata")
@@ -97,7 +111,7 @@ class Trainer:
         self._ranks = _ranks.world()
         self._run = run if self._ranks.leads else None
         self._device = device and training_device(device, self._ranks)
-        self._evaluator: Evaluator | None = None
+        self._evaluators: dict[int | None, Evaluator] = {}  # by the axis of the examples
         self._loop: Loop | None = None
 
     @functools.cached_property
@@ -111,11 +125,12 @@ class Trainer:
         return None if self._loop is None else self._loop.state
 
     def evaluate(self, state: TrainState, data: Iterable[Any]) -> dict[str, Any]:
-        """The mean "loss" and each of the state's metrics over `data`, in inference mode. Each example counts once."""
+        """The "loss" and each of the state's metrics in inference mode, as if all of `data` were one batch."""
         if not isinstance(state, TrainState):
             raise DTypeError(f"evaluate needs a TrainState, got a {type(state).__name__}. See TrainState.create.")
         with self._ranks.together("evaluate"):
-            return self._evaluate(state, data)[1]
+            require_same_state(self._ranks, state, "that is to be evaluated")
+            return self._evaluate(state, data)
 
     def fit(
         self,
@@ -151,14 +166,16 @@ class Trainer:
         observers = self._observers(optional_count(log_every, "fit: log_every"))
         ranks, checkpoints = self._ranks, self._checkpoints
         evaluate = functools.partial(self._evaluate, training_data=data)
-        loop = Loop(state, schedule, learning_rate, evaluate, Console(silent=not ranks.leads))
         device = self._device or training_device(None, ranks, state)
+        loop = Loop(state, schedule, learning_rate, evaluate, Console(silent=not ranks.leads), device)
         if schedule.batches is None:
             with contextlib.suppress(TypeError):
                 loop.batches = len(data)  # type: ignore[arg-type]
-        self._loop, self._evaluator = loop, None  # a new trace sees what the loss function's globals are now
+        self._loop, self._evaluators = loop, {}  # a new trace sees what the loss function's globals are now
 
         with ranks.together("fit"), contextlib.ExitStack() as stack:
+            if ranks.size > 1:
+                require_same_settings(ranks, self._settings(state, schedule, callbacks))
             loop.state = leaders_state(copy_arrays(state), ranks)
             loop.step, ledger, saver = int(loop.state.step), Ledger(), None
             cursor = Cursor(data, marks=checkpoints is not None)
@@ -172,7 +189,7 @@ class Trainer:
                     observers.insert(0, BestScores(checkpoints, callbacks, ranks))
                 if info and self._progress:
                     done = ", where this fit is already complete" if schedule.is_over(loop._place) else ""
-                    loop.print(f"resuming from step {info.step:,} in {checkpoints.directory}{done}")
+                    loop.print(f"resuming from step {info.step:,} in {printable(str(checkpoints.directory))}{done}")
             ledger.position = cursor.position()
             if checkpoints is not None and ranks.leads:
                 bookmark(loop, ledger, callbacks)  # what cannot be saved fails now, not after an epoch
@@ -182,7 +199,7 @@ class Trainer:
                 loop,
                 ledger,
                 Feed(cursor, schedule, self._steps_per_call, intervals, ranks, device if is_gpu(device) else None),
-                Steps(self._step, device, ranks),
+                Steps(self._step, device, ranks, self._axis_of(data)),
                 callbacks,
                 observers,
                 queue_length=-(-self._prefetch // self._steps_per_call),
@@ -193,11 +210,27 @@ class Trainer:
             ).run()
         if stopped_by:
             if self._progress:
-                saved = f", and saved in {checkpoints.directory}" if checkpoints else ""
+                saved = f", and saved in {printable(str(checkpoints.directory))}" if checkpoints else ""
                 loop.print(f"stopped by {signal.Signals(stopped_by).name} after step {loop.step:,}{saved}")
             ranks.stop_together()
             exit_by(stopped_by)
-        return loop.state, ledger.history  # type: ignore[return-value]
+        return without_weighting(loop.state), ledger.history  # type: ignore[return-value]
+
+    def _settings(self, state: TrainState, schedule: Schedule, callbacks: Sequence[Callback]) -> dict[str, Any]:
+        """What every rank of one job has alike, and the processes of a sweep may not."""
+        return {
+            "the optimiser": state.optimizer,
+            "the number and shapes of the model's arrays": Counter(np.shape(x) for x in ws.tree.leaves(state.model)),
+            "the seed's key": np.asarray(state.key).tolist(),
+            "the length of the fit": schedule,
+            "steps_per_call": self._steps_per_call,
+            "checkpoints": self._checkpoints and str(self._checkpoints.directory),
+            "checkpoint_every": self._checkpoint_every,
+            "evaluations": [callback.every for callback in callbacks if isinstance(callback, Evaluation)],
+        }
+
+    def _axis_of(self, data: Any) -> int | None:
+        return 0 if self._batch_axis is None and isinstance(data, Batches) else self._batch_axis
 
     def _validation(self, validation: Iterable[Any] | None, every: int | None, data: Any) -> Sequence[Callback]:
         if validation is None:
@@ -216,17 +249,14 @@ class Trainer:
             observers.append(Reporter(self._progress, log_every))
         return observers
 
-    def _evaluate(
-        self, state: TrainState, data: Iterable[Any], training_data: Any = None
-    ) -> tuple[TrainState, dict[str, Any]]:
+    def _evaluate(self, state: TrainState, data: Iterable[Any], training_data: Any = None) -> dict[str, Any]:
         check_source(data, "The data to evaluate", passes=1)
         _check_apart(data, training_data)
         if isinstance(data, Batches):
             data = data._from_the_start()  # a fit may have left it part-way through a pass
-        if self._evaluator is None:
-            self._evaluator = Evaluator(self._require_loss_fn(), self._device, self._ranks)
-        state = average_buffers(state, self._ranks)
-        return state, self._evaluator(state, data)
+        if (axis := self._axis_of(data)) not in self._evaluators:
+            self._evaluators[axis] = Evaluator(self._require_loss_fn(), self._device, self._ranks, axis)
+        return self._evaluators[axis](state, data)
 
     def _require_loss_fn(self) -> Callable[..., Any]:
         if self._loss_fn is None:

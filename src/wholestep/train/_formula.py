@@ -1,0 +1,243 @@
+"""A loss as a formula in means and sums over the batch.
+
+The loss of several batches taken as one is the same formula, in the means and sums over all of them. The formula is
+read from the last few nodes of the loss's graph, those that work on single numbers. A loss from `nn` has a stated
+denominator, and so has a sum that is divided by a count of the data. Any other part is a mean over the examples.
+"""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from wholestep._base.errors import TraceError
+from wholestep._graph.batching import dependents
+from wholestep._graph.call import Call
+from wholestep._graph.core import Alias, Node, StopGradient, Value, Values, replay, tape, without_effects
+from wholestep._graph.custom import Custom
+from wholestep._graph.movement import Concat, Reshape
+from wholestep._graph.reduction import Reduce
+from wholestep._graph.scalar import Cast, Map, is_float
+from wholestep.nn._denominators import Denominator
+
+T = TypeVar("T")
+
+# Each instruction is a kind of term, such as ["mean"], or an operation and the places of its operands: ["add", 0, 1].
+Code: TypeAlias = Sequence[Sequence[Any]]
+
+
+class Kind(enum.Enum):
+    FIXED = enum.auto()  # it does not depend on the batch, like a penalty on the weights
+    SUM = enum.auto()
+    MEAN = enum.auto()
+    REDUCED = enum.auto()  # the user's own sum, whose elements may already have been divided by the batch's size
+    OPAQUE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    value: Value
+    kind: Kind
+    weight: Value | float | None = None  # None stands for the number of examples
+    key: Hashable = None  # equal for terms with the same weight
+    count: Value | None = None  # of a REDUCED term that can be a denominator: the sum, before any guard against 0
+
+    @property
+    def name(self) -> str:
+        return {Kind.FIXED: "fixed", Kind.SUM: "sum"}.get(self.kind, "mean")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Operation:
+    op: str  # a scalar operation, or "stop_gradient"
+    operands: Sequence["Term | _Operation"]
+    is_linear: bool
+
+
+_Part: TypeAlias = Term | _Operation
+
+
+class Formula(NamedTuple):
+    code: Code
+    terms: Sequence[Term]
+    is_linear: bool
+
+
+def evaluate(code: Code, terms: Sequence[T], apply: Callable[..., T]) -> T:
+    """The result for these values of the terms, by `apply(op, *operands)`."""
+    values: list[T] = []
+    unread = iter(terms)
+    for op, *places in code:
+        values.append(apply(op, *(values[place] for place in places)) if places else next(unread))
+    return values[-1]
+
+
+def without_calls(nodes: Sequence[Node], stated: dict[Value, Denominator]) -> list[Node]:
+    """The nodes, with the body of each call that returns a number, such as a loss under `ws.remat`, in its place.
+
+    The bodies are recorded once more, and `stated` is extended to those copies. Whatever goes unused is pruned.
+    """
+    found: list[Node] = []
+    for node in nodes:
+        call = node.primitive
+        if not isinstance(call, Call) or isinstance(call, Custom) or all(y.shape for y in node.outputs):
+            found.append(node)
+            continue
+        assert tape.nodes is not None
+        body = without_effects(call.body)
+        inner, start = [y for inside in body.nodes for y in inside.outputs], len(tape.nodes)
+        inner += body.inputs
+        copies = dict(zip(inner, replay(dataclasses.replace(body, outputs=tuple(inner)), node.inputs), strict=True))
+        for value in stated.keys() & set(inner):
+            weight, key = stated[value]
+            if isinstance(weight, Value) and weight not in copies:
+                raise TraceError(f"nn.as_mean is called inside {call.name}, which drops its weight. Call it outside.")
+            stated[copies[value]] = Denominator(copies[weight] if isinstance(weight, Value) else weight, key)
+        found += without_calls(tape.nodes[start:], stated)
+        pairs = zip(body.outputs, node.outputs, strict=True)
+        found += (Node(Alias(), (copies[result],), (output,), node.origin) for result, output in pairs)
+    return found
+
+
+def read_formula(
+    nodes: Sequence[Node],
+    loss: Value,
+    batch: Values,
+    stated: Mapping[Value, Denominator],
+    sized: Callable[[], Collection[Value]],
+) -> Formula:
+    """`nodes` compute `loss`. `sized()` gives the values that change with the number of examples, like `len(x)`."""
+    reader = _Reader(nodes, batch, functools.cache(sized))
+    for node in nodes:
+        for output in node.outputs:
+            if (denominator := stated.get(output)) is not None:
+                weight, key = denominator
+                kind = Kind.SUM if weight is None else Kind.MEAN
+                reader.parts[output] = Term(output, kind, weight, key)
+            elif not output.shape and output in reader.from_batch and (part := reader.read(node, output)):
+                reader.parts[output] = part
+    return _listed(reader.part(loss))
+
+
+class _Reader:
+    def __init__(self, nodes: Sequence[Node], batch: Values, sized: Callable[[], Collection[Value]]) -> None:
+        self.parts: dict[Value, _Part] = {}
+        self.from_batch = dependents(nodes, batch)
+        self._makers = {output: node for node in nodes for output in node.outputs}
+        outside = {x for node in nodes for x in node.inputs if x not in self._makers and x not in self.from_batch}
+        self._from_model = dependents(nodes, [x for x in outside if x.data is None and is_float(x.dtype)])
+        self._sized = sized
+
+    def part(self, value: Value) -> _Part:
+        return self.parts.get(value) or Term(value, Kind.OPAQUE if value in self.from_batch else Kind.FIXED)
+
+    def read(self, node: Node, output: Value) -> _Part | None:
+        primitive = node.primitive
+        if isinstance(primitive, Reduce) and primitive.op == "add":
+            parts = [self.part(x) for x in self._stacked(node.inputs[0])]
+            if any(map(_is_known, parts)):
+                return functools.reduce(lambda total, part: _operation("add", [total, part]), parts)
+            return Term(output, Kind.REDUCED, count=None if output in self._from_model else output)
+        if not isinstance(primitive, Map | Cast | Alias):
+            return None
+        parts = [self.part(x) for x in node.inputs]
+        if isinstance(primitive, StopGradient) and _is_known(parts[0]):
+            return _operation("stop_gradient", parts)
+        if not isinstance(primitive, Map):
+            if not is_float(output.dtype) and is_float(node.inputs[0].dtype):
+                return None
+            return dataclasses.replace(parts[0], value=output) if isinstance(parts[0], Term) else parts[0]
+        if primitive.op == "select":
+            return _guarded(parts[1:], output)
+        terms = [part for part in parts if isinstance(part, Term)]
+        if len(terms) == len(parts) and (term := self._combined(primitive.op, terms, output)):
+            return term
+        if any(map(_is_known, parts)) and all(is_float(x.dtype) for x in (*node.inputs, output)):
+            return _operation(primitive.op, parts)
+        return None
+
+    def _stacked(self, value: Value) -> Values:
+        """The numbers that `ws.stack` made a vector of, if it did."""
+        maker = self._makers.get(value)
+        if maker is None or not isinstance(maker.primitive, Concat):
+            return []
+        pieces = [self._makers.get(x) for x in maker.inputs]
+        numbers = [x.inputs[0] for x in pieces if x and isinstance(x.primitive, Reshape) and not x.inputs[0].shape]
+        return numbers if len(numbers) == len(pieces) else []
+
+    def _combined(self, op: str, terms: Sequence[Term], output: Value) -> Term | None:
+        """The result of an operation as one term, where it is one."""
+        varying = [term for term in terms if term.kind is not Kind.FIXED]
+        if not varying:
+            return None
+        first, last = terms[0], terms[-1]
+        term = dataclasses.replace(varying[0], value=output)
+        if op == "neg":
+            return dataclasses.replace(term, count=None)
+        if len(varying) == 1:
+            if op in ("add", "max") and term.count is not None:
+                return term
+            if op in ("add", "sub"):
+                return None if term.kind is Kind.SUM else dataclasses.replace(term, count=None)
+            if op == "mul" or (op == "div" and last.kind is Kind.FIXED):
+                factor = last if last.kind is Kind.FIXED else first
+                if (term.kind, op) == (Kind.REDUCED, "div") or (
+                    term.kind is Kind.SUM and factor.value in self._sized()
+                ):
+                    return Term(output, Kind.MEAN)
+                return term
+        elif op == "div" and first.kind in (Kind.SUM, Kind.REDUCED):
+            given = first.kind is Kind.SUM and last.value not in self._from_model
+            if weight := last.count or (last.value if given else None):
+                return Term(output, Kind.MEAN, weight, weight)
+        elif op in ("add", "sub"):
+            kinds = {first.kind, last.kind}
+            if kinds == {Kind.SUM, Kind.REDUCED}:
+                return Term(output, Kind.SUM, key="sum")
+            if op == "add" and first.count and last.key is None and output not in self._from_model:
+                return Term(output, Kind.REDUCED, count=output)
+            if first.key == last.key:
+                kind = term.kind if len(kinds) == 1 else Kind.MEAN if Kind.MEAN in kinds else Kind.OPAQUE
+                return dataclasses.replace(term, kind=kind, count=None)
+        return None
+
+
+def _guarded(choices: Sequence[_Part], output: Value) -> Term | None:
+    """A count, or a mean over one, with a constant in its place where the count is 0."""
+    varying = [part for part in choices if not (isinstance(part, Term) and part.kind is Kind.FIXED)]
+    if len(varying) == 1 and isinstance(term := varying[0], Term) and (term.count or term.weight):
+        return dataclasses.replace(term, value=output)
+    return None
+
+
+def _is_known(part: _Part) -> bool:
+    return isinstance(part, _Operation) or part.kind in (Kind.SUM, Kind.MEAN)
+
+
+def _operation(op: str, operands: Sequence[_Part]) -> _Operation:
+    fixed = [isinstance(part, Term) and part.kind is Kind.FIXED for part in operands]
+    scales = (op == "mul" and any(fixed)) or (op == "div" and fixed[1])
+    is_linear = scales or op in ("add", "sub", "neg", "stop_gradient")
+    return _Operation(op, operands, is_linear and all(isinstance(x, Term) or x.is_linear for x in operands))
+
+
+def _listed(result: _Part) -> Formula:
+    code: list[list[Any]] = []
+    terms: list[Term] = []
+    places: dict[_Part, int] = {}
+    waiting = [result]
+    while waiting:
+        part = waiting[-1]
+        if isinstance(part, _Operation) and (missing := [x for x in part.operands if x not in places]):
+            waiting += reversed(missing)
+            continue
+        if waiting.pop() in places:
+            continue
+        places[part] = len(code)
+        if isinstance(part, Term):
+            code.append([part.name])
+            terms.append(part)
+        else:
+            code.append([part.op, *(places[x] for x in part.operands)])
+    return Formula(code, terms, isinstance(result, Term) or result.is_linear)
