@@ -26,6 +26,7 @@ class Builder:
         self.inputs, self.statements = [], []
         self.pool = []  # the values that later moves may take up, oldest first
         self.depth = 0
+        self.needs_reverse_mode = False
         self._count = 0
         self._namespace = {}
         exec(IMPORTS, self._namespace)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import wholestep as ws
-from tests.fuzz.program import drawn
+from tests.fuzz.program import drawn, example_by_example
 from tests.fuzz.reference import ULPS, Reference
 from wholestep._backends import devices
 from wholestep._graph.verify import verify
@@ -27,9 +27,9 @@ def open_backend(device):
     return CpuBackend(guard=True)
 
 
-def lowered(program):
+def lowered(program, vmap=ws.vmap):
     """(graph, donated, inputs)"""
-    function, inputs, donate = program.load()
+    function, inputs, donate = program.load(vmap)
     _, graph, donated, inputs = ws.jit(function, device="interpreter", donate=donate)._lower(*inputs)
     verify(graph)
     return graph, donated, inputs
@@ -43,7 +43,14 @@ def check(program, backend, ulps=ULPS):
             executable = backend.compile(graph, donated)
         except ws.DeviceError:
             return Outcome(features=frozenset(["refused"]))  # as a GPU may a dtype that it lacks
-        outcome = _judge(graph, donated, inputs, executable, backend, ulps)
+        plain_graph, _, plain_inputs = (
+            lowered(program, example_by_example) if program.is_mapped else (graph, {}, inputs)
+        )
+        try:
+            reference = Reference(plain_graph, plain_inputs, ulps)
+        except ws.BoundsError:
+            reference = None
+        outcome = _judge(graph, donated, inputs, executable, backend, reference)
         reached = {program.derivative, *outcome.features, *getattr(executable, "features", ())}
         return outcome._replace(features=frozenset(reached | ({"donation"} if donated else set())))
     except Exception as error:
@@ -51,11 +58,7 @@ def check(program, backend, ulps=ULPS):
         return Outcome(f"{type(error).__name__} in {place.name}", traceback.format_exc(limit=-4))
 
 
-def _judge(graph, donated, inputs, executable, backend, ulps):
-    try:
-        reference = Reference(graph, inputs, ulps)
-    except ws.BoundsError:
-        reference = None
+def _judge(graph, donated, inputs, executable, backend, reference):
     outputs, after = _run(executable, inputs, backend, threads=2)
     if (outputs is None) != (reference is None):
         return Outcome("bad index", f"BoundsError was {'not ' * (reference is None)}raised")

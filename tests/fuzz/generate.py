@@ -4,12 +4,12 @@ import random
 
 from hypothesis import HealthCheck, Phase, given, seed, settings, strategies as st
 
-from tests.fuzz import moves
+from tests.fuzz import moves, nested
 from tests.fuzz.builder import Builder
 from tests.fuzz.program import Program
 from wholestep._graph.core import trace
 
-_DERIVATIVES = ["grad", "none", "update", "none"] * 5 + ["jvp", "second", "vmap"]
+_DERIVATIVES = ["grad", "none", "update", "none"] * 5 + ["jvp", "second", "vmap", "mapped", "mapped"]
 _LENGTHS = [1, 1, 1, 2, 2, 2, 2, 3, 3, 6]  # nearly all the time goes on compiling, so most programs are short
 _CONTENTS = [None] * 6 + ["integers(-2, 3, {shape})"]  # small integers are full of ties and kinks
 _NOT_FINITE = "choice([np.nan, np.inf, -np.inf, *np.linspace(-2, 2, 61)], {shape})"
@@ -25,11 +25,11 @@ def programs(scales):
 
     def filled(outline):
         rng = random.Random(repr(outline))
-        first = rng.randrange(len(moves.MOVES))  # Hypothesis favours 0 and repeats; only the repeats are wanted
+        first = rng.randrange(len(nested.MOVES))  # Hypothesis favours 0 and repeats; only the repeats are wanted
         return build(
             rng,
             rng.choice(scales),
-            [moves.MOVES[(first + i) % len(moves.MOVES)] for i in outline[1][: rng.choice(_LENGTHS)]],
+            [nested.MOVES[(first + i) % len(nested.MOVES)] for i in outline[1][: rng.choice(_LENGTHS)]],
         )
 
     return st.tuples(_number(20), st.lists(_number(5), min_size=2, max_size=6)).map(filled)
@@ -52,6 +52,7 @@ def for_each_program(action, count, number, scales=("small", "odd") * 15 + ("lar
 def build(rng, scale, chosen):
     b = Builder(rng, scale, "float64" if rng.random() < 0.12 else "float32")
     derivative = b.choice(["update", "update", "grad", "none"] if scale == "large" else _DERIVATIVES)
+    b.needs_reverse_mode = derivative not in ("none", "jvp", "mapped")
     donated, outputs = set(), []
 
     def grow():
@@ -60,7 +61,7 @@ def build(rng, scale, chosen):
         else:
             contents = _NOT_FINITE if derivative == "none" and b.chance(0.15) else b.choice(_CONTENTS)
             b.pool.append(b.input(b.shape(b.choice([1, 2, 2, 2, 3, 3, 4])), contents=contents))
-            for move in chosen[: 3 if derivative in ("second", "vmap") else None]:
+            for move in chosen[: 3 if derivative in ("second", "vmap", "mapped") else None]:
                 moves.extend(b, move)
         # Values from the middle are returned too. That stops some fusions, and shows what a sum would blur.
         used = {name for statement in b.statements for name in statement.uses}

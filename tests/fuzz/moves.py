@@ -5,8 +5,6 @@ Nothing depends on the sign of a zero or of a NaN, which devices are free to cho
 
 import math
 
-from tests.fuzz.program import define
-
 ACTIVATIONS = ["nn.relu({x})", "nn.relu({x})", "ws.tanh({x})", "nn.sigmoid({x})", "nn.gelu({x})", "nn.leaky_relu({x})"]
 UNARY = [
     *ACTIVATIONS,
@@ -268,42 +266,6 @@ def blend(b, x, y):
     return f"ws.tanh({x} * 0.5 + {y_text}{'' if y.shape == x.shape else '.mean()'})"
 
 
-def _function(b, parameters, returns):
-    """The name and text of a nested function of a few random moves. `returns(last value)` gives what it returns."""
-    with b.block(*parameters) as statements:
-        for _ in range(b.choice([0, 0, 1, 1, 2])):
-            extend(b, b.choice(MOVES if b.depth < 2 else MOVES[: MOVES.index(scan)]))
-        lines = [*(statement.text for statement in statements), f"return {returns(b.pool[-1])}"]
-    name = b.name("f")
-    return name, define(name, parameters, lines) + "\n"
-
-
-def scan(b):
-    xs = b.floating([1, 2, 3, 3])
-    xs = b.let(f"{xs}[:{b.between(1, 9)}]") if xs.shape[0] > 9 else xs
-    first, second = (b.input(xs.shape[1:], xs.dtype) for _ in range(2))
-    x, old, carry = (b.placeholder(xs.shape[1:], xs.dtype) for _ in range(3))
-    # The second carry lags the first by a step, so a loop that updates its carries one at a time gets it wrong.
-    name, text = _function(b, [old, carry, x], lambda y: f"({blend(b, carry, y)} - {old} / 4, {carry}), {y}")
-    step = f"lambda carry, x: {name}(carry[1], carry[0], x)"
-    both = b.let(f"ws.scan({step}, ({first}, {second}), {xs}, reverse={b.chance(0.3)})", before=text)
-    results = [b.let(f"{both}[0][0]"), b.let(f"{both}[1]")]
-    b.rng.shuffle(results)
-    b.pool.append(results[0])
-    return results[1]
-
-
-def cond(b):
-    x = b.floating()
-    mapped = x.ndim > 0 and b.chance(0.3)
-    operand = b.placeholder(x.shape[mapped:], x.dtype)
-    (true, first), (false, second) = (
-        _function(b, [operand], lambda y: b.choice([blend(b, operand, y)] * 3 + [operand])) for _ in range(2)
-    )
-    choose = f"lambda x: ws.cond(x.sum() > 0.3, {true}, {false}, x)"
-    return b.let(f"{'ws.vmap' * mapped}({choose})({x})", before=first + second)
-
-
 def overwrite(b, x):
     """A result of the type of a donated input, which is wrong if it is computed in place without care."""
     forms = [f"{x}"]
@@ -323,11 +285,11 @@ def extend(b, move):
         b.pool.append(result)
 
 
-# A move that is listed twice is twice as likely. Those that nest come last.
+# A move that is listed twice is twice as likely. Those that hold a function are in `nested`.
 MOVES = [
     *(dense, unary, binary, reduce, convolve, transpose, matmul, slices, gather, scatter, normalise, reshape, pad),
     *(concat, pool, binary, convolve, reduce, unary, repeat, cumulate, sort, cast, integer, convolution_block),
-    *(dense_block, cross_entropy, embed, position, noise, binary, scan, cond),
+    *(dense_block, cross_entropy, embed, position, noise, binary),
 ]
 # Large programs are mostly layers, which keep the batch on the first axis.
 LAYERS = [dense_block, dense_block, dense_block, dense, activation, normalise, binary, binary]

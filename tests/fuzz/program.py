@@ -6,6 +6,8 @@ import math
 import re
 import textwrap
 
+import wholestep as ws
+
 IMPORTS = "import numpy as np\nimport wholestep as ws\nfrom wholestep import nn\n"
 _NAME = re.compile(r"\b[tvx]\d+\b")
 
@@ -24,9 +26,15 @@ DERIVATIVES = {
     ),
     "vmap": (
         "each = lambda x: ws.grad(loss, FLOATS, has_aux=True)(x, *xs[1:])\n"
-        "return ws.vmap(each)(ws.stack([xs[0], ws.flip(xs[0]), xs[0]]))"
+        "return vmap(each)(ws.stack([xs[0], ws.flip(xs[0]), xs[0]]))"
     ),
+    "mapped": "return vmap(forward)(*(ws.stack([x, ws.flip(x), x // 2 if 'int' in x.dtype.name else x]) for x in xs))",
 }
+
+
+def example_by_example(function):
+    """What `ws.vmap` must equal. The reference uses it, so that the batching rules are checked too."""
+    return lambda *xs: ws.tree.map(lambda *ys: ws.stack(ys), *(function(*one) for one in zip(*xs, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +107,7 @@ class Program:
         weighed = {i: y for i, y in enumerate(self.outputs) if y.dtype in ("float32", "float64")}
         derivative = self.derivative if floats and weighed else "none"
         body = [*(statement.text for statement in self.statements), f"return [{', '.join(map(str, self.outputs))}]"]
-        parts = [IMPORTS, "inputs = [", *(f"    {x.text},  # {x.name}" for x in self.inputs), "]"]
+        parts = [IMPORTS, "vmap = ws.vmap", "inputs = [", *(f"    {x.text},  # {x.name}" for x in self.inputs), "]"]
         parts.append(f"donate = {[i for i, name in enumerate(names) if name in self.donated]}")
         parts.append(define("forward", names, body))
         if derivative != "none":
@@ -110,10 +118,15 @@ class Program:
         parts.append(define("function", ["*xs"], [DERIVATIVES[derivative]]))
         return "\n".join(parts)
 
-    def load(self):
+    @property
+    def is_mapped(self):
+        return self.derivative in ("vmap", "mapped")
+
+    def load(self, vmap=ws.vmap):
         """(function, inputs, donate)"""
         namespace = {}
         exec(self.source, namespace)
+        namespace["vmap"] = vmap
         return namespace["function"], namespace["inputs"], namespace["donate"]
 
     def reproduction(self, device):

@@ -82,8 +82,8 @@ def _widened(graph, noise):
     wide = functools.cache(lambda x: Value(x.shape, _FLOAT64 if x.dtype == _FLOAT32 else x.dtype))
     nodes = []
     for node in graph.nodes:
-        if nested := {key: _widened(x, noise) for key, x in vars(node.primitive).items() if isinstance(x, Graph)}:
-            primitive = dataclasses.replace(node.primitive, **nested)
+        if node.primitive.graphs:
+            primitive = node.primitive.map_graphs(lambda inner: _widened(inner, noise))
         else:
             primitive = _Noisy(node, noise)
         nodes.append(Node(primitive, tuple(map(wide, node.inputs)), tuple(map(wide, node.outputs)), node.origin))

@@ -128,7 +128,9 @@ def test_a_train_state_can_be_the_carry(device):
 
 def test_outside_a_trace_bodies_and_branches_see_real_values():
     seen = []
-    ws.grad(lambda xs: ws.scan(lambda c, x: (c + x, seen.append(float(x))), 0.0, xs)[0])(ws.asarray([1.0, 2.0]))
+    ws.grad(lambda xs: ws.scan(lambda c, x: (c + x, seen.append(float(ws.stop_gradient(x)))), 0.0, xs)[0])(
+        ws.asarray([1.0, 2.0])
+    )
     ws.cond(False, lambda x: seen.append("true"), lambda x: seen.append(int(x)), 3)
     assert seen == [1, 2, 3]
 
