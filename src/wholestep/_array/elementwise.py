@@ -12,6 +12,7 @@ from wholestep._array.arguments import common_shape
 from wholestep._array.array import Array
 from wholestep._array.conversion import common_dtype, operand, value_of
 from wholestep._base.errors import DTypeError
+from wholestep._base.observing import unobserved
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import DType, Value
@@ -31,7 +32,13 @@ def elementwise(
     operation: str, kinds: str, formula: str | Callable[..., Value], *arguments: Any, condition: Value | None = None
 ) -> Array:
     """Apply a formula, or the scalar operation of that name. A `condition` is its first argument, and stays boolean."""
-    operands = [operand(operation, x) for x in arguments]
+    return _applied(operation, kinds, formula, [operand(operation, x) for x in arguments], condition)
+
+
+@unobserved
+def _applied(
+    operation: str, kinds: str, formula: str | Callable[..., Value], operands: list[Any], condition: Value | None
+) -> Array:
     dtype = dtypes.bool if kinds == LOGICAL else common_dtype(operation, operands)
     if kinds == FLOATING:
         dtype = dtypes.floating(dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from wholestep._array import dtypes
 from wholestep._array.elementwise import is_finite, select
 from wholestep._array.manipulation import sliced
+from wholestep._base.observing import unobserved
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import DType, StopGradient, Value
@@ -21,6 +22,7 @@ from wholestep._graph.partials import squaring_scale
 _NEAR = 1 / 16
 
 
+@unobserved
 def mean(x: Value, axes: list[int]) -> Value:
     """The mean of floats along ascending axes. Its two sums share one pass, and only the plain one has a slope."""
     plain = _average(x, axes)
@@ -37,6 +39,7 @@ def mean(x: Value, axes: list[int]) -> Value:
     return apply("add", plain, select(is_near, apply("sub", apply("add", origin, offset), rough), -0.0))
 
 
+@unobserved
 def variance(x: Value, axes: list[int], correction: float) -> Value:
     """The sum of squared deviations over `n - correction`, in the floating dtype that x computes in."""
     return _variance(_from_first(x, axes), axes, correction)

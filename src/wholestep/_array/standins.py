@@ -13,7 +13,7 @@ import dataclasses
 import math
 import operator
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -198,7 +198,7 @@ class Readable:
         return np.array(self.contents, dtype, copy=copy)
 
 
-def kind_of(result: Any) -> Hashable:
+def kind_of(result: Any) -> Any:
     """What a step's result must have in common with the traced one."""
     return (type(result), result.shape, result.dtype) if hasattr(result, "shape") else type(result)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from wholestep._base.observing import unobserved
 from wholestep._graph.core import DType, Flags, Shape, Value, Values
 from wholestep._graph.movement import Broadcast, Reshape, Transpose
 from wholestep._graph.reduction import Reduce
@@ -36,6 +37,7 @@ def iota(shape: Shape, axis: int) -> Value:
     return spread(Iota(shape[axis], np.dtype(np.int32))(), shape, (axis,))
 
 
+@unobserved
 def apply(op: str, *operands: Value | float) -> Value:
     """A scalar operation. A Python number takes the shape and dtype of the last operand that is a `Value`."""
     values = [x for x in operands if isinstance(x, Value)]
@@ -75,6 +77,7 @@ def moveaxis(x: Value, source: int, destination: int) -> Value:
     return transpose(x, order)
 
 
+@unobserved
 def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
     return Reduce(op, tuple(axes))(x) if axes else x
 

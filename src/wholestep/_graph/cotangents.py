@@ -9,6 +9,7 @@ The masks depend on the choices alone, so higher derivatives stay right. Compili
 import dataclasses
 from collections.abc import Sequence
 
+from wholestep._base.observing import unobserved
 from wholestep._graph import build, reduction
 from wholestep._graph.core import Alias, Flags, Node, Value
 from wholestep._graph.kinds import Elementwise
@@ -41,6 +42,7 @@ class Cotangent:
         return Cotangent(total, total, self.mask and other.mask and build.apply("or", self.mask, other.mask))
 
 
+@unobserved
 def pulled_back(node: Node, cotangent: Cotangent, wanted: Flags) -> list[Cotangent | None]:
     """The cotangents of the `wanted` inputs of a node that has one result."""
     primitive, inputs, (output,), mask = node.primitive, node.inputs, node.outputs, cotangent.mask

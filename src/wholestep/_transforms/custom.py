@@ -9,12 +9,14 @@ from typing import Any, Self, TypeVar, cast
 
 from wholestep._array.array import Array
 from wholestep._base.errors import DTypeError, ShapeError, StateError
+from wholestep._base.observing import unobserved
 from wholestep._graph import build, custom
 from wholestep._graph.call import apply_call
 from wholestep._graph.core import Graph, StopGradient, Value, Values, replay, tape, trace, transform
 from wholestep._graph.kinds import merge
 from wholestep._transforms.arguments import describe, positions
 from wholestep._transforms.parts import Parts, is_array, name_of, require_callable
+from wholestep._transforms.reads.ownership import is_ours
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -117,7 +119,7 @@ class _Custom:
                 f"{name_of(self)} has a custom derivative, whose rule takes arguments by position, "
                 f"but {next(iter(kwargs))} is keyword-only. Make it positional, and list it in nondiff_argnums."
             )
-        return _Invocation(self, args).run()
+        return self._unobserved_if_ours(_Invocation(self, args).run)()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Self | types.MethodType:
         return self if instance is None else types.MethodType(self, instance)
@@ -131,6 +133,10 @@ class _Custom:
         # A keyword-only parameter that has a default needs no place among the arguments.
         kept = [p for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY or p.default is p.empty]
         return signature.replace(parameters=kept)
+
+    def _unobserved_if_ours(self, function: F) -> F:
+        """The library's own functions with custom derivatives take only arrays and numbers."""
+        return unobserved(function) if is_ours(getattr(self.__wrapped__, "__module__", None)) else function  # type: ignore[return-value]
 
     def _primitive(self, call: _Invocation, body: Graph) -> custom.Custom:
         raise NotImplementedError
@@ -187,7 +193,7 @@ class custom_jvp(_Custom):
             results = call.closed(flat, captured)
             return results[: len(body.outputs)], results[len(body.outputs) :]
 
-        return custom.CustomJvp(call.name, body, len(call.captured), rule)
+        return custom.CustomJvp(call.name, body, len(call.captured), self._unobserved_if_ours(rule))
 
 
 class _ForwardRules(threading.local):

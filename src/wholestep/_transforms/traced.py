@@ -10,7 +10,7 @@ import numpy as np
 
 from wholestep._array.array import Array, as_array
 from wholestep._array.conversion import range_error
-from wholestep._array.standins import Readable, Recorder, StandIn, recording
+from wholestep._array.standins import Readable, Recorder, StandIn, derive, recording
 from wholestep._backends.interface import Backend, Executable, Storage
 from wholestep._backends.segments import compile_graph
 from wholestep._base.errors import DTypeError, TraceError
@@ -156,8 +156,9 @@ def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced
     return traced, [_first_contents(call.name, value, recorder) for value in further]
 
 
-def _number(contents: StandIn, position: int) -> StandIn:
-    return contents._recorder.apply(functools.partial(_item, position), contents)
+def _number(contents: StandIn, position: int) -> Any:
+    """The Python number that one of the call's arrays holds."""
+    return derive(functools.partial(_item, position), contents)
 
 
 def _item(position: int, inputs: Sequence[Storage]) -> Any:

@@ -20,11 +20,13 @@ import numpy as np
 from wholestep._array.array import Array
 from wholestep._array.record import Record, entries
 from wholestep._array.standins import SCALARS
+from wholestep._base.observing import Observing
 from wholestep._transforms.reads import draws
+from wholestep._transforms.reads.objects import holds_traced
 from wholestep._transforms.reads.ownership import is_standard, is_users, package_of
 from wholestep._transforms.reads.substitutes import Substitutes
 from wholestep._transforms.reads.uses import parameters_of, uses_of
-from wholestep._transforms.reads.walk import REFLECTED, Walk, holds_traced
+from wholestep._transforms.reads.walk import REFLECTED, Walk
 from wholestep._transforms.reads.watch import (
     MISSING,
     Contents,
@@ -45,7 +47,7 @@ _VALUES = (*SCALARS, str, Array, np.ndarray, type(None))
 _USER, _DATA, _MUTED, _LIBRARY = "user", "data", "muted", "library"
 
 
-class Observer:
+class Observer(Observing):
     def __init__(self, name: str, substitutes: Substitutes, known: Collection[Location]) -> None:
         """`known` has the locations that earlier traces read."""
         self._name, self._substitutes = name, substitutes

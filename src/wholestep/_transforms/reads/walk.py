@@ -8,15 +8,11 @@ import array
 import collections
 import contextlib
 import contextvars
-import functools
-import gc
 import importlib.util
 import io
 import operator
 import sys
-import threading
 import types
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -27,6 +23,17 @@ from wholestep._array.array import Array
 from wholestep._array.record import Record, entries, layout
 from wholestep._array.standins import SCALARS, StandIn, peek
 from wholestep._transforms.reads import draws
+from wholestep._transforms.reads.objects import (
+    class_member,
+    code_of,
+    fields_of,
+    held_by,
+    intercepts,
+    is_python_class,
+    is_users_class,
+    module_of_builtin,
+    owner_of,
+)
 from wholestep._transforms.reads.ownership import is_ours, is_users
 from wholestep._transforms.reads.uses import Use, uses_of
 from wholestep._transforms.reads.watch import (
@@ -35,7 +42,6 @@ from wholestep._transforms.reads.watch import (
     Location,
     array_contents,
     current_value,
-    is_traced,
     length,
     members,
 )
@@ -49,7 +55,6 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _WRITERS = frozenset(["append", "appendleft", "extend", "insert", "add", "update", "clear", "__setitem__"])
 _ARRAY_FORM = frozenset(["shape", "dtype", "ndim", "size"])
 _STORED_BY_C = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_IMMUTABLE_TYPE = 1 << 8  # a bit of `type.__flags__`
 # A container up to this length has a location for each item, so that an item that keeps changing can get a stand-in.
 _MAX_SEPARATE_ITEMS = 256
 
@@ -80,7 +85,7 @@ class Walk:
             self._ran.add(code)
             for name, use in uses.globals.items():
                 self._item(namespace, name, use, name)
-                if name not in namespace and is_users(_module_of(namespace["__builtins__"], name)):
+                if name not in namespace and is_users(module_of_builtin(namespace["__builtins__"], name)):
                     self._item(sys.modules["builtins"].__dict__, name, use, name)
             if "globals" in uses.globals:
                 self._reach(namespace, ESCAPES, "globals()")
@@ -96,9 +101,9 @@ class Walk:
     def add_methods(self) -> None:
         """Watch the methods that ran, including those that no code names, such as `__getitem__` and `forward`."""
         for kind in {thing if isinstance(thing, type) else type(thing) for thing, _ in self.escaped.values()}:
-            for base in filter(_is_users_class, kind.__mro__):
+            for base in filter(is_users_class, kind.__mro__):
                 for name, member in list(vars(base).items()):
-                    if not self._ran.isdisjoint(_code_of(member)):
+                    if not self._ran.isdisjoint(code_of(member)):
                         self._class_attribute(kind, name, ESCAPES, kind.__name__)
                         self._class_attribute(base, name, ESCAPES, base.__name__)
         self._finish()
@@ -177,12 +182,12 @@ class Walk:
         if thing is np and attribute == "random":
             importlib.import_module("numpy.random")  # NumPy loads it on first use, too late to note its state
         if isinstance(thing, type):
-            if not must_exist or _owner(thing, attribute):
+            if not must_exist or owner_of(thing, attribute):
                 self._class_attribute(thing, attribute, use, name)
-            if not isinstance(_inherited(thing, attribute), _INERT):
+            if not isinstance(class_member(thing, attribute), _INERT):
                 self._escape(thing, name)  # as the `cls` of a class method
             return
-        own, inherited = _fields(thing), _inherited(type(thing), attribute)
+        own, inherited = fields_of(thing), class_member(type(thing), attribute)
         if isinstance(inherited, _STORED_BY_C) and attribute != "__class__":
             self._slot(thing, inherited, use, path)
         elif attribute in own and not hasattr(type(inherited), "__set__"):
@@ -200,10 +205,10 @@ class Walk:
                 self._add_unknown(use)
 
     def _field(self, thing: Any, attribute: str, use: Use, path: str) -> None:
-        own = _fields(thing)
+        own = fields_of(thing)
         if isinstance(thing, Record):  # it cannot change
             self._reach(own[attribute], use, path)
-        elif isinstance(thing, types.ModuleType) or _intercepts(thing):
+        elif isinstance(thing, types.ModuleType) or intercepts(thing):
             self._item(own, attribute, use, path)
         else:  # unlike the dict, getattr also sees a new `__dict__`, and the values of another thread
             read, write = partial(getattr, thing, attribute, MISSING), partial(dict.__setitem__, own, attribute)
@@ -211,15 +216,15 @@ class Walk:
 
     def _slot(self, thing: Any, descriptor: Any, use: Use, path: str) -> None:
         location = Location((id(thing), descriptor.__name__), path, partial(descriptor.__get__, thing))
-        if isinstance(descriptor, types.MemberDescriptorType) and not type(thing).__flags__ & _IMMUTABLE_TYPE:
+        if isinstance(descriptor, types.MemberDescriptorType) and is_python_class(type(thing)):
             self._read(Location(location.key, path, location.read, partial(descriptor.__set__, thing)), use)
         elif (value := current_value(location)) is current_value(location) or isinstance(value, SCALARS):
             self._read(location, use)  # not one that makes a new object each time
 
     def _class_attribute(self, kind: type, attribute: str, use: Use, name: str) -> None:
-        owner = _owner(kind, attribute)
+        owner = owner_of(kind, attribute)
         for base in kind.__mro__:
-            if _is_users_class(base) or (base in (kind, owner) and issubclass(base, Record)):
+            if is_users_class(base) or (base in (kind, owner) and issubclass(base, Record)):
                 read, write = partial(vars(base).get, attribute, MISSING), partial(type.__setattr__, base, attribute)
                 self._read(Location((id(base), attribute), f"{name}.{attribute}", read, write), use)
             if base is owner:
@@ -229,18 +234,18 @@ class Walk:
         kind = thing if isinstance(thing, type) else type(thing)
         if is_ours(kind.__module__) and not isinstance(thing, Record):
             return
-        inherited = [key for base in filter(_is_users_class, kind.__mro__) for key in vars(base)]
-        for attribute in {*inherited, *_fields(thing)}:
+        inherited = [key for base in filter(is_users_class, kind.__mro__) for key in vars(base)]
+        for attribute in {*inherited, *fields_of(thing)}:
             if isinstance(attribute, str) and not attribute.startswith("__"):
                 self._attribute(thing, attribute, ESCAPES, name)
         if kind.__dictoffset__ and not isinstance(thing, Record | type):
-            self.contents[id(thing), "attributes"] = members(name, _fields(thing).keys())
+            self.contents[id(thing), "attributes"] = members(name, fields_of(thing).keys())
 
     def _own_property(self, thing: Any, getter: types.FunctionType) -> None:
         """Our own code is not observed, so what one of our properties reads is taken from its bytecode."""
         if is_ours(getter.__module__) and not isinstance(thing, Record):
             for attribute, inner in uses_of(getter.__code__).unknown.attributes.items():
-                if attribute in _fields(thing):
+                if attribute in fields_of(thing):
                     self._field(thing, attribute, inner, attribute)
 
     def _lazy_member(self, module: types.ModuleType, attribute: str, use: Use, path: str) -> None:
@@ -272,9 +277,9 @@ class Walk:
             self.functions[thing.__code__].append(thing)
             if thing.__code__ in self._ran:
                 self._function_that_ran(thing)
-        for inner in _held_by(thing):
+        for inner in held_by(thing):
             self._reach(inner, ESCAPES, name)
-        if _is_users_class(type(thing)) or isinstance(thing, Record):
+        if is_users_class(type(thing)) or isinstance(thing, Record):
             if callable(thing):
                 self._class_attribute(type(thing), "__call__", ESCAPES, type(thing).__name__)
             if not isinstance(thing, Record):
@@ -284,8 +289,7 @@ class Walk:
         is_dict = isinstance(thing, dict)
         if not isinstance(thing, tuple | frozenset):
             if isinstance(thing, dict | list) and len(thing) <= _MAX_SEPARATE_ITEMS:
-                keys = list(thing.keys() if is_dict else range(len(thing)))
-                for key in keys:
+                for key in list(thing if is_dict else range(len(thing))):
                     self._item(thing, key, ESCAPES, f"{name}[{key!r:.40}]")
                 self.contents[id(thing)] = members(name, thing) if is_dict else length(name, thing)
                 return
@@ -308,75 +312,5 @@ class Walk:
                 self._read(location, use)
 
 
-def holds_traced(thing: Any, depth: int = 8) -> bool:
-    """Whether a container was made during the trace, as the traced arrays in it show."""
-    if not isinstance(thing, dict | list | tuple | Record):
-        return is_traced(thing)
-    return depth > 0 and any(holds_traced(inner, depth - 1) for inner in entries(thing).values())
-
-
-def _held_by(thing: Any) -> list[Any]:
-    """What a wrapper passes calls on to, or gives access to."""
-    if isinstance(thing, types.MethodType):
-        return [thing.__func__, thing.__self__]
-    if isinstance(thing, types.BuiltinMethodType | types.MethodWrapperType):
-        return [] if isinstance(thing.__self__, types.ModuleType) else [thing.__self__]
-    if isinstance(thing, partial | functools.partialmethod):
-        return [thing.func, thing.args, thing.keywords]
-    if isinstance(thing, property):
-        return [thing.fget]
-    if isinstance(thing, classmethod | staticmethod):
-        return [thing.__func__]
-    if isinstance(thing, weakref.ref):
-        return [thing()]
-    if isinstance(thing, types.MappingProxyType) or type(thing) in _DICT_VIEWS:
-        return gc.get_referents(thing)
-    if isinstance(thing, functools._lru_cache_wrapper):  # the results that it keeps, but not the table of them
-        held = gc.get_referents(thing)
-        return [x for one in held for x in (one.values() if type(one) is dict else [one]) if not isinstance(x, type)]
-    if isinstance(thing, types.FunctionType) and not is_users(thing.__globals__.get("__name__")):
-        cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != types.CellType()]
-        return [inner for inner in cells if callable(inner) or is_ours(type(inner).__module__)]
-    if is_ours(type(thing).__module__) and layout(thing) is None:
-        return list(filter(callable, _fields(thing).values()))
-    return []
-
-
-_DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
-
-
-def _code_of(member: Any) -> Iterator[types.CodeType]:
-    for inner in (member, *_held_by(member)):
-        if isinstance(inner, types.FunctionType):
-            yield inner.__code__
-
-
 def _reads_contents(use: Use) -> bool:
     return bool(use.escapes or use.items or not _ARRAY_FORM.issuperset(use.attributes.keys() - {"__setitem__"}))
-
-
-def _fields(thing: Any) -> dict[Any, Any]:
-    if isinstance(thing, type) or not (type(thing).__dictoffset__ or isinstance(thing, threading.local)):
-        return {}
-    return object.__getattribute__(thing, "__dict__") if _intercepts(thing) else vars(thing)  # type: ignore[no-any-return]
-
-
-def _intercepts(thing: Any) -> bool:
-    return isinstance(type(thing).__getattribute__, types.FunctionType)
-
-
-def _owner(kind: type, attribute: str) -> type | None:
-    return next((base for base in kind.__mro__ if attribute in vars(base)), None)
-
-
-def _inherited(kind: type, attribute: str) -> Any:
-    return MISSING if (owner := _owner(kind, attribute)) is None else vars(owner)[attribute]
-
-
-def _is_users_class(kind: type) -> bool:
-    return not kind.__flags__ & _IMMUTABLE_TYPE and is_users(vars(kind).get("__module__"))
-
-
-def _module_of(builtins: Any, name: str) -> Any:
-    value = (builtins if isinstance(builtins, dict) else vars(builtins)).get(name)
-    return getattr(value, "__module__", "builtins" if value is None else None)
