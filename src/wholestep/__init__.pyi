@@ -196,6 +196,11 @@ from ._base.errors import (
 )
 from ._base.settings import get_num_threads as get_num_threads, set_num_threads as set_num_threads
 from ._transforms.branches import cond as cond, switch as switch
+from ._transforms.callbacks import (
+    ShapeDtypeStruct as ShapeDtypeStruct,
+    debug_print as debug_print,
+    pure_callback as pure_callback,
+)
 from ._transforms.counts import transfer_counts as transfer_counts
 from ._transforms.custom import custom_jvp as custom_jvp, custom_vjp as custom_vjp, stop_gradient as stop_gradient
 from ._transforms.debug import debug as debug

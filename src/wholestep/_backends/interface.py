@@ -41,7 +41,7 @@ class Progress(enum.Enum):
 
     UNTOUCHED = enum.auto()
     PARTWAY = enum.auto()  # they may hold anything
-    FINISHED = enum.auto()  # each holds its output
+    FINISHED = enum.auto()  # each holds its output, or else all are untouched
 
 
 def record_progress(error: BaseException, progress: Progress) -> None:
@@ -57,6 +57,9 @@ def progress_of(error: BaseException) -> Progress:
 
 class Executable(abc.ABC):
     """A graph made ready to run on one device."""
+
+    # Whether a signal handler may run while the donated inputs are partly overwritten.
+    pauses_while_overwriting = False
 
     @abc.abstractmethod
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:

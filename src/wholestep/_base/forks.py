@@ -6,12 +6,14 @@ half done, so a fork waits for them instead: a call into a native library that h
 """
 
 import _imp
+import contextlib
 import functools
 import os
 import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -32,6 +34,16 @@ def new_lock(*, reentrant: bool = True) -> "threading.RLock":
     lock: Any = threading.RLock() if reentrant else threading.Lock()
     _locks.add(lock)
     return lock  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def released(lock: "threading.RLock") -> Iterator[None]:
+    """Let go of a lock that this thread holds, for the length of the block."""
+    try:
+        lock.release()
+        yield
+    finally:
+        lock.acquire()
 
 
 def delay_forks(lock: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from wholestep._compiler.expr import Buffer
-from wholestep._compiler.plan import Guard, Kernel, Step, all_steps
+from wholestep._compiler.plan import CallHost, Guard, Kernel, Step, holds
 
 _Item = TypeVar("_Item")
 _MAX_SEARCH = 64  # giving up on a longer search only loses a merge, and keeps the pass linear
@@ -34,12 +34,14 @@ class Vertex(Generic[_Item]):
 
 
 class Dependencies(Generic[_Item]):
-    """Steps added in a valid order. A step that holds a guard counts as reading the `guarded` buffers."""
+    """Steps added in a valid order. A step that may raise counts as reading the `guarded` buffers."""
 
     def __init__(self, guarded: Collection[Buffer] = ()) -> None:
         self._guarded = guarded
         self._vertices: list[Vertex[_Item]] = []
         self._barrier_ranks: dict[object, int] = {}  # the rank of the first kernel behind each barrier
+        self._last_host_call: list[Vertex[_Item]] = []  # none or one
+        self._guards_since: list[Vertex[_Item]] = []
         self._writer: dict[Buffer, Vertex[_Item]] = {}
         self.readers: dict[Buffer, list[Vertex[_Item]]] = collections.defaultdict(list)  # since the last write
 
@@ -55,14 +57,19 @@ class Dependencies(Generic[_Item]):
             self._writer[buffer] = vertex
         for buffer in reads:
             self.readers[buffer].append(vertex)
+        if holds(step, CallHost):
+            earlier += self._last_host_call + self._guards_since
+            self._last_host_call, self._guards_since = [vertex], []
+        elif holds(step, Guard):
+            earlier += self._last_host_call
+            self._guards_since.append(vertex)
         for other in earlier:
             _link(other.current(), vertex)
         return vertex
 
     def reads(self, step: Step) -> Sequence[Buffer]:
         """The buffers that must not be overwritten until the step has run."""
-        guards = self._guarded and any(isinstance(inner, Guard) for inner in all_steps([step]))
-        return [*step.reads, *self._guarded] if guards else step.reads
+        return [*step.reads, *self._guarded] if self._guarded and holds(step, (Guard, CallHost)) else step.reads
 
     def merge(
         self, vertex: Vertex[_Item], others: Iterable[Vertex[_Item]], join: Callable[[_Item, _Item], _Item | None]

@@ -27,8 +27,10 @@ from wholestep._compiler.order import order_in_place
 from wholestep._compiler.overwriting import ancestors, early_reads, overwritten_inputs
 from wholestep._compiler.plan import (
     Branch,
+    CallHost,
     Contraction,
     Guard,
+    HostArray,
     Kernel,
     Loops,
     Repeat,
@@ -39,11 +41,13 @@ from wholestep._compiler.plan import (
     unique,
 )
 from wholestep._compiler.primitives import Assemble, Contract, Region, Verify, WindowScatter
+from wholestep._compiler.sequencing import Sequenced
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
 from wholestep._graph.control import Cond, Loop, Scan
 from wholestep._graph.core import Graph, Node, Value
+from wholestep._graph.host import HostCall
 from wholestep._graph.reduction import Cumulate, Reduce
 from wholestep._graph.while_loop import While
 
@@ -129,6 +133,8 @@ class _Lowering(Inliner):
                 self._while(node, loop)
             case Cond() as cond:
                 self._cond(node, cond)
+            case Sequenced(call):
+                self._call_host(node, call)
             case primitive:
                 point = _every(result.shape)
                 value = (
@@ -281,6 +287,12 @@ class _Lowering(Inliner):
         store = Store(view.buffer, address, Load(view.buffer, previous), loop_axes([step]))
         rows = loop_axes([*point[:along], *point[along + 1 :]])
         self._emit(Scatter(by_stride(rows, address), (store,), (), cumulate.op))
+
+    def _call_host(self, node: Node, call: HostCall) -> None:
+        """The first input and the first output are tokens. `elide_copies` drops the copies that are not needed."""
+        inputs = [HostArray(self._copy(x, View.allocate(x.type)).buffer, x.type) for x in node.inputs[1:]]
+        outputs = [HostArray(self._stored(y, View.allocate(y.type)).buffer, y.type) for y in node.outputs]
+        self.steps.append(CallHost(call, tuple(inputs), tuple(outputs[1:])))
 
     # Nested graphs.
 

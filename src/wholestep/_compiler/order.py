@@ -9,6 +9,7 @@ from wholestep._compiler.expr import Buffer, walk
 from wholestep._compiler.index import Load, Parameter, Reduction, counter, loop_axes
 from wholestep._compiler.plan import (
     Branch,
+    CallHost,
     Guard,
     Kernel,
     Loops,
@@ -17,7 +18,7 @@ from wholestep._compiler.plan import (
     Scatter,
     Step,
     Store,
-    all_steps,
+    holds,
 )
 
 
@@ -55,7 +56,7 @@ def order_in_place(
 
 def _may_overwrite(step: Step, result: Buffer, target: Buffer) -> bool:
     if not isinstance(step, Kernel):
-        return target not in step.reads and not any(isinstance(inner, Guard) for inner in all_steps([step]))
+        return target not in step.reads and not holds(step, (Guard, CallHost))
     loads = [load for load in step.loads if load.buffer is target]
     stores = [store for store in step.stores if store.buffer is result]
     reduced = walk(expr for expr in step.expressions if isinstance(expr, Reduction))
@@ -79,6 +80,8 @@ def renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step]
                 s for s in kernel.stores if isinstance(kernel, Scatter) or s.value is not Load(s.buffer, s.index)
             ]
             result += [dataclasses.replace(kernel, stores=tuple(changing))] if changing else []
+        elif isinstance(step, CallHost):
+            result.append(step.renamed(names))
         elif isinstance(step, Guard):
             result.append(Guard(step.check, *(names.get(buffer, buffer) for buffer in step.reads)))
         else:

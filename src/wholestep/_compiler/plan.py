@@ -7,12 +7,14 @@ or an *output*. Every load and store is in bounds by construction, so kernels ha
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from wholestep._compiler.expr import Buffer, Expr, Op, substitute, walk
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, loop_axes, volume
-from wholestep._graph.core import Origin
+from wholestep._graph.core import Origin, Type
+from wholestep._graph.host import HostCall
 from wholestep._graph.indexing import Check
+from wholestep._graph.text import primitive_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +167,44 @@ class Scatter(Kernel):
         return unique([*super().reads, *self.writes])
 
 
+class HostArray(NamedTuple):
+    """A whole buffer, seen as a row-major array."""
+
+    buffer: Buffer
+    type: Type
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CallHost(Step):
+    """Fill `outputs` with the results of a host call on `inputs`. An empty array's buffer is not touched.
+
+    It may raise, so donated inputs wait for it as they do for a guard. It keeps its order with the other host calls and
+    with the guards.
+    """
+
+    call: HostCall
+    inputs: tuple[HostArray, ...]
+    outputs: tuple[HostArray, ...]
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return unique(array.buffer for array in self.inputs if array.buffer.size)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return unique(array.buffer for array in self.outputs if array.buffer.size)
+
+    def renamed(self, names: Mapping[Buffer, Buffer]) -> "CallHost":
+        inputs, outputs = (
+            tuple(HostArray(names.get(buffer, buffer), type_) for buffer, type_ in arrays)
+            for arrays in (self.inputs, self.outputs)
+        )
+        return CallHost(self.call, inputs, outputs)
+
+    def __str__(self) -> str:
+        return f"call {primitive_text(self.call)} on the host"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard(Step):
     """Fail with `check.error(least, greatest)` unless both are in its range. Each buffer holds one integer.
@@ -295,6 +335,11 @@ def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
         yield step
         for body in step.bodies:
             yield from all_steps(body)
+
+
+def holds(step: Step, kinds: type[Step] | tuple[type[Step], ...]) -> bool:
+    """Whether the step, or one that is nested in it, is of one of these kinds."""
+    return isinstance(step, kinds) or any(holds(inner, kinds) for body in step.bodies for inner in body)
 
 
 def unique(items: Iterable[Any]) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from wholestep._compiler.narrowing import narrow_updates
 from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
 from wholestep._compiler.rewrites import Rewrite, checks, movement, trivial
+from wholestep._compiler.sequencing import sequence_host_calls
 from wholestep._compiler.target import Target
 from wholestep._graph.call import Call
 from wholestep._graph.core import Graph, Node, Primitive, Value, Values, bind, live_nodes, replay, tape, trace
@@ -28,6 +29,7 @@ def simplify(graph: Graph, target: Target) -> Graph:
     )
     # Inlining shows which results of the loops and branches inside a call are never used.
     graph = prune(apply_rewrites(graph, rewrites))
+    graph = sequence_host_calls(graph)
     graph = eliminate_common_subexpressions(graph)
     return _sum_pads(narrow_updates(graph))
 

@@ -5,6 +5,7 @@ import itertools
 import math
 
 from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, Verify, Window
+from wholestep._compiler.sequencing import Sequenced
 from wholestep._graph.control import Cond, Loop
 from wholestep._graph.core import Graph, Node, Value
 from wholestep._graph.indexing import Gather, Scatter
@@ -14,7 +15,7 @@ from wholestep._graph.scalar import Bitcast, Cast, Map
 
 VIEWS = (Window, Reshape, Verify, OptimizationBarrier)
 _ELEMENTWISE = (Map, Cast, Bitcast)
-_ALWAYS_STORED = (Reduce, Contract, Assemble, Scatter, Cumulate, Loop, Cond)
+_ALWAYS_STORED = (Reduce, Contract, Assemble, Scatter, Cumulate, Loop, Cond, Sequenced)
 _SLOW_OPS = {
     "div",
     "rem",

@@ -12,6 +12,7 @@ from wholestep._compiler.index import Affine, Axis, Clamp, Index, Load, Position
 from wholestep._compiler.loops import For, Horizontal, If, Lane, Let, Statement, Variable, Write
 from wholestep._compiler.plan import (
     Branch,
+    CallHost,
     Contraction,
     Guard,
     Kernel,
@@ -135,6 +136,9 @@ def _steps(steps: Sequence[Step], names: _Names) -> Iterator[str]:
                 yield from _indented(_kernel(step, _Names({b: names.of(b, "local") for b in step.reads + step.writes})))
             case Guard(check, least, greatest):
                 yield f"guard {check.low} <= {names.of(least, 'b')} and {names.of(greatest, 'b')} < {check.high}"
+            case CallHost():
+                given, made = (", ".join(names.of(x, "b") for x in buffers) for buffers in (step.reads, step.writes))
+                yield f"{step}: ({given}) -> ({made})"
             case Repeat(count, counter, body):
                 yield f"repeat {count} times, counting in {names.of(counter, 'b')}:"
                 yield from _indented(_steps(body, names))

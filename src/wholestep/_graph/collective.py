@@ -3,17 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 
-from wholestep._graph.core import Host, Primitive, Type, Value
+from wholestep._graph.core import Host, Type, Value
+from wholestep._graph.host import HostCall
 
 
 @dataclasses.dataclass(frozen=True)
-class AllReduce(Primitive):
-    """The elementwise sum of every rank's input, on every rank.
+class AllReduce(HostCall):
+    """The elementwise sum of every rank's input, on every rank. All ranks must reach them in the same order."""
 
-    No back end sees it: a graph is cut into segments round it, and the host calls `total` between them.
-    """
-
-    total: Callable[[Host], Host]  # waits for the other ranks, and returns a new array
+    total: Callable[[Host], Host] = dataclasses.field(repr=False)  # waits for the other ranks, and returns a new array
 
     def infer(self, x: Value) -> Type:
         return x.type

@@ -20,6 +20,7 @@ from wholestep._graph.core import (
     evaluate_graph,
     replay,
     trace,
+    without_effects,
 )
 from wholestep._graph.kinds import Nested, Pullback, pick, place
 from wholestep._graph.residuals import Halves, split
@@ -156,7 +157,7 @@ class Scan(Loop):
         outputs, carried = results[: len(forward.outputs)], sum(live_carries)
 
         def pullback(cotangents: Tangents) -> Tangents:
-            known = replay(halves.computing(forward.inputs[: len(constants)], fixed), constants)
+            known = replay(without_effects(halves.computing(forward.inputs[: len(constants)], fixed)), constants)
             seeds = list(map(build.or_zeros, cotangents, outputs))
 
             def step(carry: Values, x: Values) -> tuple[Values, Values]:

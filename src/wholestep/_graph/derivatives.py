@@ -26,6 +26,7 @@ from wholestep._graph.core import (
     cut,
     replay,
     tape,
+    without_effects,
 )
 from wholestep._graph.cotangents import Cotangent, pulled_back
 from wholestep._graph.kinds import Nested, Pullback, merge, pick
@@ -66,7 +67,7 @@ def jvp(function: Function, inputs: Values, tangents: Tangents) -> tuple[Values,
                 continue
             tape.origin = node.origin
             if isinstance(primitive, Nested):
-                results, found = primitive.push_forward(node.inputs, given)
+                results, found = _for_running_again(primitive).push_forward(node.inputs, given)
                 _replace(node, results)
             else:
                 _emit(node)
@@ -93,7 +94,9 @@ def vjp(
                 _emit(node)
             elif isinstance(node.primitive, Nested):
                 tape.origin = node.origin
-                results, inner = node.primitive.linearize(node.inputs, flags, [y in wanted for y in node.outputs])
+                results, inner = _for_running_again(node.primitive).linearize(
+                    node.inputs, flags, [y in wanted for y in node.outputs]
+                )
                 _replace(node, results)
                 steps.append((node, flags, MaskedPullback.of(inner)))
             else:
@@ -183,6 +186,11 @@ def _record(function: Function, inputs: Values, active: Flags) -> tuple[Values, 
             return arguments, nodes, function(*arguments)
     finally:
         tape.nodes = outer
+
+
+def _for_running_again(primitive: Nested) -> Nested:
+    """Its rules compute its results afresh. Outside a trace it has run already, and must not print a second time."""
+    return primitive if tape.tracing or not primitive.has_effects else primitive.map_graphs(without_effects)
 
 
 def _emit(node: Node) -> None:

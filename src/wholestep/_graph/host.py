@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NoReturn, TypeAlias
+from typing import ClassVar, NoReturn
 
 import numpy as np
 
@@ -11,20 +11,23 @@ from wholestep._graph import build
 from wholestep._graph.core import Flags, Host, Primitive, Tangents, Type, Value, Values, bind
 from wholestep._graph.kinds import Nested
 
-# The function must not write its arguments, whose contents last only until it returns.
-HostFunction: TypeAlias = Callable[..., Sequence[Host]]
-
 
 @dataclasses.dataclass(frozen=True)
 class HostCall(Primitive):
-    """`function(*inputs)` on NumPy arrays, which gives one array of each type in `results`.
+    """A primitive that is never compiled: on every device, the running program stops while Python calls `evaluate`.
 
-    Host calls run in the order of the graph, on the thread that called the program. No donated input is overwritten
-    before the last of them has returned. The function is not part of the graph's text, so it is not in a cache key.
+    The arrays that `evaluate` is given must not be written, and hold their contents only until it returns. Host calls
+    run in the order of the graph, on the thread that called the program, and no donated input is overwritten before
+    the last has returned. A field that holds a function should be `repr=False`, so that it stays out of cache keys.
     """
 
+
+@dataclasses.dataclass(frozen=True)
+class Callback(HostCall):
+    """`function(*inputs)`, which gives one NumPy array of each type in `results`."""
+
     name: str
-    function: HostFunction = dataclasses.field(repr=False)
+    function: Callable[..., Sequence[Host]] = dataclasses.field(repr=False)
     results: tuple[Type, ...] = dataclasses.field(repr=False)
 
     def infer(self, *inputs: Value) -> list[Type]:
@@ -33,19 +36,19 @@ class HostCall(Primitive):
     def evaluate(self, *inputs: Host) -> list[Host]:
         results = list(self.function(*inputs))
         for number, (result, wanted) in enumerate(zip(results, self.results, strict=True)):
-            if (found := Type(result.shape, result.dtype.newbyteorder("="))) != wanted:
-                which = f"result {number}" if len(results) > 1 else "its result"
+            if (found := Type(result.shape, result.dtype)) != wanted:
+                which = f" as result {number}" if len(results) > 1 else ""
                 raise (DTypeError if found.shape == wanted.shape else ShapeError)(
-                    f"pure_callback: {self.name} returned {found} for {which}, but result_shape_dtypes gives {wanted}. "
+                    f"pure_callback: {self.name} returned {found}{which}, but the program expects {wanted}. "
                     "Convert the result in the callback, as with .astype or .reshape, or change result_shape_dtypes."
                 )
         return results
 
-    def _for_each_example(self, inputs: Values, batched: Flags, size: int) -> Values:
-        """One host call that makes this call for each example in turn."""
-        results = tuple(Type((size, *shape), dtype) for shape, dtype in self.results)
+    def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
+        """One host call, which makes this call for each example in order."""
+        results = self._batched_results(size)
 
-        def each(*arrays: Host) -> list[Host]:
+        def for_each_example(*arrays: Host) -> list[Host]:
             stacks = [np.empty(*type_) for type_ in results]
             for example in range(size):
                 own = (x[example, ...] if has else x for x, has in zip(arrays, batched, strict=True))
@@ -53,12 +56,15 @@ class HostCall(Primitive):
                     stack[example] = result
             return stacks
 
-        return bind(dataclasses.replace(self, function=each, results=results), inputs)
+        return bind(dataclasses.replace(self, function=for_each_example, results=results), inputs)
+
+    def _batched_results(self, size: int) -> tuple[Type, ...]:
+        return tuple(Type((size, *shape), dtype) for shape, dtype in self.results)
 
 
 @dataclasses.dataclass(frozen=True)
-class Effect(HostCall):
-    """A host call that is made even if nothing uses its results, and that is never merged with another."""
+class Effect(Callback):
+    """A callback that is made for what it does, such as printing, and that has no results."""
 
     differentiable: ClassVar[bool] = False
 
@@ -66,13 +72,18 @@ class Effect(HostCall):
     def has_effects(self) -> bool:
         return True
 
-    def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
-        return self._for_each_example(inputs, batched, size)
+    def only_if(self, condition: Value, inputs: Values) -> Values:
+        """Apply this effect so that it happens only if a boolean scalar is true."""
+
+        def conditional(condition: Host, *arrays: Host) -> list[Host]:
+            return self.evaluate(*arrays) if condition else []
+
+        return bind(dataclasses.replace(self, function=conditional), [condition, *inputs])
 
 
 @dataclasses.dataclass(frozen=True)
-class PureCallback(HostCall, Nested):
-    """A host call that only computes its results, so it may be dropped or merged like any other node."""
+class PureCallback(Callback, Nested):
+    """A callback that only computes its results, so it may be dropped, or made again."""
 
     vmap_method: str  # "sequential", "expand_dims" or "broadcast_all"
 
@@ -84,10 +95,9 @@ class PureCallback(HostCall, Nested):
 
     def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
         if self.vmap_method == "sequential":
-            return self._for_each_example(inputs, batched, size)
+            return super().batch(inputs, batched, size)
         operands = build.all_batched(inputs, batched, size if self.vmap_method == "broadcast_all" else 1)
-        results = tuple(Type((size, *shape), dtype) for shape, dtype in self.results)
-        return bind(dataclasses.replace(self, results=results), operands)
+        return bind(dataclasses.replace(self, results=self._batched_results(size)), operands)
 
     def _no_derivative(self) -> TraceError:
         return TraceError(

@@ -1,7 +1,7 @@
 """Running a graph on a batch of which only some examples should run it, as under `vmap` of a branch or a loop.
 
 The examples that are not *taken* borrow the values of one that is. So they fail no `Check` of their own, start no loop
-that never ends, and multiply their zero cotangents by no NaN of their own.
+that never ends, and multiply their zero cotangents by no NaN of their own. They print nothing.
 
 Borrowing a large array, and choosing between its old and new contents afterwards, would cost its whole size however
 little of it the graph touches. So each example keeps its *own* array for as long as the graph only looks into it and
@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from wholestep._graph import build, control
 from wholestep._graph.batching import batch_function
+from wholestep._graph.call import Call
 from wholestep._graph.core import (
     Flags,
     Graph,
@@ -26,9 +27,12 @@ from wholestep._graph.core import (
     Value,
     Values,
     bind,
+    live_nodes,
     tape,
     trace,
+    without_effects,
 )
+from wholestep._graph.host import Effect
 from wholestep._graph.indexing import Gather, Scatter
 from wholestep._graph.movement import Reshape, SetSlice, Slice, Transpose
 
@@ -145,7 +149,11 @@ def _run(graph: Graph, inputs: Values, input_views: _Views, taken: Value, kept: 
 
     def apply(node: Node) -> Values:
         primitive, seen = node.primitive, [views[x] for x in node.inputs]
-        if isinstance(primitive, control.Loop | control.Cond) and any(seen):
+        if isinstance(primitive, Effect):
+            return primitive.only_if(taken, [values[x] for x in node.inputs])
+        if isinstance(primitive, Call) and primitive.has_effects:
+            return _run_call(primitive, list(map(borrowed, node.inputs)), taken)
+        if isinstance(primitive, control.Loop | control.Cond) and (any(seen) or primitive.has_effects):
             own = _own_operands(primitive, seen, [views[y] for y in node.outputs])
             operands = [values[x] if view else borrowed(x) for x, view in zip(node.inputs, own, strict=True)]
             return _run_nested(primitive, operands, own, taken, [bool(views[y]) for y in node.outputs])
@@ -176,6 +184,13 @@ def _run(graph: Graph, inputs: Values, input_views: _Views, taken: Value, kept: 
     finally:
         tape.origin = outer
     return [values[y] if keep else borrowed(y) for y, keep in zip(graph.outputs, kept, strict=True)]
+
+
+def _run_call(call: Call, operands: Values, taken: Value) -> Values:
+    """Apply a call that has effects. They are taken out of it, since its rules cannot be given `taken` as an input."""
+    effects = Graph(call.body.inputs, tuple(live_nodes(call.body.nodes, ())), ())
+    _run(effects, list(map(StopGradient(), operands)), [None] * len(operands), taken, [])
+    return bind(call.map_graphs(without_effects), operands)
 
 
 def _own_operands(primitive: "control.Loop | control.Cond", inputs: _Views, results: _Views) -> _Views:

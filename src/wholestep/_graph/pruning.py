@@ -19,7 +19,7 @@ def _keep(graph: Graph, wanted: Flags) -> tuple[Graph, list[bool]]:
     needed: set[Value] = set(outputs)
     nodes = []
     for node in reversed(graph.nodes):
-        if needed.isdisjoint(node.outputs):
+        if needed.isdisjoint(node.outputs) and not node.primitive.has_effects:
             continue
         if isinstance(node.primitive, Loop):
             node = _loop(node, node.primitive, [y in needed for y in node.outputs])

@@ -141,6 +141,19 @@ class Flat:
             elif not is_own or memory.is_misaligned(inputs[start + i]):
                 inputs[start + i] = memory.copy(inputs[start + i])
 
+    def restorer(self) -> Callable[[], None]:
+        """A function that undoes `mark_donated`. A packed record that has been unpacked in between stays donated."""
+        packed, home = self.packed, self.home
+        arrays = [(x, x._value, x._wide, x._exact) for x in self.arrays if isinstance(x, Array)]
+
+        def restore() -> None:
+            if self.packed is not None:
+                self.packed, self.home = packed, home
+            for array, value, wide, exact in arrays:
+                array._value, array._wide, array._exact = value, wide, exact
+
+        return restore
+
     def mark_donated(self, marker: Donated) -> None:
         """Make every array unreadable. Other arrays that share a value with one keep theirs."""
         if self.packed is not None:

@@ -18,6 +18,7 @@ from wholestep._base.forks import new_lock
 from wholestep._base.settings import default_device
 from wholestep._graph.core import Donated, Graph, Host, tape, transform
 from wholestep._transforms.flat import Flat, Signature, UnknownLeaf, flatten
+from wholestep._transforms.interruption import run_concealed, settle
 from wholestep._transforms.parameters import Parameters, Place, Selection, static_key
 from wholestep._transforms.parts import Parts, name_of, require_callable
 from wholestep._transforms.retracing import TRACES_BEFORE_WARNING, Static, difference
@@ -128,17 +129,33 @@ class Jitted(Generic[P, R]):
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Storage] | None) -> R:
         """The long way. Given `outputs`, it does all but run the program."""
         traced, backend, flats, inputs, further = self._prepare(args, kwargs)
-        if outputs is None:
-            executable = traced.executables.get(backend) or self._compile(traced, backend)
-            if not (kwargs or tape.transforms or _override.evaluator):
-                self._add_shortcut(args, traced, backend, inputs)
-            for donation in traced.donations:
-                flat = flats[donation.place]
-                if flat.packed is None or [*flats.values()].count(flat) > 1:
-                    flat.isolate(inputs, donation.start, donation.reused, backend)
-            outputs = executable.run((*traced.constants_on(backend), *inputs, *further))
-        for donation in traced.donations:
-            flats[donation.place].mark_donated(self._marker)
+        donated = [flats[donation.place] for donation in traced.donations]
+        if outputs is not None:
+            for flat in donated:
+                flat.mark_donated(self._marker)
+            return traced.build(outputs, backend)  # type: ignore[no-any-return]
+
+        executable = traced.executables.get(backend) or self._compile(traced, backend)
+        if not (kwargs or tape.transforms or _override.evaluator):
+            self._add_shortcut(args, traced, backend, inputs)
+        own_memory = list(map(id, inputs))
+        for donation, flat in zip(traced.donations, donated, strict=True):
+            if flat.packed is None or [*flats.values()].count(flat) > 1:
+                flat.isolate(inputs, donation.start, donation.reused, backend)
+        given = (*traced.constants_on(backend), *inputs, *further)
+        try:
+            if executable.pauses_while_overwriting:
+                outputs = run_concealed(executable, given, donated, self._marker)
+            else:
+                outputs = executable.run(given)
+            for flat in donated:
+                flat.mark_donated(self._marker)
+        except BaseException as error:
+            # An array that was copied, or that was uploaded from the host, still has its old contents.
+            kinds = {type(inputs[donation.start + i]) for donation in traced.donations for i in donation.reused}
+            in_place = traced.replaces_donated and len(kinds) == 1 and own_memory == list(map(id, inputs))
+            settle(error, donated, self._marker, replaced_in_place=in_place)
+            raise
         return traced.build(outputs, backend)  # type: ignore[no-any-return]
 
     def _add_shortcut(self, args: Sequence[Any], traced: Traced, backend: Backend, inputs: list[Any]) -> None:

@@ -14,6 +14,7 @@ from wholestep._backends.interface import Backend, DeviceArray, Storage
 from wholestep._base.settings import default_device
 from wholestep._graph.core import Donated
 from wholestep._transforms.flat import Flat
+from wholestep._transforms.interruption import run_concealed, settle
 from wholestep._transforms.parameters import Parameters, static_key
 from wholestep._transforms.placement import DENSE
 from wholestep._transforms.traced import Traced
@@ -52,7 +53,9 @@ def make_shortcut(
     twins = [(a, b) for a in donated for b in range(len(args)) if a != b and type(args[a]) is type(args[b])]
     if any(args[a] is args[b] for a, b in twins):
         return None
-    run, constants, build = traced.executables[backend].run, traced.constants_on(backend), traced.build
+    executable = traced.executables[backend]
+    run, conceals = executable.run, executable.pauses_while_overwriting
+    constants, build = traced.constants_on(backend), traced.build
     holds, prologue = traced.watch.holds, traced.prologue or None
     count, places = len(args), list(enumerate(guards))
 
@@ -73,9 +76,16 @@ def make_shortcut(
             if (further := prologue(inputs[len(constants) :])) is None:
                 return MISSED
             inputs += further
-        outputs = run(tuple(inputs))
-        for place in donated:
-            args[place]._flat.mark_donated(marker)
+        try:
+            if conceals:
+                outputs = run_concealed(executable, tuple(inputs), [args[place]._flat for place in donated], marker)
+            else:
+                outputs = run(tuple(inputs))
+            for place in donated:
+                args[place]._flat.mark_donated(marker)
+        except BaseException as error:
+            settle(error, [args[place]._flat for place in donated], marker, replaced_in_place=traced.replaces_donated)
+            raise
         return build(outputs, backend)
 
     return shortcut

@@ -12,7 +12,6 @@ from wholestep._array.array import Array, as_array
 from wholestep._array.conversion import range_error
 from wholestep._array.standins import Readable, Recorder, StandIn, derive, recording
 from wholestep._backends.interface import Backend, Executable, Storage
-from wholestep._backends.segments import compile_graph
 from wholestep._base.errors import DTypeError, TraceError
 from wholestep._graph.core import Donated, Graph, Host, Type, Value, Values, trace, transform
 from wholestep._graph.pruning import prune
@@ -32,6 +31,7 @@ class Donation:
     place: Place
     start: int  # where its arrays begin among those of all the arguments
     reused: list[int]  # those of its arrays whose memory an output takes
+    is_replaced: bool  # whether it is a tree whose every array is replaced by its counterpart in one returned tree
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -48,6 +48,10 @@ class Traced:
     executables: dict[Backend, Executable] = dataclasses.field(default_factory=dict)
     _constants: dict[Backend, list[Storage]] = dataclasses.field(default_factory=dict)
 
+    @property
+    def replaces_donated(self) -> bool:
+        return all(donation.is_replaced for donation in self.donations)
+
     def further_inputs(self, inputs: Sequence[Storage]) -> list[Host] | None:
         """The inputs that follow the arguments, or None if this trace does not hold for a call with these."""
         return self.prologue(inputs) if self.watch.holds() else None
@@ -59,7 +63,7 @@ class Traced:
 
     def compile(self, backend: Backend) -> Executable:
         if backend not in self.executables:
-            self.executables[backend] = compile_graph(backend, self.graph, self.donated)
+            self.executables[backend] = backend.compile(self.graph, self.donated)
         return self.executables[backend]
 
 
@@ -204,10 +208,18 @@ def _donations(graph: Graph, constants: int, call: Call, returned: Signature) ->
             spans[place] = range(start, start + len(signature.specs))
             sources.update(enumerate(_array_paths(signature), constants + start))
         start += len(signature.specs)
-    donated = _pair(graph, sources, _array_paths(returned)) if sources else {}
-    taken = {source - constants for source in donated.values()}
+    paths = _array_paths(returned) if sources else []
+    donated = _pair(graph, sources, paths) if sources else {}
+    taken = {source - constants: paths[output] for output, source in donated.items()}
+
+    def is_replaced(span: range) -> bool:
+        pairs = [(sources[constants + i], taken.get(i, ())) for i in span]
+        trees = {new[: -len(old)] for old, new in pairs}
+        return len(trees) == 1 and all(old and new[-len(old) :] == old for old, new in pairs)
+
     return donated, [
-        Donation(place, span.start, [i - span.start for i in span if i in taken]) for place, span in spans.items()
+        Donation(place, span.start, [i - span.start for i in span if i in taken], is_replaced(span))
+        for place, span in spans.items()
     ]
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Sequence
 
 from wholestep._backends.interface import Storage
-from wholestep._graph.core import Host
+from wholestep._graph.core import Host, all_nodes
+from wholestep._graph.host import HostCall
 from wholestep._graph.text import graph_text
 from wholestep._transforms.reads.substitutes import can_vary
 from wholestep._transforms.reads.watch import Change, is_setting
@@ -70,6 +71,8 @@ def _may_be_undone(change: Change) -> bool:
 
 
 def _is_same_program(a: Traced, b: Traced) -> bool:
+    if any(isinstance(node.primitive, HostCall) for node in all_nodes(a.graph)):
+        return False  # the text leaves out the functions that they call
     return a.donated == b.donated and graph_text(a.graph, origins=True) == graph_text(b.graph, origins=True)
 
 

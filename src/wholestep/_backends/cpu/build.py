@@ -1,9 +1,9 @@
 """Compiling a graph for a CPU: to an image that can be run, or to text that can be read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from wholestep._backends.cpu import native
-from wholestep._backends.cpu.image import Failure, Image, Place
+from wholestep._backends.cpu.image import Failure, Image, Operand, Place, Request
 from wholestep._backends.cpu.module import Module
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Stage
@@ -11,7 +11,7 @@ from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._backends.cpu.sites import Sites
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
-from wholestep._compiler.plan import Plan, Repeat, RepeatWhile, Scatter, all_steps
+from wholestep._compiler.plan import HostArray, Plan, Repeat, RepeatWhile, Scatter, all_steps
 from wholestep._compiler.text import kernel_name, loops_text, plan_text
 from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Graph
@@ -28,8 +28,14 @@ class Build:
     def image(self) -> Image:
         module, number = self.module, self.sites.number
         failures = [Failure(number(guard.check), guard.least.dtype.kind == "i") for guard in module.guards]
+
+        def operands(arrays: Sequence[HostArray]) -> list[Operand]:
+            return [(module.slots.get(buffer, -1), type_.shape, type_.dtype.name) for buffer, type_ in arrays]
+
+        requests = [Request(number(x.call), operands(x.inputs), operands(x.outputs)) for x in module.host_calls]
         code = native.object_code(module.source, self._processor)
-        return Image(code, _places(self.plan, module), failures, [], module.uses_pool, module.reenters)
+        flags = module.uses_pool, module.reenters, module.pauses_while_overwriting
+        return Image(code, _places(self.plan, module), failures, requests, *flags)
 
     def describe(self) -> dict[str, str]:
         with compiling:

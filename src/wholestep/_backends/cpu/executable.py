@@ -6,19 +6,20 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
+from typing import Any
 
 import numpy as np
 
 from wholestep._backends.cpu import arenas, native
 from wholestep._backends.cpu.arenas import Arena, idle
-from wholestep._backends.cpu.image import STOPPED_AFTER_OVERWRITING, Image, Place
+from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING, Image, Operand, Place
 from wholestep._backends.cpu.pool import pool_address
 from wholestep._backends.cpu.reentry import Reentry
 from wholestep._backends.cpu.sites import Sites
 from wholestep._backends.interface import Executable, Progress, Storage, record_progress
 from wholestep._base import memory
 from wholestep._base.settings import get_num_threads
-from wholestep._graph.core import DType, Graph, Host, Shape
+from wholestep._graph.core import DType, Graph, Host, Shape, evaluate
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)  # releases the GIL
 _NO_ARENA = Arena(0)
@@ -34,14 +35,15 @@ class CallTable:
     The arena holds the shared scratch buffers, followed by the local memory of each thread.
     """
 
-    __slots__ = ("address", "reentry", "words")
+    __slots__ = ("address", "arena_address", "reentry", "words")
 
     def __init__(self, image: Image, places: Sequence[Place], arrays: int, arena: Arena, threads: int) -> None:
         shared, local = extents(places)
         self.reentry = Reentry() if image.reenters else None
         self.words = np.zeros(_HEADER_WORDS + arrays + len(places), np.int64)
         self.address = self.words.ctypes.data
-        base, pool = arena.memory.ctypes.data, pool_address(threads if image.uses_pool else 1)
+        self.arena_address = base = arena.memory.ctypes.data
+        pool = pool_address(threads if image.uses_pool else 1)
         host = self.reentry.address if self.reentry else 0
         self.words[:_STATUS] = self.address + _HEADER_WORDS * self.words.itemsize, pool, base + shared, local, host
         self.words[_HEADER_WORDS + arrays :] = [place.offset + (0 if place.is_local else base) for place in places]
@@ -57,6 +59,7 @@ class CpuExecutable(Executable):
     def __init__(self, image: Image, graph: Graph, donated: Mapping[int, int], sites: Sites, *symbols: str) -> None:
         self.library = native.Library(image.code, "call", *symbols)
         self._image, self._sites = image, sites
+        self.pauses_while_overwriting = image.pauses_while_overwriting
         self._call = _CALL(self.library["call"])
         fresh = [position for position in range(len(graph.outputs)) if position not in donated]
         self._fresh = [_allocator(*graph.outputs[position].type) for position in fresh]
@@ -77,13 +80,43 @@ class CpuExecutable(Executable):
                     del arena  # so that its memory is free before more is allocated
                     arena = arenas.take(self._arena_bytes(threads), id(self))
                 table = self._table(len(arrays), arena, threads)
-            if status := self._call(arrays, table.address):
+            if self._image.requests:
+                table.words[_STATUS] = STOPPED  # in case a handler raises on the way to the native call
+                status = self._call_with_requests(arrays, table, arena)
+            else:
+                status = self._call(arrays, table.address)
+            if status:
                 raise self._error(status, table, arena)
             idle[caller] = arena
             return [arrays[source] for source in self._outputs]
         except BaseException as error:
             record_progress(error, table.progress if table else Progress.UNTOUCHED)
             raise
+
+    def _call_with_requests(self, arrays: tuple[Any, ...], table: CallTable, arena: Arena) -> int:
+        """The native call, for a program that makes host calls."""
+
+        def view(operand: Operand) -> Host:
+            # It keeps its memory alive, since the traceback of an exception may keep the view.
+            slot, shape, dtype = operand
+            if not math.prod(shape):
+                return np.empty(shape, dtype)
+            if slot < len(arrays):
+                return np.ndarray(shape, dtype, arrays[slot].reshape(-1).view(np.uint8))
+            return np.ndarray(shape, dtype, arena.memory, table.words[_HEADER_WORDS + slot] - table.arena_address)
+
+        def serve(number: int) -> None:
+            request = self._image.requests[number - 1]
+            results = evaluate(self._sites.calls[request.site], list(map(view, request.inputs)))
+            for operand, result in zip(request.outputs, results, strict=True):
+                view(operand)[...] = result
+
+        assert table.reentry
+        try:
+            table.reentry.handlers[:] = [serve]
+            return int(self._call(arrays, table.address))
+        finally:
+            table.reentry.handlers.clear()
 
     def _arena_bytes(self, threads: int) -> int:
         shared, local = extents(self._image.places)

@@ -37,7 +37,10 @@ class GuardedExecutable(CpuExecutable):
         arena = Arena(shared + local * threads)
         arena.memory[...] = _POISON
         table = CallTable(self._image, places, len(arrays), arena, threads)
-        failed = self._call(tuple(arrays), table.address)
+        if self._image.requests:
+            failed = self._call_with_requests(tuple(arrays), table, arena)
+        else:
+            failed = self._call(tuple(arrays), table.address)
         if table.reentry and table.reentry.errors:
             raise table.reentry.errors.pop()
         for place in places:

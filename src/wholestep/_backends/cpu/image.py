@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 # Where CPython keeps a tuple's items and NumPy an array's data: each just after the object's header.
 TUPLE_ITEMS = tuple.__basicsize__
@@ -27,12 +28,16 @@ class Failure(NamedTuple):
     is_signed: bool
 
 
+# An array that a host call takes or gives: its slot in the table of addresses, its shape, and the name of its dtype.
+Operand: TypeAlias = tuple[int, Sequence[int], str]
+
+
 class Request(NamedTuple):
-    """The number of a host call among the graph's `Sites`, and the slots of its buffers in the table of addresses."""
+    """The number of a host call among the graph's `Sites`, and its arrays."""
 
     site: int
-    inputs: list[int]
-    outputs: list[int]
+    inputs: Sequence[Operand]
+    outputs: Sequence[Operand]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,20 +48,20 @@ class Image:
     requests: list[Request]
     uses_pool: bool  # whether any step is shared among threads
     reenters: bool  # whether it ever gets back to Python before it returns
+    pauses_while_overwriting: bool  # whether it does so after it has written a donated input
 
     def to_bytes(self) -> bytes:
-        header = self.places, self.failures, self.requests, self.uses_pool, self.reenters
+        header = self.places, self.failures, self.requests, self.uses_pool, self.reenters, self.pauses_while_overwriting
         return json.dumps(header).encode() + b"\n" + self.code
 
     @classmethod
     def from_bytes(cls, contents: bytes) -> "Image":
         header, _, code = contents.partition(b"\n")
-        places, failures, requests, uses_pool, reenters = json.loads(header)
+        places, failures, requests, *flags = json.loads(header)
         return cls(
             code,
             [Place(*place) for place in places],
             [Failure(*failure) for failure in failures],
             [Request(*request) for request in requests],
-            uses_pool,
-            reenters,
+            *flags,
         )

@@ -14,7 +14,19 @@ from wholestep._backends.cpu.scalars import scalar_type
 from wholestep._backends.cpu.schedule import buffers_of, schedule
 from wholestep._compiler.expr import Buffer, Const, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Load, Parameter, Quotient, Reduction
-from wholestep._compiler.plan import Branch, Guard, Kernel, Plan, Repeat, RepeatWhile, Scatter, Step, all_steps, unique
+from wholestep._compiler.plan import (
+    Branch,
+    CallHost,
+    Guard,
+    Kernel,
+    Plan,
+    Repeat,
+    RepeatWhile,
+    Scatter,
+    Step,
+    all_steps,
+    unique,
+)
 
 # Work is counted in operations plus bytes touched. After this much of it, a loop reads the clock to see whether
 # signal handlers are due. That is at least 10 microseconds of work, and at most a fraction of a second.
@@ -35,7 +47,8 @@ class Module:
         self.slots = {buffer: slot for slot, buffer in enumerate(unique([*external, *used]))}
         self.scratch = list(self.slots)[len(external) :]
         self.guards: list[Guard] = []
-        self.uses_pool = self.reenters = False
+        self.host_calls: list[CallHost] = []
+        self.uses_pool = self.reenters = self.pauses_while_overwriting = False
         self._donated = set(plan.inputs).intersection(plan.outputs)
         self._has_overwritten = False  # whether the code so far may have written a donated input
         self._loop_depth = 0
@@ -79,6 +92,9 @@ class Module:
                     self._stage(step)
                 case Guard():
                     self._guard(step)
+                case CallHost():
+                    self.host_calls.append(step)
+                    self._reenter(f"@reenter(ptr %host, i64 {len(self.host_calls)})")
                 case Repeat():
                     self._repeat(step)
                 case RepeatWhile():
@@ -114,6 +130,7 @@ class Module:
     def _reenter(self, call: str) -> None:
         """Call a function of `reentry`, and return if it says to stop."""
         self.reenters, name = True, self._name("reentry")
+        self.pauses_while_overwriting |= self._has_overwritten
         self._lines += [
             f"  %{name}.stops = call i1 {call}",
             f"  br i1 %{name}.stops, label %{name}.stop, label %{name}.end",

@@ -74,12 +74,16 @@ def _serve(handlers: list[Callable[[int], None]], errors: list[BaseException]) -
 
     Python runs pending signal handlers as a function begins, where ctypes would print their exception and drop it.
     """
+    request = POLL
     try:
         while True:
             if (request := (yield _GO_ON)) != POLL:
                 handlers[0](request)
-    except GeneratorExit:
-        raise
+                request = POLL
+    except GeneratorExit as error:
+        if request == POLL:  # the generator is being freed
+            raise
+        errors += [error]
     except BaseException as error:
         errors += [error]  # not a call, after which another signal handler could run
     yield _STOP

@@ -36,7 +36,10 @@ class CudaArray(DeviceArray):
 
 
 class Device(GpuBackend):
-    """All of a CUDA back end that does not involve programs. `send` and `read` need the context to be entered."""
+    """All of a CUDA back end that does not involve programs.
+
+    `send`, `overwrite` and `read` need the context to be entered.
+    """
 
     def __init__(self, name: str, gpu: Gpu) -> None:
         super().__init__(name)
@@ -72,6 +75,14 @@ class Device(GpuBackend):
         finally:  # even after an interrupt, or the block could be freed before it is written
             self.context.await_uploads()
         return block, [block.address + offset for offset in offsets]
+
+    def overwrite(self, address: int, host: Host) -> None:
+        """Copy a C-contiguous array over memory that the work so far may be using."""
+        self.context.finish()
+        try:
+            self._uploads.send(address, [host], [0])
+        finally:
+            self.context.await_uploads()
 
     def read(self, address: int, host: Host) -> None:
         """Fill `host`, once the work so far is done."""

@@ -5,26 +5,30 @@ through a table of addresses, which each call writes before it launches the grap
 the graph never changes. The table is at the start of the arena, followed by the status and the scratch buffers.
 """
 
-import collections
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from wholestep._backends.cuda import nvrtc
+from wholestep._backends.cuda import kernels, nvrtc
 from wholestep._backends.cuda.device import CudaArray, Device
-from wholestep._backends.cuda.kernels import Kernels, Replay, launch_count, launches_in_order
+from wholestep._backends.cuda.kernels import Graphs, Kernels
 from wholestep._backends.cuda.memory import ALIGNMENT, Block, aligned, size_text
 from wholestep._backends.cuda.printer import Source, print_program
-from wholestep._backends.gpu.program import STATUS_WORDS, Limits, Program
+from wholestep._backends.gpu.driving import Driver, Queue, Stretch, cut_into_stretches, pauses_while_overwriting
+from wholestep._backends.gpu.profiling import Timings, profile_launches
+from wholestep._backends.gpu.program import Limits, Program
 from wholestep._backends.gpu.schedule import schedule
 from wholestep._backends.gpu.target import GPU_TARGET
 from wholestep._backends.gpu.text import program_text
 from wholestep._backends.interface import Executable, KernelProfile, Storage
+from wholestep._base.forks import released
 from wholestep._compiler import arena
+from wholestep._compiler.expr import Buffer
 from wholestep._compiler.pipeline import compiling, make_plan
-from wholestep._compiler.plan import Plan, unique
-from wholestep._compiler.text import kernel_name, plan_text
+from wholestep._compiler.plan import HostArray, Plan, unique
+from wholestep._compiler.text import plan_text
 from wholestep._graph.core import Graph, Host
 
 LIMITS = Limits(threads=256, shared_bytes=48 << 10, groups=65535)  # within what every CUDA GPU offers
@@ -70,10 +74,11 @@ class CudaExecutable(Executable):
         self._outputs = [
             (y.shape, y.dtype, buffer.bytes) for y, buffer in zip(graph.outputs, program.outputs, strict=True)
         ]
-        self._launches = launch_count(program.steps)
-        self._replay: Replay | None = None
+        self._parts = cut_into_stretches(program.steps, kernels.MAX_NODES)
+        self.pauses_while_overwriting = pauses_while_overwriting(program, self._parts)
+        self._graphs: Graphs | None = None
 
-        used = {buffer for launch in program.launches for buffer in launch.buffers}
+        used = {buffer for step in program.steps for buffer in step.reads}
         self._borrowed = [n for n, buffer in enumerate(program.inputs) if buffer in used and n not in donated.values()]
         tabled = unique([*program.inputs, *program.outputs])
         self._status = aligned(len(tabled) * _ENTRY.itemsize)
@@ -81,6 +86,7 @@ class CudaExecutable(Executable):
         offsets = {buffer: self._status + ALIGNMENT + offset for buffer, offset in scratch.items()}
         offsets |= {buffer: n * _ENTRY.itemsize for n, buffer in enumerate(tabled)}
         offsets |= {program.status: self._status} if program.status else {}
+        self._offsets = offsets
         self._arena_bytes = self._status + ALIGNMENT + scratch_bytes
 
         given, fresh = (sum(x.bytes for x in part) for part in (program.inputs, tabled[len(program.inputs) :]))
@@ -92,45 +98,33 @@ class CudaExecutable(Executable):
             self._kernels = Kernels(device.context, binary, source.names, arguments)
 
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:
-        device = self._device
-        with device.context:
+        driver = Driver(self._program)
+        with driver.reporting(self._device), self._device.context:
             call = self._prepare(inputs, counted=True)
-            with device.memory.arena_lock:
-                start = self._set_table(call)
-                if self._replay is None or self._replay.arena != start:
-                    self._replay = Replay(self._kernels, self._program.steps, start)
-                self._replay.launch()
-                device.count(submissions=self._replay.submissions, launches=self._launches)
-                if self._program.status:
-                    device.count(status_reads=1)
-                    self._check_status(start)
+            with self._arena(call) as start:
+                if (graphs := self._graphs) is None or graphs.arena != start:
+                    graphs = self._graphs = Graphs(self._kernels, self._parts, start)
+                driver.run(self._parts, _Queue(self._device, graphs.launch, self._locator(call, start)))
         return call.outputs
 
     def profile(self, inputs: tuple[Storage, ...], repeats: int) -> list[KernelProfile]:
-        device, steps, runs = self._device, self._program.steps, []
-        for _ in range(max(repeats, 1) + 1):  # the driver loads a kernel at its first launch, so that run is dropped
-            own = [
-                device.copy(x) if n in self._donated.values() and isinstance(x, CudaArray) else x
-                for n, x in enumerate(inputs)
-            ]
-            with device.context:
-                call = self._prepare(own, counted=False)
-                with device.memory.arena_lock:
-                    start = self._set_table(call)
-                    runs.append(self._kernels.time(launches_in_order(steps), start))
-                    if self._program.status:
-                        self._check_status(start)
-        turns = collections.Counter(launches_in_order(steps))
-        return [
-            KernelProfile(
-                kernel_name(launch.kernel),
-                min(run[launch] for run in runs[1:]),
-                launch.kernel.flops * count,
-                launch.kernel.bytes * count,
-                launch.kernel.origins,
-            )
-            for launch, count in turns.items()
+        return profile_launches(lambda: self._time_launches(inputs), repeats)
+
+    def _time_launches(self, inputs: tuple[Storage, ...]) -> Timings:
+        device, timings = self._device, []
+        own = [
+            device.copy(x) if n in self._donated.values() and isinstance(x, CudaArray) else x
+            for n, x in enumerate(inputs)
         ]
+
+        def launch(stretch: Stretch) -> None:
+            timings.extend(zip(stretch.launches, self._kernels.time(stretch.launches, start), strict=True))
+
+        with device.context:
+            call = self._prepare(own, counted=False)
+            with self._arena(call) as start:
+                Driver(self._program).run(self._parts, _Queue(device, launch, self._locator(call, start)))
+        return timings
 
     def _prepare(self, inputs: Sequence[Storage], *, counted: bool) -> _Call:
         """Upload the inputs that are on the host, and allocate the outputs."""
@@ -160,13 +154,47 @@ class CudaExecutable(Executable):
             device.count_uploads(sent)
         return _Call(table, outputs, blocks)
 
-    def _set_table(self, call: _Call) -> int:
-        """Returns the address of the arena."""
-        start = self._device.memory.arena(self._arena_bytes, f"the arena of {self._sizes}")
-        self._device.tables.send(start, [np.array(call.table, _ENTRY)], [0])
-        return start
+    @contextlib.contextmanager
+    def _arena(self, call: _Call) -> Iterator[int]:
+        """Borrow the arena, and send the call's table to its start."""
+        with self._device.memory.arena(self._arena_bytes, f"the arena of {self._sizes}") as start:
+            self._device.tables.send(start, [np.array(call.table, _ENTRY)], [0])
+            yield start
 
-    def _check_status(self, start: int) -> None:
-        status = np.empty(STATUS_WORDS, np.uint32)
-        self._device.read(start + self._status, status)
-        self._program.raise_failure(status)
+    def _locator(self, call: _Call, start: int) -> Callable[[Buffer], int]:
+        """A function that gives the address of a buffer."""
+
+        def address(buffer: Buffer) -> int:
+            offset = self._offsets[buffer]
+            return call.table[offset // _ENTRY.itemsize] if offset < self._status else start + offset
+
+        return address
+
+
+class _Queue(Queue):
+    def __init__(self, device: Device, launch: Callable[[Stretch], None], address: Callable[[Buffer], int]) -> None:
+        self._device, self._launch, self._address = device, launch, address
+
+    def launch(self, stretch: Stretch) -> None:
+        self._launch(stretch)
+
+    def finish(self) -> None:
+        """Kernels write the outputs where they belong."""
+
+    def start_reading(self, arrays: Sequence[HostArray]) -> Callable[[], list[Host]]:
+        def contents() -> list[Host]:
+            hosts = [np.empty(*array.type) for array in arrays]
+            for array, host in zip(arrays, hosts, strict=True):
+                self._device.read(self._address(array.buffer), host)
+            return hosts
+
+        return contents
+
+    def write(self, array: HostArray, contents: Host) -> None:
+        self._device.overwrite(self._address(array.buffer), contents)
+
+    def wait(self) -> None:
+        self._device.context.finish()
+
+    def unlocked(self) -> contextlib.AbstractContextManager[None]:
+        return released(self._device.memory.arena_lock)

@@ -1,6 +1,8 @@
 """Device memory, taken from and given back to the driver's pool in stream order, so that the host never waits."""
 
+import contextlib
 import gc
+from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -30,7 +32,7 @@ class Memory:
     """The blocks of one GPU, one of which is the arena.
 
     Programs run one after another on the compute stream, and keep nothing in the arena between calls. So they all
-    share one, as large as the largest needs. Hold `arena_lock` from `arena` until the last work that uses it is queued.
+    share one, as large as the largest needs.
     """
 
     def __init__(self, context: Context, gpu: Gpu) -> None:
@@ -59,12 +61,22 @@ class Memory:
             )
         return Block(self, address, size)
 
-    def arena(self, size: int, purpose: str) -> int:
-        """The address of the arena, which moves if it has to grow."""
-        if self._arena is None or self._arena.size < size:
-            self._arena = None  # so that the new one can take its room
-            self._arena = self.allocate(size, self._context.compute, purpose)
-        return self._arena.address
+    @contextlib.contextmanager
+    def arena(self, size: int, purpose: str) -> Iterator[int]:
+        """Borrow the arena, until the last work that uses it is queued. It gives the address, which moves if it grows.
+
+        A call that is made in the block, by a callback or a signal handler, gets an arena of its own.
+        """
+        with self.arena_lock:
+            block, self._arena = self._arena, None
+            if block is None or block.size < size:
+                block = None  # so that the new one can take its room
+                block = self.allocate(size, self._context.compute, purpose)
+            try:
+                yield block.address
+            finally:
+                other: Block | None = self._arena
+                self._arena = other if other and other.size > block.size else block
 
     def discard(self, address: int) -> None:
         self._context.discard(self._free, address)

@@ -1,4 +1,4 @@
-"""Turn branches, guards and loop counters into kernels and conditions, so that the host never waits to decide."""
+"""Turn branches, guards and loop counters into kernels and conditions, so that the host need not wait to decide."""
 
 import dataclasses
 import functools
@@ -10,7 +10,21 @@ from wholestep._backends.gpu.program import STATUS_WORDS, Program
 from wholestep._backends.gpu.threads import all_of
 from wholestep._compiler.expr import Buffer, Expr, cast, const, op, walk
 from wholestep._compiler.index import Load, constant
-from wholestep._compiler.plan import Branch, Guard, Kernel, Loops, Plan, Repeat, Step, Store, all_steps, unique
+from wholestep._compiler.plan import (
+    Branch,
+    CallHost,
+    Guard,
+    Kernel,
+    Loops,
+    Plan,
+    Repeat,
+    RepeatWhile,
+    Step,
+    Store,
+    all_steps,
+    holds,
+    unique,
+)
 
 _WORD = np.dtype(np.uint32)
 
@@ -36,7 +50,7 @@ class Job(Step):
 
 
 def as_jobs(plan: Plan) -> Program:
-    """The plan as `Job`s and `Repeat`s of them.
+    """The plan as `Job`s and `Repeat`s of them. While loops, host calls and the branches round them stay as they are.
 
     The first guard to fail records itself in the status, and from then on nothing writes a donated input. Other
     kernels run on regardless, which is safe because every index is clamped.
@@ -54,6 +68,9 @@ def as_jobs(plan: Plan) -> Program:
                     jobs.append(Job(step, taken if donated.isdisjoint(step.writes) else all_of([taken, healthy])))
                 case Guard():
                     jobs.append(Job(_record(step, guards.index(step) + 1, status), taken))
+                case CallHost() | RepeatWhile() | Branch() if holds(step, (CallHost, RepeatWhile)):
+                    assert taken is None, "the host decides every branch round a step that needs the host"
+                    jobs.append(step.with_bodies([convert(body, None) for body in step.bodies]))
                 case Branch(flag, if_true, if_false):
                     for body, runs in ((if_true, _only(flag)), (if_false, op("not", _only(flag)))):
                         if taken is not None:  # one flag stands for all the branches round it, however many

@@ -1,7 +1,8 @@
-"""A plan scheduled for a GPU: launches in order, with no decision left for the host while they run.
+"""A plan scheduled for a GPU: launches in order, with as few decisions as possible left for the host while they run.
 
-Loops are repeated by the host as it encodes them. Branches and failed checks turn launches off on the device. So a
-step is one submission, followed by one read of the status if the program has any checks.
+Counted loops are repeated by the host as it encodes them. Branches and failed checks turn launches off on the device.
+So a step is one submission, followed by one read of the status if the program has any checks. Only a while loop or a
+host call makes the host wait on the way.
 """
 
 import dataclasses
@@ -87,6 +88,8 @@ class Launch(Step):
 class Program:
     """`steps` are launches and `Repeat`s of them. Launches keep the loop counters, so the host only repeats.
 
+    `RepeatWhile` and `CallHost` steps are left for the host, as is each `Branch` that holds one.
+
     `status` is an output of `STATUS_WORDS` uint32, which the program clears itself. It is None without guards.
     """
 
@@ -117,13 +120,14 @@ class Program:
             raise guard.check.error(int(least), int(greatest))
 
 
-def in_order(steps: Iterable[Step]) -> Iterator[Step]:
-    """The steps as they run, with every loop written out."""
+def in_order(steps: Iterable[Step]) -> Iterator[Launch]:
+    """Launches and counted loops of them, with every loop written out."""
     for step in steps:
         if isinstance(step, Repeat):
             for _ in range(step.count):
                 yield from in_order(step.body)
         else:
+            assert isinstance(step, Launch)
             yield step
 
 

@@ -3,21 +3,23 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import wgpu
 
 from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._base.errors import DeviceError, DeviceMemoryError
-from wholestep._base.forks import new_lock
+from wholestep._base.forks import new_lock, released
 from wholestep._graph.core import Host
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _READABLE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _PIECE = 2**25  # bytes moved to or from the host at once, since each piece needs a second copy while it travels
 _MOST_AHEAD = 64  # submissions that the host may queue before it waits
+
+Place: TypeAlias = tuple[int, int]  # the page and the offset at which an array starts in some memory
 
 
 class Memory:
@@ -28,6 +30,7 @@ class Memory:
     def __init__(self, device: "Device", pages: list[Any]) -> None:
         self.pages = pages
         self.serial = next(self._serials)  # unlike `id`, never used again
+        self.version = 0  # the number of calls that it has been donated to
         self._device = device
 
     def __del__(self) -> None:
@@ -61,6 +64,10 @@ class Device:
                 raise self._no_room("the driver's own work", None) from None
             except wgpu.GPUError as error:
                 raise DeviceError(f"{self.name} failed. Its driver says: {error}") from error
+
+    def released(self) -> contextlib.AbstractContextManager[None]:
+        """A block, inside `using`, in which other threads may have the device."""
+        return released(self._lock)
 
     @property
     def used(self) -> int:
@@ -100,41 +107,55 @@ class Device:
                 self._freed.append(page.size)
                 page.destroy()  # a bind group would otherwise keep it
 
-    def write(self, memory: Memory, host: Host) -> None:
+    def write(self, memory: Memory, host: Host, place: Place = (0, 0)) -> None:
         """Queue a copy of a C-contiguous array, which may be changed as soon as this returns."""
         data = host.reshape(-1).view(np.uint8)
-        for page, offset, start, size in self._pieces(memory):
+        for page, offset, start, size in self._pieces(memory, data.size, place):
             piece = data[start : start + size]
             self._keep_pace()
             self.native.queue.write_buffer(page, offset, piece if piece.size == size else np.resize(piece, size))
             self._bytes_ahead += size
 
-    def read(self, memory: Memory, host: Host) -> None:
+    def read(self, memory: Memory, host: Host, place: Place = (0, 0)) -> None:
         """Fill a C-contiguous array, once everything submitted so far has run."""
         data = host.reshape(-1).view(np.uint8)
-        for page, offset, start, size in self._pieces(memory):
+        for page, offset, start, size in self._pieces(memory, data.size, place):
             encoder = self.native.create_command_encoder()
-            readable = self.stage(encoder, page, offset, size)
+            readable = self._stage(encoder, page, offset, size)
             self.submit(encoder)
-            piece = data[start : start + size]
-            piece[...] = self.collect(readable)[: piece.size]
+            self._collect(readable, data[start : start + size])
+
+    def start_reading(self, encoder: Any, memory: Memory, host: Host, place: Place) -> Callable[[], Host]:
+        """A function that fills `host` once `encoder` is submitted. A small array travels with that submission."""
+        data = host.reshape(-1).view(np.uint8)
+        (page, offset, _, size), *others = self._pieces(memory, data.size, place)
+        readable = None if others else self._stage(encoder, page, offset, size)
+
+        def contents() -> Host:
+            if readable is None:
+                self.read(memory, host, place)
+            else:
+                self._collect(readable, data)
+            return host
+
+        return contents
 
     def copy(self, encoder: Any, source: Memory, target: Memory) -> None:
-        for old, new in zip(source.pages, target.pages, strict=True):
-            encoder.copy_buffer_to_buffer(old, 0, new, 0, old.size)
+        """Encode a copy of as much as the smaller of the two holds."""
+        for old, new in zip(source.pages, target.pages, strict=False):
+            encoder.copy_buffer_to_buffer(old, 0, new, 0, min(old.size, new.size))
 
-    def stage(self, encoder: Any, page: Any, offset: int, size: int) -> Any:
-        """Encode a copy to a buffer that `collect` can read."""
+    def _stage(self, encoder: Any, page: Any, offset: int, size: int) -> Any:
+        """Encode a copy to a buffer that `_collect` can read."""
         readable = self.native.create_buffer(size=size, usage=_READABLE)
         encoder.copy_buffer_to_buffer(page, offset, readable, 0, size)
         return readable
 
-    def collect(self, readable: Any) -> Host:
-        """The bytes that `stage` copied."""
+    def _collect(self, readable: Any, data: Host) -> None:
+        """Fill `data` with the bytes that `_stage` copied."""
         self._await(readable.map_async(wgpu.MapMode.READ))
-        data = np.frombuffer(readable.read_mapped(), np.uint8)
+        data[...] = np.frombuffer(readable.read_mapped(), np.uint8)[: data.size]
         readable.destroy()
-        return data
 
     def submit(self, encoder: Any) -> None:
         self.native.queue.submit([encoder.finish()])
@@ -167,11 +188,13 @@ class Device:
     def _create(self, sizes: Sequence[int]) -> list[Any]:
         return [self.native.create_buffer(size=size + -size % 4, usage=_STORAGE) for size in sizes]
 
-    def _pieces(self, memory: Memory) -> Iterator[tuple[Any, int, int, int]]:
-        """A page, an offset in it, the same offset in the array, and a size."""
-        for number, page in enumerate(memory.pages):
-            for offset in range(0, page.size, _PIECE):
-                yield page, offset, number * self.limits.page + offset, min(_PIECE, page.size - offset)
+    def _pieces(self, memory: Memory, size: int, place: Place) -> Iterator[tuple[Any, int, int, int]]:
+        """For an array of `size` bytes: a page, an offset in it, the same offset in the array, and a size."""
+        first, start = place
+        for number, skipped in enumerate(range(0, size, self.limits.page), first):
+            length = min(self.limits.page, size + -size % 4 - skipped)
+            for offset in range(0, length, _PIECE):
+                yield memory.pages[number], start + offset, skipped + offset, min(_PIECE, length - offset)
 
     def _no_room(self, purpose: str, size: int | None) -> DeviceMemoryError:
         wanted = f"it has no room for {purpose}" if size is None else f"{size:,} bytes are needed for {purpose}"

@@ -1,11 +1,10 @@
 """The back end of one wgpu adapter."""
 
-import collections
 from collections.abc import Mapping
 from typing import Any
 
 from wholestep._backends.gpu.counters import GpuBackend
-from wholestep._backends.gpu.program import in_order
+from wholestep._backends.gpu.profiling import Timings, profile_launches
 from wholestep._backends.gpu.target import GPU_TARGET
 from wholestep._backends.gpu.text import program_text
 from wholestep._backends.interface import KernelProfile, Storage
@@ -16,6 +15,7 @@ from wholestep._backends.webgpu.device import Device
 from wholestep._backends.webgpu.executable import WebGpuExecutable
 from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._backends.webgpu.pipelines import Pipelines
+from wholestep._backends.webgpu.workspace import Workspaces
 from wholestep._base.errors import DeviceError
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import make_plan
@@ -34,6 +34,7 @@ class WebGpuBackend(GpuBackend):
             raise DeviceError(f"{name} is not available: {self.description} cannot be opened. {error}") from None
         self.device = Device(name, native, limits, memory_of(adapter))
         self._pipelines = Pipelines(native)
+        self._workspaces = Workspaces(self.device)
 
     def compile(self, graph: Graph, donated: Mapping[int, int]) -> WebGpuExecutable:
         plan = make_plan(graph, donated, GPU_TARGET)
@@ -44,7 +45,9 @@ class WebGpuBackend(GpuBackend):
             self.device.require(results + scratch, purpose)
         compiled = compile_plan(plan, self.device.limits, self.name)
         with self.device.using():
-            return WebGpuExecutable(self, self.device, self._pipelines, compiled, [y.type for y in graph.outputs])
+            return WebGpuExecutable(
+                self, self.device, self._workspaces, self._pipelines, compiled, [y.type for y in graph.outputs]
+            )
 
     def upload(self, host: Host) -> WebGpuArray:
         with self.device.using():
@@ -74,20 +77,9 @@ class WebGpuBackend(GpuBackend):
     ) -> list[KernelProfile]:
         executable = self.compile(graph, donated)
         written = set(donated.values())
-        runs = [
-            executable.time_launches(
-                tuple(self.copy(x) if i in written and isinstance(x, WebGpuArray) else x for i, x in enumerate(inputs))
-            )
-            for _ in range(max(repeats, 1) + 1)  # a driver may finish compiling during the first
-        ]
-        turns = collections.Counter(in_order(executable.program.steps))
-        return [
-            KernelProfile(
-                kernel_name(launch.kernel),
-                min(run[launch] for run in runs),
-                launch.kernel.flops * turns[launch],
-                launch.kernel.bytes * turns[launch],
-                launch.kernel.origins,
-            )
-            for launch in runs[0]
-        ]
+
+        def time_one_call() -> Timings:
+            own = (self.copy(x) if i in written and isinstance(x, WebGpuArray) else x for i, x in enumerate(inputs))
+            return executable.time_launches(tuple(own))
+
+        return profile_launches(time_one_call, repeats)

@@ -6,7 +6,6 @@ from typing import Any
 
 from wholestep._backends.interface import Backend, DeviceArray
 from wholestep._base.errors import StateError
-from wholestep._graph.collective import AllReduce
 from wholestep._graph.core import Value
 from wholestep._graph.text import graph_text
 from wholestep._transforms.inspection.calls import CAPTURED, TracedCall, traced_call
@@ -68,8 +67,6 @@ class Explanation:
 
     @functools.cached_property
     def _described(self) -> dict[str, str]:
-        if any(isinstance(node.primitive, AllReduce) for node in self._call.graph.nodes):
-            return {}  # a data-parallel step is several programs, with the host's work between them
         return self._call.backend.describe(self._call.graph, self._call.donated)
 
     def _level(self, level: str) -> Listing:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from wholestep._graph.core import Origin
+from wholestep._graph.core import Origin, without_effects
 from wholestep._transforms.inspection.calls import place_of, traced_call
 from wholestep._transforms.inspection.columns import aligned
 
@@ -64,16 +64,17 @@ class Profile:
 
 
 def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
-    """Time each kernel of `fn(*args, **kwargs)`, over about half a second of runs. Nothing is donated or changed.
+    """Time each kernel of `fn(*args, **kwargs)`, over about half a second of runs. Nothing is donated or printed.
 
     `fn` is a jitted function, a plain one, or a `Session` with the options of `refresh`. On the interpreter, each
     operation is a kernel. The table is for people, and is free to change.
     """
     call = traced_call("profile", fn, args, kwargs)
-    measured = call.backend.profile(call.graph, call.donated, call.inputs, _FEWEST_RUNS)
+    graph = without_effects(call.graph)
+    measured = call.backend.profile(graph, call.donated, call.inputs, _FEWEST_RUNS)
     runs = int(min(_MOST_RUNS, _BUDGET_SECONDS / (sum(kernel.seconds for kernel in measured) or _BUDGET_SECONDS)))
     if runs > _FEWEST_RUNS:
-        measured = call.backend.profile(call.graph, call.donated, call.inputs, runs)
+        measured = call.backend.profile(graph, call.donated, call.inputs, runs)
     total = sum(kernel.seconds for kernel in measured) or 1.0
     kernels = (KernelTime(k.name, k.seconds, k.seconds / total, k.flops, k.bytes, k.origins) for k in measured)
     return Profile(call.name, call.backend.name, tuple(kernels))

@@ -1,4 +1,4 @@
-"""Compiled functions that are cut round all-reduces, with a stand-in for the other ranks."""
+"""Compiled functions that hold all-reduces, with a stand-in for the other ranks."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ class Twins(Ranks):
         return ws.Array(AllReduce(self.total)(x._value))
 
 
-def test_values_cross_any_number_of_cuts(device):
+def test_values_cross_any_number_of_all_reduces(device):
     ranks = Twins()
 
     @ws.jit(device=device, donate=0)
@@ -41,10 +41,10 @@ def test_values_cross_any_number_of_cuts(device):
         results = function(ws.asarray(x), y)
         for result, expected in zip(results, [x + 14 * early.reshape(4), early, 6 * early, 2 * y, y], strict=True):
             assert_array_equal(result, expected)
-    assert ranks.sizes == [4, 2, 4] * 2
+    assert ranks.sizes == [4, 4, 2] * 2
 
 
-def test_a_bad_index_before_the_cut_leaves_donated_state_readable(device):
+def test_a_bad_index_before_an_all_reduce_leaves_donated_state_readable(device):
     ranks, x = Twins(), ws.arange(3.0)
     with pytest.raises(IndexError, match="7"):
         ws.jit(lambda x, i: x + ranks.sum(x[i]), device=device, donate=0)(x, np.int32([7]))
@@ -52,6 +52,6 @@ def test_a_bad_index_before_the_cut_leaves_donated_state_readable(device):
     assert ranks.sizes == []
 
 
-def test_an_all_reduce_that_a_rank_might_not_reach_is_refused():
-    with pytest.raises(ws.TraceError, match=r"cannot be inside ws\.cond"):
-        ws.jit(lambda x: ws.cond(x > 0, Twins().sum, ws.negative, x))(ws.ones(()))
+def test_an_all_reduce_runs_at_each_iteration_of_a_loop(device):
+    ranks = Twins()
+    assert ws.jit(lambda x: ws.fori_loop(0, 3, lambda _, x: ranks.sum(x), x), device=device)(ws.ones(())) == 8
