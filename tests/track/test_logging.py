@@ -266,7 +266,7 @@ def test_only_rank_zero_of_an_mpi_job_records(monkeypatch):
         first.flush()
         monkeypatch.setenv("PMI_RANK", "2")
         for other in (track.start("other"), track.resume(first.id)):
-            with other:
+            with pytest.warns(RuntimeWarning, match="not recorded.* rank 2.*WHOLESTEP_INDEPENDENT=1"), other:
                 other.log({"x": 2})
                 other.flush()
                 (other.dir / "mine").touch()

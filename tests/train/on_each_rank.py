@@ -97,6 +97,45 @@ def leaves_early(folder):
     quiet(callbacks=[At(1, leave)]).fit(clipped_state(), [points()], epochs=2)
 
 
+def fails_on_all(folder):
+    quiet(lambda model, x, y: model(x)).fit(clipped_state(), [points()], epochs=1)
+
+
+def fails_on_all_before_the_trainer(folder):
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+    raise FileNotFoundError("no data anywhere")
+
+
+def exits_before_the_trainer(folder):
+    if is_second():
+        sys.exit(0)
+    quiet().fit(clipped_state(), [points()], epochs=1)
+
+
+def exits_after_starting_mpi(folder):
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.rank == 1:
+        sys.exit("no data on this host")
+    quiet().fit(clipped_state(), [points()], epochs=1)
+
+
+def exits_between_fits(folder):
+    for _ in range(2):
+        quiet().fit(clipped_state(), [points()], epochs=1)
+        if is_second():
+            sys.exit(0)
+
+
+def sweep(folder):
+    rate = 0.001 if is_second() else 0.3
+    with ws.track.start("sweep", params={"rate": rate}, monitor=False) as run:
+        quiet(run=run).fit(ws.TrainState.create(Net(), optim.sgd(rate)), [points()], epochs=2)
+    sys.exit(0)
+
+
 if __name__ == "__main__":
     result = globals()[sys.argv[1]](folder := Path(sys.argv[2]))
     from mpi4py import MPI

@@ -56,20 +56,37 @@ def test_ranks_train_together_as_one_process_does_alone(tmp_path):
     "case, error",
     [
         ("bad_label", "BoundsError: .*77"),
-        ("fails_before_the_trainer", "no data on this host"),
+        ("fails_before_the_trainer", "FileNotFoundError: no data on this host"),
         ("more_batches_on_one_rank", "different data after step 1.* 0 on rank 0, 24 on rank 1"),
+        ("fails_on_all", "ShapeError: .*must be a scalar"),
+        ("fails_on_all_before_the_trainer", "FileNotFoundError: no data anywhere"),
+        ("sweep", r"0\.3.* on rank 0, .*0\.001.* on rank 1.*WHOLESTEP_INDEPENDENT=1"),
+        ("leaves_early", "Rank 1 has exited while the others need it"),
+        ("exits_before_the_trainer", "A rank has exited without making a Trainer"),
+        ("exits_after_starting_mpi", "Rank 1 has exited without making a Trainer"),
+        ("exits_between_fits", "Rank 0 is about to fit, but rank 1 is about to exit"),
     ],
 )
-def test_an_error_on_one_rank_ends_the_job_with_that_error(tmp_path, case, error):
+def test_a_rank_that_fails_or_exits_ends_the_job_with_one_message(tmp_path, case, error):
     code, output = mpi.run(2, *SCRIPT, case, tmp_path)
     assert code != 0
-    assert re.search(error, output)
+    assert len(re.findall(error, output)) == 1, output
+    assert not list(tmp_path.glob("*.pickle"))
 
 
-def test_a_rank_that_leaves_in_the_middle_ends_the_job(tmp_path):
-    code, _ = mpi.run(2, *SCRIPT, "leaves_early", tmp_path)
-    assert code != 0
-    assert not list(tmp_path.iterdir())
+def test_independent_processes_train_and_record_their_own_experiments(tmp_path):
+    assert mpi.run(2, *SCRIPT, "sweep", tmp_path, WHOLESTEP_INDEPENDENT="1") == (0, "")
+    losses = {run.params["rate"]: list(run.history("train/loss").values) for run in ws.track.runs()}
+    assert losses[0.3][0] == losses[0.001][0]
+    assert losses[0.3][1] < losses[0.001][1]
+
+
+def test_a_setting_for_independence_that_could_mean_either_is_refused(monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setenv("WHOLESTEP_INDEPENDENT", "ranks")
+    monkeypatch.setattr(_ranks, "_joined", None)
+    with pytest.raises(ws.ArgumentError, match="WHOLESTEP_INDEPENDENT is 1 for"):
+        quiet()
 
 
 @pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"])
@@ -85,7 +102,7 @@ def test_ranks_that_cannot_talk_refuse_to_train_copies(monkeypatch, variable, mp
     monkeypatch.setenv(variable, "4")
     monkeypatch.setitem(sys.modules, "mpi4py", mpi4py)
     monkeypatch.setattr(_ranks, "_joined", None)
-    with pytest.raises(ws.DeviceError, match=message):
+    with pytest.raises(ws.DeviceError, match=f"{message}.*WHOLESTEP_INDEPENDENT=1"):
         quiet()
 
 

@@ -34,6 +34,14 @@ def default_device() -> str:
     return os.environ.get("WHOLESTEP_DEVICE") or "cpu"
 
 
+def is_independent() -> bool:
+    """Whether WHOLESTEP_INDEPENDENT makes each process that an MPI launcher starts a job of its own."""
+    text = os.environ.get("WHOLESTEP_INDEPENDENT", "")
+    if (word := text.strip().lower()) not in ("", "0", "1", "false", "true"):
+        raise ArgumentError(f"WHOLESTEP_INDEPENDENT is 1 for separate jobs or 0 for one shared job, got {text!r}.")
+    return word in ("1", "true")
+
+
 def get_num_threads() -> int:
     """The number of threads that compiled CPU code uses.
 

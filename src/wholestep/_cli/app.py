@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import wholestep
+from wholestep._base import launcher
 from wholestep._base.errors import Error
 from wholestep._base.text import printable_lines
 from wholestep._cli import devices, explain, runs, train, watch
@@ -51,7 +52,8 @@ def main() -> None:
         with _plain_warnings():
             app(prog_name="wholestep")
     except Error as error:
-        print(f"error: {printable_lines(str(error))}", file=sys.stderr)
+        if not launcher.was_reported(str(error)):
+            print(f"error: {printable_lines(str(error))}", file=sys.stderr)
         sys.exit(1)
     except BrokenPipeError:
         # The reader has gone, as after `| head`. Python would complain again when it flushes at exit.

@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,11 +18,17 @@ import numpy as np
 from wholestep._base import launcher, settings
 from wholestep._base.errors import DeviceError, StateError
 from wholestep._graph.core import Host
+from wholestep.train._sentinel import watched
 
 T = TypeVar("T")
 
-_SECONDS_BEFORE_ABORT = 1.0  # in case the other ranks have met the same error
+_POLL_SECONDS = 0.005
+_SECONDS_BETWEEN_LOOKUPS = 0.5  # for a rank that has exited without joining
+_SECONDS_BEFORE_ABORT = launcher.SECONDS_TO_REPORT + 1  # in case the other ranks have an error to print
 _SECONDS_TO_STOP_TOGETHER = 120.0  # rank 0 has a checkpoint to finish and a run to close
+_LEFT_EARLY = (
+    f"has exited without making a Trainer, which every rank of a job must do, so the job ends. {launcher.INDEPENDENCE}"
+)
 
 
 class Ranks:
@@ -68,11 +75,11 @@ class Ranks:
 class MpiRanks(Ranks):
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
-        self._world = mpi.COMM_WORLD.Dup()  # the script's own messages cannot meet ours
-        self._failures = mpi.COMM_WORLD.Dup()  # where ranks that have failed wait for each other
+        self._world = _duplicate_world(mpi)  # the script's own messages cannot meet ours
+        self._failures = self._world.Dup()  # where ranks that have failed wait for each other
         self._patience = _SECONDS_BEFORE_ABORT
         self.rank, self.size = self._world.rank, self._world.size
-        self._failed = False
+        self._failed = self._has_explained = False
         self._pid = os.getpid()
         host = self._world.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank = host.rank
@@ -81,7 +88,7 @@ class MpiRanks(Ranks):
         if settings.threads_from_environment() is None and settings.get_num_threads() == settings.usable_cores():
             settings.set_num_threads(max(1, settings.usable_cores() // neighbours))
         atexit.register(self._leave)
-        launcher.stop_watching()
+        launcher.joined(self._was_reported)
 
     def total(self, part: Host) -> Host:
         result = np.empty(part.shape, part.dtype)
@@ -110,11 +117,12 @@ class MpiRanks(Ranks):
         if self._failed:
             raise StateError(f"Rank {self.rank} cannot {task}: an earlier error has left it out of step with the rest.")
         try:
-            for rank, theirs in enumerate(self.gather(task)):
-                if theirs != task:
+            first, *others = self.gather(task)
+            for rank, theirs in enumerate(others, 1):
+                if theirs != first:
                     raise StateError(
-                        f"Rank {self.rank} is about to {task}, but rank {rank} is about to {theirs}. "
-                        "Every rank must make the same calls on the trainer."
+                        f"Rank 0 is about to {first}, but rank {rank} is about to {theirs}. "
+                        f"Every rank must make the same calls on the trainer. {launcher.INDEPENDENCE}"
                     )
             self._patience = _SECONDS_BEFORE_ABORT
             yield
@@ -125,20 +133,58 @@ class MpiRanks(Ranks):
     def stop_together(self) -> None:
         self._patience = _SECONDS_TO_STOP_TOGETHER
 
+    def _was_reported(self, message: str) -> bool:
+        """Tell the higher ranks of this rank's error, and wait a little to hear of the same from a lower one."""
+        self._has_explained = True
+        if self._mpi.Is_finalized():
+            return False
+        digest = zlib.crc32(message.encode(errors="replace"))
+        for rank in range(self.rank + 1, self.size):
+            self._failures.isend(digest, rank).Free()
+        heard, deadline = 0, time.monotonic() + self._patience - 1
+        while heard < self.rank and time.monotonic() < deadline:
+            if (arrival := self._failures.improbe()) is None:
+                time.sleep(_POLL_SECONDS)
+            elif arrival.recv() == digest:
+                return True
+            else:
+                heard += 1
+        return False
+
     def _leave(self) -> None:
         if os.getpid() != self._pid or self._mpi.Is_finalized():
             return
-        failed = self._failed or hasattr(sys, "last_value") or set(self.gather("exit")) != {"exit"}
+        has_raised = self._has_explained or hasattr(sys, "last_value")
+        failed = self._failed or has_raised or set(self.gather("exit")) != {"exit"}
         if failed and not self._all_have_failed():
             from mpi4py.run import set_abort_status
 
+            if not has_raised:
+                print(f"Rank {self.rank} has exited while the others need it, so the job ends.", file=sys.stderr)
             set_abort_status(1)  # takes the place of MPI_Finalize, which would wait for the others
 
     def _all_have_failed(self) -> bool:
         arrivals, deadline = self._failures.Ibarrier(), time.monotonic() + self._patience
         while not (done := arrivals.Test()) and time.monotonic() < deadline:
-            time.sleep(0.005)
+            time.sleep(_POLL_SECONDS)
         return bool(done)
+
+
+def _duplicate_world(mpi: Any) -> Any:
+    """This waits for every rank, and so for ever for one that has exited, unless that has left word."""
+    duplicate, request = mpi.COMM_WORLD.Idup()
+    next_lookup = time.monotonic() + _SECONDS_BETWEEN_LOOKUPS
+    while not request.Test():
+        time.sleep(_POLL_SECONDS)
+        if time.monotonic() > next_lookup:
+            next_lookup = time.monotonic() + _SECONDS_BETWEEN_LOOKUPS
+            with contextlib.suppress(mpi.Exception):
+                rank = mpi.Lookup_name(launcher.DEPARTURE)
+                from mpi4py.run import set_abort_status
+
+                set_abort_status(1)
+                raise StateError(f"Rank {rank} {_LEFT_EARLY}")
+    return duplicate
 
 
 _joined: Ranks | None = None
@@ -148,7 +194,7 @@ def world() -> Ranks:
     """This process's job. The first call joins it, and raises DeviceError if that needs an MPI that is not there."""
     global _joined
     if _joined is None:
-        _joined = Ranks() if launched_size() == 1 else _join()
+        _joined = Ranks() if launcher.size() == 1 else _join()
     return _joined
 
 
@@ -157,29 +203,21 @@ def leads() -> bool:
     return _joined is None or _joined.leads
 
 
-def launched_size() -> int | None:
-    """The number of ranks by the launcher's variables. None means that a launcher is there, but does not say."""
-    for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-        if (size := os.environ.get(name, "")).isdecimal():
-            return int(size)
-    if "PMIX_RANK" not in os.environ:
-        return 1
-    return int(size) if (size := os.environ.get("SLURM_STEP_NUM_TASKS", "")).isdecimal() else None
-
-
 def _join() -> Ranks:
-    size = launched_size()
+    size = launcher.size()
     started = f"This process was started as one of {size or 'several'} MPI ranks"
     try:
-        from mpi4py import MPI
+        with watched(f"error: A rank {_LEFT_EARLY}"):
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise DeviceError(
             f"{started}, but mpi4py cannot be loaded ({str(error).splitlines()[0]}), so each would train a copy of its "
-            "own. Install it with `pip install 'wholestep[mpi]'`, or start without the launcher."
+            "own. Install it with `pip install 'wholestep[mpi]'`, or start without the launcher. "
+            + launcher.INDEPENDENCE
         ) from None
     if size not in (None, MPI.COMM_WORLD.size):
         raise DeviceError(
             f"{started}, but MPI sees {MPI.COMM_WORLD.size}, so each would train a copy of its own. "
-            "Use the launcher that belongs to the MPI library that mpi4py loads."
+            f"Use the launcher that belongs to the MPI library that mpi4py loads. {launcher.INDEPENDENCE}"
         )
     return MpiRanks(MPI) if MPI.COMM_WORLD.size > 1 else Ranks()

@@ -46,3 +46,9 @@ def test_a_mistake_that_only_rank_0_can_see_ends_the_job_with_its_message(digits
     assert code != 0
     assert output.count("error: ") == output.count("error: Cannot write --save") == 1
     assert "Traceback" not in output
+
+
+def test_a_mistake_that_every_rank_sees_is_printed_once(digits):
+    code, output = mpi.run(2, *COMMAND, "linear", "--data", digits, "--checkpoint-every", 5)
+    assert code != 0
+    assert output.count("error: ") == output.count("error: --checkpoint-every needs") == 1

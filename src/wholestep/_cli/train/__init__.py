@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from wholestep._base import launcher
 from wholestep._cli.train import gpt, images, moons, nnue
 
 _MODULES = {"cnn": images, "mlp": images, "linear": images, "gpt": gpt, "nnue": nnue, "moons": moons}
@@ -17,6 +18,16 @@ _models = typer.Typer(
 )
 for _module in dict.fromkeys(_MODULES.values()):
     _models.add_typer(_module.app)
+
+
+@_models.callback()
+def _join_the_other_ranks() -> None:
+    # Ranks that have joined print a mistake in the options once between them.
+    if launcher.size() != 1:
+        from wholestep.train._ranks import world
+
+        world()
+
 
 app = typer.Typer()
 app.add_typer(_models, name="train")
