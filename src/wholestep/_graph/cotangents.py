@@ -56,15 +56,17 @@ def pulled_back(node: Node, cotangent: Cotangent, wanted: Flags) -> list[Cotange
         terms = primitive.vjp(inputs, output, cotangent.value, wanted)
         orders = (inputs, inputs[::-1]) if primitive == Map("max") else (inputs[::-1], inputs)
         return [
-            term and Cotangent(term, term, _both(mask, build.apply("not", build.apply("lt", *loses))))
+            Cotangent(term, term, _both(mask, build.apply("not", build.apply("lt", *loses)))) if term else None
             for loses, term in zip(orders, terms, strict=True)
         ]
     if isinstance(primitive, Elementwise | Alias):
         terms = primitive.vjp(inputs, output, cotangent.unmasked, wanted)
-        return [cotangent if term is cotangent.unmasked else term and Cotangent.of(term, mask) for term in terms]
+        return [
+            cotangent if term is cotangent.unmasked else Cotangent.of(term, mask) if term else None for term in terms
+        ]
     terms = primitive.vjp(inputs, output, cotangent.value, wanted)
     masks = [None] * len(terms) if mask is None else _moved_back(node, mask, wanted)
-    return [term and Cotangent(term, term, moved) for term, moved in zip(terms, masks, strict=True)]
+    return [Cotangent(term, term, moved) if term else None for term, moved in zip(terms, masks, strict=True)]
 
 
 def _moved_back(node: Node, mask: Value, wanted: Flags) -> Sequence[Value | None]:

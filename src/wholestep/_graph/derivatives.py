@@ -47,10 +47,18 @@ class MaskedPullback:
         """A pullback that knows nothing of masks is given plain values, and its results have no mask."""
         if isinstance(pullback, MaskedPullback):
             return pullback
-        return cls(lambda given: [x and Cotangent.of(x) for x in pullback([y and y.value for y in given])])
+        return cls(lambda given: _unmasked(pullback(_values(given))))
 
     def __call__(self, cotangents: Tangents) -> Tangents:
-        return [x and x.value for x in self.masked([y and Cotangent.of(y) for y in cotangents])]
+        return _values(self.masked(_unmasked(cotangents)))
+
+
+def _values(cotangents: Cotangents) -> Tangents:
+    return [x.value if x else None for x in cotangents]
+
+
+def _unmasked(values: Tangents) -> Cotangents:
+    return [Cotangent.of(x) if x else None for x in values]
 
 
 def jvp(function: Function, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:

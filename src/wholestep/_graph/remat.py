@@ -49,7 +49,7 @@ class Remat(Call):
 
             parts = self._apply(recompute_and_pull_back, barrier=self.prevent_cse)
             pairs = zip(parts[: len(inputs)], parts[len(inputs) :], strict=True)
-            return [value and Cotangent(value, value, mask) for value, mask in pairs]
+            return [Cotangent(value, value, mask) if value else None for value, mask in pairs]
 
         outputs = self._apply(lambda: compute(results, again=False), barrier=self.barrier)
         return cast(Values, outputs), MaskedPullback(pullback)
