@@ -31,6 +31,7 @@ from wholestep._transforms.sharing import is_unshared
 Spec = tuple[Shape, DType, bool]  # of an array: its shape, its dtype, and whether it is weak
 Builder: TypeAlias = Callable[[list[Storage], Backend], Any]  # from a program's outputs, and the device that ran it
 _RecordType = type(Record)
+_FLOAT, _INT = ((), np.dtype(np.float64), True), ((), np.dtype(np.int32), True)
 _LEAF = optree.treespec_leaf()
 _IMMUTABLE = (Record, tuple, record.FrozenList, record.FrozenDict)
 _remember = Record._flat.__set__
@@ -169,11 +170,22 @@ def flatten(tree: Any) -> Flat:
     is_record = isinstance(type(tree), _RecordType)
     if is_record and (remembered := getattr(tree, "_flat", None)):
         return remembered  # type: ignore[no-any-return]
-    if type(tree) is Array:
-        return Flat((tree._value.shape, tree._value.dtype, tree._weak), (tree,))
     if type(tree) is np.ndarray:
-        return Flat(((host := dense(tree)).shape, host.dtype, False), (host,))
+        tree = dense(tree)
+    if found := lone(tree):
+        return Flat(found[0], (tree if type(tree) is Array else found[1],))
     return _walk(tree, is_record)
+
+
+def lone(x: Any) -> tuple[Spec, Any] | None:
+    """The spec and the contents of an array or an ordinary number, which need no walk."""
+    if (kind := type(x)) is Array:
+        return ((value := x._value).shape, value.dtype, x._weak), value.data
+    if kind is np.ndarray:
+        return (x.shape, x.dtype, False), x
+    if kind is float:
+        return _FLOAT, np.array(x)
+    return (_INT, np.array(x, np.int32)) if kind is int and -(2**31) <= x < 2**31 else None
 
 
 def _walk(tree: Any, is_record: bool) -> Flat:

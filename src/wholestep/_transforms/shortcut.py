@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from wholestep._array.array import Array
 from wholestep._backends.interface import Backend, DeviceArray, Storage
 from wholestep._base.settings import default_device
 from wholestep._graph.core import Donated
-from wholestep._transforms.flat import Flat
+from wholestep._transforms.flat import Flat, lone
 from wholestep._transforms.interruption import run_concealed, settle
 from wholestep._transforms.parameters import Parameters, static_key
 from wholestep._transforms.placement import DENSE
@@ -23,7 +22,6 @@ Guard: TypeAlias = Callable[[Any], Sequence[Storage] | None]  # from an argument
 Shortcut: TypeAlias = Callable[[Sequence[Any]], Any]  # from the arguments to the result, or to `MISSED`
 
 MISSED = object()
-_HOST = np.ndarray
 
 
 def make_shortcut(
@@ -115,29 +113,18 @@ def _packed(example: Any, flat: Flat, backend: Backend) -> Guard:
 
 
 def _lone(example: Any, backend: Backend) -> Guard | None:
-    kind = type(example)
-    if kind is float:
-        return lambda x: (np.array(x),) if type(x) is float else None
-    if kind is int:
-        return lambda x: (np.array(x, np.int32),) if type(x) is int and -(2**31) <= x < 2**31 else None
-    if kind in (bool, str, type(None)):
+    if type(example) in (bool, str, type(None)):
         return _static(example)
-    if kind is _HOST:
-        return _host(example) if example.dtype.isnative else None
-    if kind is not Array:
+    if (found := lone(example)) is None:
         return None
-    data, weak = example._value.data, example._weak
-    inner = _resident(data, backend) if isinstance(data, DeviceArray) else _host(data)
-    return lambda x: inner(x._value.data) if type(x) is Array and x._weak is weak else None
+    spec, kind = found[0], type(found[1])
+    if not spec[1].isnative or not (kind is np.ndarray or issubclass(kind, DeviceArray)):
+        return None
 
+    def guard(x: Any) -> tuple[Storage] | None:
+        if (found := lone(x)) is None or found[0] != spec or type(storage := found[1]) is not kind:
+            return None
+        is_ready = storage.flags.num & DENSE == DENSE if kind is np.ndarray else storage.backend is backend
+        return (storage,) if is_ready else None
 
-def _host(example: Any) -> Guard:
-    shape, dtype = example.shape, example.dtype
-    return lambda x: (
-        (x,) if type(x) is _HOST and x.shape == shape and x.dtype == dtype and x.flags.num & DENSE == DENSE else None
-    )
-
-
-def _resident(example: DeviceArray, backend: Backend) -> Guard:
-    kind, shape, dtype = type(example), example.shape, example.dtype
-    return lambda x: (x,) if type(x) is kind and x.backend is backend and (x.shape, x.dtype) == (shape, dtype) else None
+    return guard
