@@ -1,5 +1,6 @@
 """The settings that come from the environment. No other module reads a WHOLESTEP_ variable."""
 
+import functools
 import math
 import operator
 import os
@@ -40,6 +41,11 @@ def is_independent() -> bool:
     if (word := text.strip().lower()) not in ("", "0", "1", "false", "true"):
         raise ArgumentError(f"WHOLESTEP_INDEPENDENT is 1 for separate jobs or 0 for one shared job, got {text!r}.")
     return word in ("1", "true")
+
+
+# WHOLESTEP_DEVICE as it is stored, which is all that a compiled call needs to see that it has not changed. Asking
+# `os.environ` for a variable that is not set takes over a microsecond, which is a tenth of a small training step.
+stored_device = functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey("WHOLESTEP_DEVICE"))
 
 
 def get_num_threads() -> int:

@@ -160,8 +160,7 @@ class Jitted(Generic[P, R]):
 
     def _add_shortcut(self, args: Sequence[Any], traced: Traced, backend: Backend, inputs: list[Any]) -> None:
         follows_setting = self._device is None and _HOST_ONLY.issuperset(map(type, inputs))
-        setting = default_device() if follows_setting else None
-        if shortcut := make_shortcut(args, self._parameters, traced, backend, self._marker, setting):
+        if shortcut := make_shortcut(args, self._parameters, traced, backend, self._marker, follows_setting):
             self._shortcuts = [shortcut, *self._shortcuts[: _MAX_SHORTCUTS - 1]]
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Prepared:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from wholestep._backends.interface import Backend, DeviceArray, Storage
-from wholestep._base.settings import default_device
+from wholestep._base.settings import stored_device
 from wholestep._graph.core import Donated
 from wholestep._transforms.flat import Flat, lone
 from wholestep._transforms.interruption import run_concealed, settle
@@ -30,11 +30,11 @@ def make_shortcut(
     traced: Traced,
     backend: Backend,
     marker: Donated,
-    device_setting: str | None,
+    follows_setting: bool,
 ) -> Shortcut | None:
     """The shortcut for a call that is about to run, if there can be one. Only packed records may be donated.
 
-    `device_setting` is the default device, if that is what chose `backend`.
+    `follows_setting` says that WHOLESTEP_DEVICE is what chose `backend`.
     """
     guards = []
     for place, argument in enumerate(args):
@@ -55,7 +55,7 @@ def make_shortcut(
     run, conceals = executable.run, executable.pauses_while_overwriting
     constants, build = traced.constants_on(backend), traced.build
     holds, prologue = traced.watch.holds, traced.prologue or None
-    count, places = len(args), list(enumerate(guards))
+    count, places, setting = len(args), list(enumerate(guards)), stored_device()
 
     def shortcut(args: Sequence[Any]) -> Any:
         if len(args) != count:
@@ -68,7 +68,7 @@ def make_shortcut(
         for a, b in twins:
             if args[a] is args[b]:
                 return MISSED
-        if not holds() or (device_setting is not None and default_device() != device_setting):
+        if not holds() or (follows_setting and stored_device() != setting):
             return MISSED
         if prologue is not None:
             if (further := prologue(inputs[len(constants) :])) is None:
