@@ -75,7 +75,6 @@ def _iterations_unchanged(load: Load, loop: Stage | Repetition | None) -> int:
 def _pack_operands(kernel: Contraction, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
     if not kernel.axes:
         return [kernel]
-    kernel = _with_separate_channels(kernel, processor.caches)
     tile, columns = tiling.outer_tile(kernel, processor, packed=True), kernel.axes[-1]
     copies: list[Kernel] = []
     loads: dict[Load, Load] = {}
@@ -104,17 +103,6 @@ def _pack_operands(kernel: Contraction, processor: Processor, loop: Stage | Repe
     if inner and inner.cycles < tile.cycles + copying:
         return [kernel]
     return [*copies, kernel.substitute(loads)]
-
-
-def _with_separate_channels(kernel: Contraction, caches: Caches) -> Contraction:
-    """Split an axis that joins a filter's row with the channels, because only the channels can be packed."""
-    for operand in kernel.operands:
-        width = abs(operand.index.coefficient(kernel.total.over[-1]))
-        for axis in kernel.axes:
-            joined = operand.index.coefficient(axis) == 1 and 1 < width < axis.size and axis.size % width == 0
-            if joined and _is_scattered(operand, kernel, 1, caches):
-                return kernel.substitute({axis: new_axis(axis.size // width) * width + new_axis(width)})
-    return kernel
 
 
 def _is_scattered(operand: Load, kernel: Contraction, extent: int, caches: Caches) -> bool:

@@ -43,8 +43,6 @@ _TILES_PER_ROW_GROUP = 10
 _MAX_PREFETCHED_LINES = 16
 # Reading a buffer that no core writes costs this fraction of reading one that another core has just written.
 _READ_ONLY_COST = 1 / 4
-# The hardware does not prefetch a tile's columns if each row of them is more than this many tiles from the next.
-_MAX_PREFETCHED_STRIDE_TILES = 4
 
 _Place = dict[Axis, Piece]
 
@@ -66,7 +64,7 @@ def schedule(
     if each > 1 and rows and _is_better_shared_by_columns(kernel, read_only, caches):
         levels = [*batches, columns, *rows]
         return as_tasks(levels, iterations_per_task(levels, wanted), leaf)
-    if len(rows) == 1 and panel_bytes <= caches.l1_bytes // 2 and (blocks > 1 or _is_strided(kernel, tile, caches)):
+    if len(rows) == 1 and panel_bytes <= caches.l1_bytes // 2 and blocks > 1:
         # A panel of columns stays in the L1 cache while a group of rows uses it.
         group = -(-rows[0].iterations // -(-rows[0].iterations // _TILES_PER_ROW_GROUP))
         taken = (
@@ -100,14 +98,6 @@ def _is_better_shared_by_columns(kernel: Contraction, read_only: Collection[Buff
         moved[side] += size * _READ_ONLY_COST if operand.buffer in read_only else size
     rows_fit = moved["rows"] * kernel.total.dtype.itemsize <= caches.l2_bytes // 2
     return rows_fit and moved["rows"] + volume(kernel.axes) < moved["columns"]
-
-
-def _is_strided(kernel: Contraction, tile: Tile, caches: Caches) -> bool:
-    """Whether the columns of one tile lie in many separate runs, which the hardware does not fetch ahead."""
-    columns, along = kernel.axes[-1], kernel.total.over[-1]
-    spans = [abs(x.index.coefficient(along)) for x in kernel.operands if columns in x.index.axes]
-    far = max(spans, default=0) > _MAX_PREFETCHED_STRIDE_TILES * tile.extent(columns)
-    return far and kernel.total.count * columns.size * kernel.total.dtype.itemsize > caches.l1_bytes
 
 
 class _MicroKernel:
