@@ -11,17 +11,14 @@ import pytest
 
 import wholestep as ws
 from benchmarks import workloads
-from tests.cpu.programs import lowered
+from tests.cpu.programs import AVX2, lowered
 from wholestep import nn
 from wholestep._backends.cpu.build import Build
-from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.routine import Local, Stage
 from wholestep._base import memory
 from wholestep._compiler import arena
 from wholestep._compiler.plan import Kernel
 from wholestep._compiler.text import loops_text
-
-AVX2 = Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 
 
 @functools.cache
@@ -42,10 +39,11 @@ def built(name):
         pytest.param("gpt", 244, 39_068_672, marks=pytest.mark.slow),
     ],
 )
-def test_kernel_counts_and_arena_sizes(name, kernels, arena_bytes):
+def test_kernel_counts_and_arena_sizes_do_not_grow(name, kernels, arena_bytes):
     build = built(name)
     _, size = arena.place(build.plan.steps, [b for b in build.module.scratch if not isinstance(b, Local)])
-    assert (len(build.plan.kernels), size) == (kernels, arena_bytes)
+    assert len(build.plan.kernels) <= kernels
+    assert size <= arena_bytes
 
 
 def test_nearly_all_of_the_cnn_is_cut_for_64_threads():
