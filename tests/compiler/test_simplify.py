@@ -45,7 +45,7 @@ def test_an_unused_result_of_a_loop_inside_a_call_is_not_computed():
 
 
 def test_the_gradients_of_many_slices_are_added_into_one_array():
-    function = ws.grad(lambda x: sum((x[i : i + 2] * x[:2]).sum() for i in range(3)) + x[:, ::2].sum())
+    function = ws.grad(lambda x: sum((x[i : i + 2] * x[i : i + 2]).sum() for i in range(3)) + x[:, ::2].sum())
     graph = simplified(function, X)
     assert names(graph).count("assemble") == 1
     assert_same_results(graph_of(function, X), graph, X)

@@ -1,5 +1,7 @@
 """Which values get a buffer. Each case lists the operations whose results are stored, besides the outputs."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -13,9 +15,9 @@ X = np.zeros((16, 16), np.float32)
 INDICES = np.zeros((64, 32), np.int32)
 
 
-def stored(function, *arrays):
-    graph = simplify(graph_of(function, *arrays), GPU_TARGET)
-    values = stored_values(graph).difference(graph.outputs)
+def stored(function, *arrays, target=GPU_TARGET):
+    graph = simplify(graph_of(function, *arrays), target)
+    values = stored_values(graph, target).difference(graph.outputs)
     kept = [node for node in graph.nodes if values.intersection(node.outputs) and node.outputs[0].dtype.kind != "i"]
     return [name_of(node) for node in kept]
 
@@ -41,6 +43,11 @@ CASES = {
 def test_what_is_stored(name):
     function, expected = CASES[name]
     assert stored(function, X) == expected
+
+
+def test_the_target_says_which_operations_are_slow():
+    target = dataclasses.replace(GPU_TARGET, slow_operations=frozenset(["neg"]))
+    assert stored(lambda x: used_by_two_kernels(ws.exp(x)) + used_by_two_kernels(-x), X, target=target) == ["neg"]
 
 
 def test_repeating_work_must_not_load_more_than_storing_it_would():

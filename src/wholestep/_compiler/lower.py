@@ -103,7 +103,7 @@ class _Lowering(Inliner):
             for place, piece in enumerate(node.inputs)
         }
         self._views: dict[Value, View] = {}
-        stored = stored_values(graph)
+        stored = stored_values(graph, target)
         stored |= early_reads(graph, stored)
         for node in graph.nodes:
             if node.outputs[0] in stored or isinstance(node.primitive, Verify):

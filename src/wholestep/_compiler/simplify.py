@@ -31,7 +31,8 @@ def simplify(graph: Graph, target: Target) -> Graph:
     graph = prune(apply_rewrites(graph, rewrites))
     graph = sequence_host_calls(graph)
     graph = eliminate_common_subexpressions(graph)
-    return _sum_pads(narrow_updates(graph))
+    graph = narrow_updates(graph)
+    return _sum_pads(graph)
 
 
 def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
@@ -71,8 +72,9 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
 
 
 def _sum_pads(graph: Graph) -> Graph:
-    """Add pads into one buffer, each at its own cost. The gradient of n slices is otherwise n whole arrays."""
+    """Turn a sum of pads into one `Assemble`. Otherwise the gradient of n slices would add n whole arrays."""
     uses = collections.Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
+    additions = collections.Counter(x for node in graph.nodes if node.primitive == Map("add") for x in node.inputs)
     open_sums: dict[Value, tuple[Assemble, tuple[Value, ...]]] = {}
     nodes = []
     for node in graph.nodes:
@@ -80,13 +82,17 @@ def _sum_pads(graph: Graph) -> Graph:
         if primitive == Map("add") and any(x in open_sums for x in inputs):
             sides = [open_sums.get(x) or (Assemble(x.shape, (Region.dense(x.shape),), 1), (x,)) for x in inputs]
             primitive, inputs = _joined(*sides)
-        if isinstance(primitive, Assemble) and uses[node.outputs[0]] == 1 and len(inputs) < _MAX_PIECES_PER_SUM:
-            open_sums[node.outputs[0]] = primitive, inputs
+        if isinstance(primitive, Assemble) and len(inputs) < _MAX_PIECES_PER_SUM:
+            # One pad can join several sums, since that repeats only its own piece. A longer sum can join just one.
+            (value,) = node.outputs
+            if uses[value] == 1 or (len(inputs) == 1 and uses[value] == additions[value]):
+                open_sums[value] = primitive, inputs
         nodes.append(Node(primitive, inputs, node.outputs, node.origin))
     return Graph(graph.inputs, tuple(live_nodes(nodes, graph.outputs)), graph.outputs)
 
 
 def _joined(*sums: tuple[Assemble, tuple[Value, ...]]) -> tuple[Assemble, tuple[Value, ...]]:
+    """The sum of two assemblies with their pieces. A piece is stored if it meets no stored piece, and else added."""
     (first, first_pieces), (second, second_pieces) = sorted(sums, key=lambda side: (side[0].has_gaps, -len(side[1])))
     pieces = list(zip(first.regions, first_pieces, strict=True))
     stored, added = pieces[: first.disjoint], pieces[first.disjoint :]

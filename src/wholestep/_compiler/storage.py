@@ -6,6 +6,7 @@ import math
 
 from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, Verify, Window
 from wholestep._compiler.sequencing import Sequenced
+from wholestep._compiler.target import Target
 from wholestep._graph.control import Cond, Loop
 from wholestep._graph.core import Graph, Node, Value
 from wholestep._graph.indexing import Gather, Scatter
@@ -16,32 +17,25 @@ from wholestep._graph.scalar import Bitcast, Cast, Map
 VIEWS = (Window, Reshape, Verify, OptimizationBarrier)
 _ELEMENTWISE = (Map, Cast, Bitcast)
 _ALWAYS_STORED = (Reduce, Contract, Assemble, Scatter, Cumulate, Loop, Cond, Sequenced)
-_SLOW_OPS = {
-    "div",
-    "rem",
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "logistic",
-    "erf",
-    "sin",
-    "cos",
-    "pow",
-    "atan2",
-}
-_MAX_RECOMPUTED = 4  # this many quick operations cost less than a store and a load
-_MAX_EXPANDED = 16  # and this many cost less than holding an array that is larger than its sources
-_MAX_INLINED = 250  # bounds the size of a kernel, and with it the time to compile one
-_MAX_LOADED = 24
-_MAX_NESTED = 16  # reshapes and gathers, each of which may put one index inside another
-_MANY_READS = 8  # of each element of a table, at which even one operation on it is better done beforehand
-_MIN_MASK = 2**16  # elements; a smaller array stays in cache anyway
+
+# Repeating this many quick operations costs less than a store and a load, if they do not load much more than that.
+_MAX_REPEATED_OPERATIONS = 4
+_MAX_BYTES_LOADED_PER_BYTE = 1.5
+# Repeating this many costs less than holding an array that is larger than its sources.
+_MAX_EXPANDING_OPERATIONS = 16
+# These bound the size of a kernel, and with it the time to compile one.
+_MAX_INLINED_OPERATIONS = 250
+_MAX_LOADED_ARRAYS = 24
+# Each reshape or gather may put one index expression inside another.
+_MAX_INDEX_NESTING = 16
+# If each element of a table is gathered this often, even one operation is better done on the table beforehand.
+_MIN_READS_OF_BUSY_TABLE = 8
+# A smaller array stays in cache whether or not a mask replaces it.
+_MIN_MASK_ELEMENTS = 2**16
 
 
-def stored_values(graph: Graph) -> set[Value]:
+def stored_values(graph: Graph, target: Target) -> set[Value]:
+    """The values that need loops of their own, and those that would cost more to compute again than to load."""
     required = _required(graph)
     shared = _evaluated_repeatedly(graph, required)
     needed_whole = _needed_whole(graph, required)
@@ -55,11 +49,13 @@ def stored_values(graph: Graph) -> set[Value]:
         parts = [inlined.get(x) or _Inlined(frozenset(), frozenset([x]), 0, x.size) for x in _operands(node)]
         sources = parts[1:] if isinstance(node.primitive, Gather) else parts
         work = [node] if isinstance(node.primitive, (*_ELEMENTWISE, Gather)) else []
+        is_slow = isinstance(node.primitive, Map) and node.primitive.op in target.slow_operations
         whole = _Inlined(
             frozenset(work).union(*(part.work for part in parts)),
             frozenset().union(*(part.loads for part in parts)),
             max((part.nesting for part in parts), default=0) + isinstance(node.primitive, Reshape | Gather),
             min(value.size, max((part.largest_source for part in sources), default=0)),
+            is_slow or any(part.is_slow for part in parts),
         )
         cheap = whole.is_cheaper_than_loading(value) and value not in busy
         repeatable = cheap or (value not in needed_whole and whole.expands_to(value))
@@ -73,7 +69,8 @@ def stored_values(graph: Graph) -> set[Value]:
 def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -> set[Value]:
     """Comparisons that are needed much later than what they compare, as a ReLU's is when pooling follows it.
 
-    Keeping a byte for each element lets the wider array die while it is still in cache. Time counts in contractions.
+    Storing one byte for each element lets the wider array be freed while it is still in cache. Time is measured by the
+    number of contractions that have run.
     """
     times = itertools.accumulate(isinstance(node.primitive, Contract) for node in graph.nodes)
     needed: dict[Value, float] = dict.fromkeys(graph.inputs + graph.outputs, math.inf)
@@ -87,7 +84,7 @@ def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -
             needed[x] = max(needed.get(x, 0), until)
 
     def frees(mask: Value, x: Value) -> bool:
-        return x.size >= mask.size >= _MIN_MASK and x.dtype.itemsize > 1 and needed[x] <= waiting[mask]
+        return x.size >= mask.size >= _MIN_MASK_ELEMENTS and x.dtype.itemsize > 1 and needed[x] <= waiting[mask]
 
     return {mask for mask in waiting if any(frees(mask, x) for x in inlined[mask].loads)}
 
@@ -99,24 +96,29 @@ class _Inlined:
     work: frozenset[Node]
     loads: frozenset[Value]
     nesting: int
-    largest_source: int  # elements of the largest array that it reads through, which a gather's table is not
+    largest_source: int  # the elements of the largest array that it reads, not counting the table of a gather
+    is_slow: bool = False
 
     def is_too_large(self) -> bool:
-        return len(self.work) > _MAX_INLINED or len(self.loads) > _MAX_LOADED or self.nesting > _MAX_NESTED
+        return (
+            len(self.work) > _MAX_INLINED_OPERATIONS
+            or len(self.loads) > _MAX_LOADED_ARRAYS
+            or self.nesting > _MAX_INDEX_NESTING
+        )
 
     def is_cheaper_than_loading(self, value: Value) -> bool:
-        quick = not any(_is_slow(node) or isinstance(node.primitive, Gather) for node in self.work)
+        quick = not self.is_slow and not any(isinstance(node.primitive, Gather) for node in self.work)
         loaded = sum(min(x.size, value.size) * x.dtype.itemsize for x in self.loads)
-        return quick and len(self.work) <= _MAX_RECOMPUTED and loaded <= 1.5 * value.size * value.dtype.itemsize
+        return (
+            quick
+            and len(self.work) <= _MAX_REPEATED_OPERATIONS
+            and loaded <= _MAX_BYTES_LOADED_PER_BYTE * value.size * value.dtype.itemsize
+        )
 
     def expands_to(self, value: Value) -> bool:
         """Whether a few quick operations make the value from smaller arrays, as a table's rows are from indices."""
-        quick = len(self.work) <= _MAX_EXPANDED and not any(map(_is_slow, self.work))
+        quick = len(self.work) <= _MAX_EXPANDING_OPERATIONS and not self.is_slow
         return quick and self.largest_source < value.size
-
-
-def _is_slow(node: Node) -> bool:
-    return isinstance(node.primitive, Map) and node.primitive.op in _SLOW_OPS
 
 
 def _required(graph: Graph) -> set[Value]:
@@ -140,11 +142,11 @@ def _busy_tables(graph: Graph) -> set[Value]:
     """The results of maps that a gather reads many times over. A cast is left to the gather, which then reads less."""
     mapped = {node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Map)}
     gathers = [(node.inputs[0], node.outputs[0]) for node in graph.nodes if isinstance(node.primitive, Gather)]
-    return {table for table, rows in gathers if table in mapped and rows.size >= _MANY_READS * table.size}
+    return {table for table, rows in gathers if table in mapped and rows.size >= _MIN_READS_OF_BUSY_TABLE * table.size}
 
 
 def _needed_whole(graph: Graph, required: set[Value]) -> set[Value]:
-    """All but the values that, through maps and views, feed only reductions and the updates of scatters."""
+    """Every value except those that feed only reductions and the updates of scatters, through maps and views."""
     needed = {*required, *graph.outputs}
     for node in reversed(graph.nodes):
         value, primitive = node.outputs[0], node.primitive
@@ -157,7 +159,7 @@ def _needed_whole(graph: Graph, required: set[Value]) -> set[Value]:
 
 
 def _evaluated_repeatedly(graph: Graph, required: set[Value]) -> set[Value]:
-    """The values that would be computed more than once an element, if nothing beyond these were stored.
+    """The values that would be computed more than once per element, if only `required` were stored.
 
     A *context* names a kernel and the views between it and a value. Uses in one context share their work.
     """
