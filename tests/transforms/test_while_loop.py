@@ -199,3 +199,32 @@ def test_a_layer_cannot_draw_the_same_key_on_every_iteration(name, run):
 
     with pytest.raises(ws.TraceError, match=f"inside the {name}"):
         run(lambda x: nn.apply(nn.Dropout(0.5), x, train=True, key=ws.random.key(0), method=method))(ws.ones(4))
+
+
+def test_a_python_bound_under_jit_is_compiled_in_only_for_a_gradient():
+    traces = []
+
+    def power(x, n):
+        traces.append(n)
+        return ws.fori_loop(0, n, lambda i, y: y * x, 1.0)
+
+    value, slope = ws.jit(power), ws.jit(ws.grad(power))
+    assert [value(2.0, n) for n in (3, 4, 5)] == [8, 16, 32]
+    assert len(traces) == 1
+    assert [slope(2.0, n) for n in (3, 4, 3)] == [12, 32, 12]
+
+
+def test_a_python_int_that_does_not_fit_the_dtype_of_the_carry_is_refused(run):
+    for loop in (
+        lambda x: ws.fori_loop(0, 2, lambda i, total: total + x, 300),
+        lambda x: ws.while_loop(lambda total: total > 100, lambda total: x, 300),
+        lambda x: ws.scan(lambda total, _: (total + x, None), 300, length=2),
+    ):
+        with pytest.raises(OverflowError, match="300 in uint8"):
+            run(loop)(np.uint8(1))
+    with pytest.raises(OverflowError, match="300 in uint8"):
+        ws.jit(lambda x: ws.cond(x > 0, lambda: 300, lambda: x))(np.uint8(1))
+
+
+def test_a_python_number_in_the_carry_is_an_array_from_the_first_iteration(run):
+    assert run(lambda: ws.fori_loop(0, 1, lambda i, x: x * 2**30, 5))() == 2**30

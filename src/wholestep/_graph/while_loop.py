@@ -81,8 +81,8 @@ def while_loop(step: Callable[[Values], Values], carries: Values) -> Values:
 
 def _no_reverse_mode() -> TraceError:
     return TraceError(
-        "while_loop has no reverse-mode derivative, and neither has a fori_loop whose bounds are run-time values: "
+        "while_loop has no reverse-mode derivative, and neither has a fori_loop whose bounds are traced arrays: "
         "the backward pass must save values from each iteration, so it needs their number while tracing. Use scan "
-        "with a fixed length (and cond to skip the iterations after the last), give fori_loop Python ints (list them "
-        "in jit's `static`), or use forward mode: jvp or jacfwd."
+        "with a fixed length (and cond to skip the iterations after the last), give fori_loop Python ints, or use "
+        "forward mode: jvp or jacfwd."
     )

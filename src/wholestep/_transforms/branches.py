@@ -11,7 +11,15 @@ from wholestep._graph import build, control
 from wholestep._graph.core import Value, Values, replay, tape, trace, transform
 from wholestep._graph.scalar import BOOL
 from wholestep._transforms.arguments import describe
-from wholestep._transforms.joining import has_float64, join, mismatch, require_same_structure, type_of
+from wholestep._transforms.joining import (
+    convert,
+    has_float64,
+    join,
+    mismatch,
+    plain_arrays,
+    require_same_structure,
+    type_of,
+)
 from wholestep._transforms.parts import Parts, name_of, require_callable
 
 
@@ -59,7 +67,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
 
 def _call(operation: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
     with transform(operation):
-        return Parts.all(function(*Parts(operands).converted()), f"{operation}: the result").converted()
+        return plain_arrays(Parts.all(function(*Parts(operands).converted()), f"{operation}: the result"))
 
 
 def _traced(
@@ -93,11 +101,12 @@ class _Branch:
             self.result = Parts.all(function(*operands), f"{operation}: the result of {name_of(function)}")
             return self.result.values
 
-        self.name = name
+        self.operation, self.name = operation, name
         self.graph, self.captured = trace(flat, [])
 
     def run(self, like: list[Array]) -> Values:
-        return [build.cast(y, x._value.dtype) for y, x in zip(replay(self.graph, self.captured), like, strict=True)]
+        results = zip(replay(self.graph, self.captured), self.result.arrays, like, strict=True)
+        return [convert(self.operation, Array(y, x._weak, exact=x._exact), to)._value for y, x, to in results]
 
 
 def _common_types(operation: str, branches: list[_Branch], wide: bool) -> list[Array]:

@@ -3,9 +3,12 @@
 A Python number is weak: it takes the dtype of an array that stands in its place on the other side.
 """
 
+from typing import Any
+
 import numpy as np
 
 from wholestep._array.array import Array
+from wholestep._array.conversion import value_of
 from wholestep._base.errors import DTypeError, ShapeError
 from wholestep._graph.core import Type, Value
 from wholestep._graph.scalar import BOOL, is_float
@@ -32,8 +35,14 @@ def _rank(x: Array) -> int:
     return 2 if is_float(x._value.dtype) else int(x._value.dtype != BOOL)
 
 
-def convert(x: Array, like: Array) -> Array:
-    return Array(x._as(like._value.dtype), like._weak)
+def convert(operation: str, x: Array, like: Array) -> Array:
+    """`x` with the type of `like`. A Python int that does not fit is an error."""
+    return Array(value_of(operation, x, like._value.dtype), like._weak)
+
+
+def plain_arrays(parts: Parts) -> Any:
+    """The tree as a traced loop or branch gives it: its Python numbers are arrays that follow the rules of arrays."""
+    return parts.rebuild(parts.values)
 
 
 def type_of(x: Array) -> Type:

@@ -1,5 +1,6 @@
 """Loops that stay loops when compiled. Outside a trace they are Python's own."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wholestep._array.array import Array, as_array
-from wholestep._array.conversion import common_dtype, value_of
+from wholestep._array.conversion import common_dtype, exact, value_of
+from wholestep._array.standins import is_stand_in
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep._base.options import as_bool
 from wholestep._graph import build, control
@@ -16,7 +18,15 @@ from wholestep._graph.movement import Concat, slice_along
 from wholestep._graph.scalar import BOOL, is_float
 from wholestep._graph.while_loop import ForwardOnly, while_loop as bind_while
 from wholestep._transforms.arguments import describe
-from wholestep._transforms.joining import convert, has_float64, join, mismatch, require_same_structure, type_of
+from wholestep._transforms.joining import (
+    convert,
+    has_float64,
+    join,
+    mismatch,
+    plain_arrays,
+    require_same_structure,
+    type_of,
+)
 from wholestep._transforms.parts import Parts, is_numeric, name_of, require_callable
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -34,10 +44,10 @@ def scan(f: Step, init: Any, xs: Any = None, length: int | None = None, reverse:
     """
     require_callable(f, "scan")
     carry, stacked = Parts.all(init, "scan: init"), Parts.all(xs, "scan: xs")
-    count, reverse = _length(stacked, length), as_bool("scan", "reverse", reverse)
+    count, reverse = _length(stacked, exact(length)), as_bool("scan", "reverse", reverse)
 
     def iteration(carry: Parts, x: Any) -> tuple[Parts, Parts]:
-        result = f(carry.converted(), x)
+        result = f(plain_arrays(carry), x)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise DTypeError(
                 f"scan: {name_of(f)} returned {describe(result)}. Return a pair, (carry, y); y may be None."
@@ -47,7 +57,7 @@ def scan(f: Step, init: Any, xs: Any = None, length: int | None = None, reverse:
 
     with transform("scan"):
         if tape.tracing or count == 0:
-            return _traced_scan(iteration, carry, stacked, count, reverse)
+            return _traced_scan("scan", iteration, carry, stacked, count, reverse)
         return _python_scan(iteration, name_of(f), carry, stacked, count, reverse)
 
 
@@ -68,21 +78,20 @@ def fori_loop(
 ) -> Any:
     """Run `carry = body_fun(i, carry)`, from `init_val`, for each `i` in `range(lower, upper)`. Returns the carry.
 
-    If both bounds are known while tracing, as Python ints are, this is a `scan` and has every derivative. Otherwise
-    it is a `while_loop`. `unroll` is JAX's hint to its compiler. It changes no result, and is ignored here.
+    With Python ints for bounds, it has every derivative, as a `scan` does. With a traced array for a bound, it is a
+    `while_loop`. `unroll` is JAX's hint to its compiler. It changes no result, and is ignored here.
     """
     require_callable(body_fun, "fori_loop")
     if not (unroll is None or (isinstance(unroll, int) and unroll >= 0)):
         raise ArgumentError(f"fori_loop needs unroll to be None, a bool or an int of 0 or more, got {unroll!r}.")
     bounds = [_bound("lower", lower), _bound("upper", upper)]
-    known = all(not isinstance(bound, Array) or bound._value.data is not None for bound in (lower, upper))
-    count = max(int(upper) - int(lower), 0) if known else None
+    count = max(int(exact(upper)) - int(exact(lower)), 0) if _is_known(lower) and _is_known(upper) else None
     dtype, weak = common_dtype("fori_loop", bounds), all(bound._weak for bound in bounds)
     first, stop = (Array(value_of("fori_loop", bound, dtype), weak) for bound in (lower, upper))
 
     def advance(state: tuple[Array, Any]) -> tuple[Array, Any]:
-        i, carry = state
-        new = _next_carry("fori_loop", body_fun, Parts.all(carry, "fori_loop: the carry"), body_fun(i, carry))
+        i, carry = state[0], Parts.all(state[1], "fori_loop: the carry")
+        new = _next_carry("fori_loop", body_fun, carry, body_fun(i, plain_arrays(carry)))
         return Array(build.apply("add", i._value, 1), weak), new.converted()
 
     start = Parts.all((first, Parts.all(init_val, "fori_loop: init_val").converted()), "fori_loop: init_val")
@@ -90,7 +99,8 @@ def fori_loop(
         if count is None or count > _MAX_LENGTH:
             return _while("fori_loop", lambda state: state[0] < stop, advance, start)[1]
         if tape.tracing:
-            return _traced_scan(_without_slices("fori_loop", advance), start, Parts(None), count, False)[0][1]
+            iteration = _without_slices("fori_loop", advance)
+            return _traced_scan("fori_loop", iteration, start, Parts(None), count, False)[0][1]
         state = start.converted()
         for _ in range(count):
             state = advance(state)
@@ -109,12 +119,14 @@ def _next_carry(operation: str, body: Callable[..., Any], carry: Parts, returned
                 f"{operation}: the carry{new.name(position)} goes in as {type_of(before)} and comes out as "
                 f"{type_of(after)}. Give {init} the shape and dtype that the body returns."
             )
-        joined.append(convert(after, common))
+        if isinstance(before._exact, int):
+            convert(operation, before, common)  # The start must fit the dtype, as it must when the loop is traced.
+        joined.append(convert(operation, after, common))
     return Parts.all(new.structure.unflatten(joined), f"{operation}: the carry")
 
 
 def _without_slices(operation: str, body: Callable[[Any], Any]) -> _Iteration:
-    return lambda carry, _: (_next_carry(operation, body, carry, body(carry.converted())), Parts(None))
+    return lambda carry, _: (_next_carry(operation, body, carry, body(plain_arrays(carry))), Parts(None))
 
 
 class _Body(NamedTuple):
@@ -126,7 +138,7 @@ class _Body(NamedTuple):
     y: Parts
 
 
-def _trace_body(iteration: _Iteration, init: Parts, xs: Parts) -> _Body:
+def _trace_body(operation: str, iteration: _Iteration, init: Parts, xs: Parts) -> _Body:
     count, slices = len(init.values), [Type(x.shape[1:], x.dtype) for x in xs.values]
     results: list[Parts] = []
 
@@ -140,11 +152,13 @@ def _trace_body(iteration: _Iteration, init: Parts, xs: Parts) -> _Body:
         carry, y = results
         if carry.types == init.types and [x._weak for x in carry.arrays] == [x._weak for x in init.arrays]:
             return _Body(graph, constants, init, y)
-        init = Parts(init.structure.unflatten(map(convert, init.arrays, carry.arrays)))
+        init = Parts(init.structure.unflatten(map(functools.partial(convert, operation), init.arrays, carry.arrays)))
 
 
-def _traced_scan(iteration: _Iteration, init: Parts, xs: Parts, length: int, reverse: bool) -> tuple[Any, Any]:
-    graph, constants, init, y = _trace_body(iteration, init, xs)
+def _traced_scan(
+    operation: str, iteration: _Iteration, init: Parts, xs: Parts, length: int, reverse: bool
+) -> tuple[Any, Any]:
+    graph, constants, init, y = _trace_body(operation, iteration, init, xs)
     count = len(init.values)
     outputs = bind(control.Scan(graph, len(constants), count, length, reverse), [*constants, *init.values, *xs.values])
     return init.rebuild(outputs[:count]), y.rebuild(outputs[count:])
@@ -153,10 +167,10 @@ def _traced_scan(iteration: _Iteration, init: Parts, xs: Parts, length: int, rev
 def _while(operation: str, cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], carry: Parts) -> Any:
     iteration = _without_slices(operation, body_fun)
     if not tape.tracing:
-        while _condition(cond_fun, carry.converted()).host():
+        while _condition(cond_fun, plain_arrays(carry)).host():
             carry, _ = iteration(carry, None)
         return carry.rebuild(ForwardOnly()(x) if is_float(x.dtype) else x for x in carry.values)
-    body, constants, init, _ = _trace_body(iteration, carry, Parts(None))
+    body, constants, init, _ = _trace_body(operation, iteration, carry, Parts(None))
     test, captured = trace(lambda *values: [_condition(cond_fun, init.rebuild(values))], init.types)
 
     def with_condition(values: Values) -> Values:
@@ -178,6 +192,13 @@ def _condition(cond_fun: Callable[[Any], Any], carry: Any) -> Value:
             "Reduce it with ws.any or ws.all, or vmap the loop."
         )
     return build.cast(value, BOOL)
+
+
+def _is_known(bound: Any) -> bool:
+    """Whether to fix a bound while tracing. A number that may change between calls is fixed only for a gradient."""
+    if is_stand_in(number := exact(bound)):
+        return "grad" in tape.transforms
+    return not isinstance(number, Array) or number._value.data is not None
 
 
 def _bound(name: str, bound: Any) -> Array:
