@@ -18,7 +18,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-tools: $(VENV)/.everything
-	missed=0; for part in trainer tracking chess ranks; do $(BIN)/python -m benchmarks.$$part || missed=1; done; exit $$missed
+	missed=0; for part in trainer tracking chess ranks loops; do $(BIN)/python -m benchmarks.$$part || missed=1; done; exit $$missed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
