@@ -7,7 +7,7 @@ import numpy as np
 from wholestep._compiler.expr import Buffer, op
 from wholestep._compiler.fuse import fuse
 from wholestep._compiler.index import Load, Reduction, new_axis
-from wholestep._compiler.plan import Contraction, Loops, Store
+from wholestep._compiler.plan import Contraction, MapReduce, Store
 
 N = 32
 
@@ -22,13 +22,13 @@ def mapping(result, *sources, transposed=False):
     total, *others = (Load(x, i if x.size == N else j * N + i if transposed else i * N + j) for x in sources)
     for other in others:
         total = op("add", total, other)
-    return Loops((i, j), (Store(result, i * N + j, op("exp", total)),), ())
+    return MapReduce((i, j), (Store(result, i * N + j, op("exp", total)),), ())
 
 
 def summing(result, source):
     i, j = new_axis(N), new_axis(N)
     total = Reduction("add", Load(source, i * N + j), (j,))
-    return Loops((i,), (Store(result, i, total),), ())
+    return MapReduce((i,), (Store(result, i, total),), ())
 
 
 def product(result, a, b):

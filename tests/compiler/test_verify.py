@@ -4,7 +4,7 @@ import pytest
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.index import Load, constant, new_axis
 from wholestep._compiler.loops import For, Write, lanes
-from wholestep._compiler.plan import Loops, Plan, Store
+from wholestep._compiler.plan import MapReduce, Plan, Store
 from wholestep._compiler.verify import verify_loops, verify_plan
 
 X, Y, UNWRITTEN = (Buffer(np.dtype(np.float32), 8) for _ in range(3))
@@ -12,7 +12,7 @@ AXIS, OTHER = new_axis(8), new_axis(8)
 
 
 def plan(store):
-    return Plan((X,), (Y,), (Loops((AXIS,), (store,), ()),))
+    return Plan((X,), (Y,), (MapReduce((AXIS,), (store,), ()),))
 
 
 @pytest.mark.parametrize(

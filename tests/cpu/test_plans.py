@@ -14,7 +14,7 @@ from benchmarks import workloads
 from tests.cpu.programs import AVX2, lowered
 from wholestep import nn
 from wholestep._backends.cpu.build import Build
-from wholestep._backends.cpu.routine import Local, Stage
+from wholestep._backends.cpu.steps import Local, Stage
 from wholestep._base import memory
 from wholestep._compiler import arena
 from wholestep._compiler.plan import Kernel
@@ -52,7 +52,7 @@ def test_nearly_all_of_the_cnn_is_cut_for_64_threads():
         if isinstance(step, Stage):
             tasks, flops = step.chunks, step.count * sum(kernel.flops for kernel in step.body)
         else:
-            tasks, flops = (build.module.routines[step].tasks, step.flops) if isinstance(step, Kernel) else (1, 0)
+            tasks, flops = (build.module.scheduled[step].tasks, step.flops) if isinstance(step, Kernel) else (1, 0)
         shared, rest = (shared + flops, rest) if tasks >= 64 else (shared, rest + flops)
     assert rest < shared / 200
 
@@ -62,7 +62,7 @@ def test_the_sums_of_a_row_run_on_vectors_inside_a_stage():
     program = lowered(lambda x, w: nn.softmax(nn.layer_norm(x, 128) @ w, -1), x, w)
     build = Build(program.graph, program.donated, AVX2)
     (stage,) = (step for step in build.plan.steps if isinstance(step, Stage))
-    loops = "\n".join(loops_text(build.module.routines[kernel].statements) for kernel in stage.body)
+    loops = "\n".join(loops_text(build.module.scheduled[kernel].statements) for kernel in stage.body)
     assert len(re.findall(r"(add|max)_lanes", loops)) == 4  # the mean, the variance, the greatest and the total
 
 

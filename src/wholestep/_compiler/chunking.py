@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from wholestep._compiler.expr import Buffer, Expr, substitute
 from wholestep._compiler.index import Axis, Index, Load, Reduction, counter, flatten, loop_axes, volume
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Store
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Store
 
 # A chunk may be this much longer or shorter than was asked for, if its length then divides the axis.
 _LENGTH_TOLERANCE = 3 / 2
@@ -42,7 +42,7 @@ class PartialSums:
         axes, total = (*parallel, *self._kept), stores[0].value
         if isinstance(self._kernel, Contraction) and isinstance(total, Reduction):
             return Contraction(axes, stores, self._kernel.origins, total)
-        return Loops(axes, stores, self._kernel.origins)
+        return MapReduce(axes, stores, self._kernel.origins)
 
     def combining(self) -> Kernel:
         """The original kernel, with each reduction of the group replaced by a reduction of its partial totals."""
@@ -51,7 +51,7 @@ class PartialSums:
         for buffer, reduction in zip(self._buffers, self._group, strict=True):
             load = Load(buffer, self._address(part))
             totals[reduction] = Reduction(reduction.op, load, loop_axes([part])) if self._parts > 1 else load
-        return Loops(self._kernel.axes, self._kernel.stores, self._kernel.origins).substitute(totals)
+        return MapReduce(self._kernel.axes, self._kernel.stores, self._kernel.origins).substitute(totals)
 
     def _address(self, part: Index) -> Index:
         return flatten([part, *self._kept], [self._parts, *(axis.size for axis in self._kept)])

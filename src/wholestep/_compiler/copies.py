@@ -11,7 +11,7 @@ from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.index import Load, volume
 from wholestep._compiler.order import renamed
-from wholestep._compiler.plan import Loops, Step
+from wholestep._compiler.plan import MapReduce, Step
 
 
 class _Copy(NamedTuple):
@@ -66,7 +66,7 @@ def _copies(steps: Sequence[Step], sources: Collection[Buffer]) -> dict[Step, _C
     copies: dict[Step, _Copy] = {}
     touched: set[Buffer] = set()
     for step in steps:
-        if isinstance(step, Loops) and len(step.stores) == 1:
+        if isinstance(step, MapReduce) and len(step.stores) == 1:
             (store,) = step.stores
             load = store.value
             if isinstance(load, Load) and load.index is store.index and load.buffer in sources:

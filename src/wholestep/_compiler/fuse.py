@@ -12,7 +12,7 @@ from wholestep._compiler.axes import Replacements, align
 from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, walk
 from wholestep._compiler.index import Load, Reduction, volume
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Step, unique
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Step, unique
 
 _MAX_EXPRESSIONS = 400
 _MAX_STORES = 16
@@ -37,7 +37,7 @@ def fuse(steps: Sequence[Step], keep: Collection[Buffer], guarded: Collection[Bu
 
     for step in steps:
         vertex = graph.add(step, step)
-        if isinstance(step, Loops):
+        if isinstance(step, MapReduce):
             siblings = [
                 reader
                 for buffer in step.reads
@@ -57,8 +57,8 @@ def preliminaries(steps: Sequence[Step]) -> set[Step]:
     late: set[Buffer] = set()
     candidates = []
     for step in steps:
-        reduces = isinstance(step, Loops) and any(isinstance(expr, Reduction) for expr in step.expressions)
-        if isinstance(step, Loops) and late.isdisjoint(step.reads) and not (reduces and step.axes):
+        reduces = isinstance(step, MapReduce) and any(isinstance(expr, Reduction) for expr in step.expressions)
+        if isinstance(step, MapReduce) and late.isdisjoint(step.reads) and not (reduces and step.axes):
             candidates.append(step)
         else:
             late.update(step.writes)
@@ -72,7 +72,7 @@ def preliminaries(steps: Sequence[Step]) -> set[Step]:
 
 
 def _join(first: Step, second: Step) -> Kernel | None:
-    if not (isinstance(first, Loops | Contraction) and isinstance(second, Loops)):
+    if not (isinstance(first, MapReduce | Contraction) and isinstance(second, MapReduce)):
         return None
     if (
         len(first.expressions) + len(second.expressions) > _MAX_EXPRESSIONS

@@ -32,7 +32,7 @@ from wholestep._compiler.plan import (
     Guard,
     HostArray,
     Kernel,
-    Loops,
+    MapReduce,
     Repeat,
     RepeatWhile,
     Scatter,
@@ -177,7 +177,7 @@ class _Lowering(Inliner):
 
     def _write(self, view: View, point: Point, value: Expr) -> None:
         address = view.address(point)
-        self._emit(Loops(by_stride(loop_axes(point), address), (Store(view.buffer, address, value),), ()))
+        self._emit(MapReduce(by_stride(loop_axes(point), address), (Store(view.buffer, address, value),), ()))
 
     def _copy(self, value: Value, view: View) -> View:
         if value.size and self._views.get(value) != view:
@@ -201,7 +201,7 @@ class _Lowering(Inliner):
                 point = _every(result.shape)
                 address = view.address(point)
                 store = Store(view.buffer, address, zero)
-                self.steps.append(Loops(by_stride(loop_axes(point), address), (store,), (node.origin,)))
+                self.steps.append(MapReduce(by_stride(loop_axes(point), address), (store,), (node.origin,)))
         return self._views[result]
 
     def _assemble(self, node: Node, assemble: Assemble) -> None:

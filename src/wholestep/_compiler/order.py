@@ -12,7 +12,7 @@ from wholestep._compiler.plan import (
     CallHost,
     Guard,
     Kernel,
-    Loops,
+    MapReduce,
     RepeatWhile,
     Repetition,
     Scatter,
@@ -63,9 +63,9 @@ def _may_overwrite(step: Step, result: Buffer, target: Buffer) -> bool:
     return all(len(stores) == 1 and load.index is stores[0].index and load not in reduced for load in loads)
 
 
-def _copy(source: Buffer, target: Buffer) -> Loops:
+def _copy(source: Buffer, target: Buffer) -> MapReduce:
     index = counter(source.size)
-    return Loops(loop_axes([index]), (Store(target, index, Load(source, index)),), ())
+    return MapReduce(loop_axes([index]), (Store(target, index, Load(source, index)),), ())
 
 
 def renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:

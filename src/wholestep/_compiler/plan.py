@@ -124,7 +124,7 @@ class Kernel(Step):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Loops(Kernel):
+class MapReduce(Kernel):
     """Maps, gathers and reductions. With inner axes, it is a row kernel such as a softmax."""
 
 
@@ -134,7 +134,7 @@ class Contraction(Kernel):
 
     `total` sums the product of two float loads, each with a constant stride along every axis. The stores use it, and
     have no inner axes and no other reduction. The last of `axes` is the one to run vectors along. Treating it as
-    plain `Loops` gives the same result, slowly.
+    plain `MapReduce` gives the same result, slowly.
     """
 
     total: Reduction

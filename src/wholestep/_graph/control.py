@@ -23,7 +23,7 @@ from wholestep._graph.core import (
     without_effects,
 )
 from wholestep._graph.kinds import Nested, Pullback, pick, place
-from wholestep._graph.residuals import Halves, split
+from wholestep._graph.residuals import SplitDerivative, split
 from wholestep._graph.scalar import BOOL
 
 T = TypeVar("T")
@@ -233,7 +233,7 @@ class Cond(Nested):
         known = {**given[0], **given[1], **dict(zip([*kept[0], *kept[1]], results[count:], strict=True))}
 
         def pullback(cotangents: Tangents) -> Tangents:
-            def backward(half: Halves) -> Values:
+            def backward(half: SplitDerivative) -> Values:
                 seeds = pick(list(map(build.or_zeros, cotangents, results)), useful)
                 found = half.backward([known[value] for value in half.residuals], seeds)
                 return pick(list(map(build.or_zeros, found, operands)), active[1:])

@@ -16,7 +16,7 @@ _MAX_SAVED_SHARE = 1 / 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Halves:
+class SplitDerivative:
     forward: Graph  # from (*captured, *inputs) to the outputs; its nodes also compute the residuals
     captured: Values  # what custom rules took from outside
     residuals: Values  # the values of `forward` that the backward half needs
@@ -33,7 +33,7 @@ class Halves:
         return place(replay(self._transposed, [*replay(self._views, residuals), *cotangents]), self._found)
 
 
-def split(graph: Graph, active: Flags, useful: Flags) -> Halves:
+def split(graph: Graph, active: Flags, useful: Flags) -> SplitDerivative:
     transposed: list[Graph] = []
     found: list[bool] = []
 
@@ -58,7 +58,7 @@ def split(graph: Graph, active: Flags, useful: Flags) -> Halves:
     sources = (*needed, *(x for node in views for x in node.inputs))
     residuals = tuple(dict.fromkeys(x for x in sources if x not in repeated))
     first = Graph(joint.inputs, joint.nodes, outputs)
-    return Halves(first, captured, residuals, Graph(residuals, tuple(views), needed), transposed[0], found)
+    return SplitDerivative(first, captured, residuals, Graph(residuals, tuple(views), needed), transposed[0], found)
 
 
 def _without_narrow_slices(views: list[Node]) -> list[Node]:

@@ -6,9 +6,9 @@ from wholestep._backends.cpu import native
 from wholestep._backends.cpu.image import Failure, Image, Operand, Place, Request
 from wholestep._backends.cpu.module import Module
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.routine import Local, Stage
 from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._backends.cpu.sites import Sites
+from wholestep._backends.cpu.steps import Local, Stage
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
 from wholestep._compiler.plan import HostArray, Plan, Repeat, RepeatWhile, Scatter, all_steps
@@ -41,7 +41,7 @@ class Build:
         with compiling:
             loops = (
                 f"{kernel_name(k)}  ({r.tasks} tasks)\n{loops_text(r.statements)}"
-                for k, r in self.module.routines.items()
+                for k, r in self.module.scheduled.items()
             )
             texts = {"plan": plan_text(self.plan), "loops": "\n\n".join(loops), "source": self.module.source}
         return texts | {"assembly": native.assembly(self.module.source, self._processor)}
@@ -56,9 +56,9 @@ class Build:
                 RepeatWhile: ("while",),
             }
             yield from kinds.get(type(step), ())
-            if step in self.module.routines:
-                routine = self.module.routines[step]
-                yield from ("edge tile",) * routine.has_edge_tile + ("threaded",) * (routine.tasks > 1)
+            if step in self.module.scheduled:
+                scheduled = self.module.scheduled[step]
+                yield from ("edge tile",) * scheduled.has_edge_tile + ("threaded",) * (scheduled.tasks > 1)
         if any(isinstance(node.primitive, Conv) for node in self._graph.nodes):
             yield "convolution"
 

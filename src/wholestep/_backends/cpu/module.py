@@ -9,9 +9,9 @@ from collections.abc import Hashable, Sequence
 from wholestep._backends.cpu import entry, pool, printer, reentry
 from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.routine import Local, Prefetching, Routine, Stage
 from wholestep._backends.cpu.scalars import scalar_type
 from wholestep._backends.cpu.schedule import buffers_of, schedule
+from wholestep._backends.cpu.steps import Local, Prefetching, ScheduledKernel, Stage
 from wholestep._compiler.expr import Buffer, Const, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Load, Parameter, Quotient, Reduction
 from wholestep._compiler.plan import (
@@ -53,9 +53,9 @@ class Module:
         self._has_overwritten = False  # whether the code so far may have written a donated input
         self._loop_depth = 0
         self._work_since_poll = 0
-        self.routines: dict[Kernel, Routine] = {}
+        self.scheduled: dict[Kernel, ScheduledKernel] = {}
         self.timers = [step for step in all_steps(plan.steps) if timed and isinstance(step, Kernel | Stage)]
-        self._functions: dict[Hashable, tuple[str, Routine]] = {}
+        self._functions: dict[Hashable, tuple[str, ScheduledKernel]] = {}
         self._declarations: set[str] = set()
         self._parts = [pool.mode_functions(processor), entry.source(len(external))]
         if timed:
@@ -147,14 +147,14 @@ class Module:
     def _kernel(self, kernel: Kernel, block: Parameter | None) -> None:
         key = _form(kernel), block is None, *(buffer in self._read_only for buffer in kernel.reads)
         if key not in self._functions:
-            routine = schedule(kernel, self._processor, block, self._read_only)
-            body, declarations = printer.function_body(routine)
+            scheduled = schedule(kernel, self._processor, block, self._read_only)
+            body, declarations = printer.function_body(scheduled)
             name = f"@kernel{len(self._functions)}"
             self._parts.append(f"define internal void {name}({printer.PARAMETERS}) nounwind {{\n{body}\n}}\n")
             self._declarations |= declarations
-            self._functions[key] = name, routine
-        name, self.routines[kernel] = self._functions[key]
-        slots, buffers, tasks = self._name("@slots"), buffers_of(kernel), self.routines[kernel].tasks
+            self._functions[key] = name, scheduled
+        name, self.scheduled[kernel] = self._functions[key]
+        slots, buffers, tasks = self._name("@slots"), buffers_of(kernel), self.scheduled[kernel].tasks
         numbers = ", ".join(f"i32 {self.slots[buffer]}" for buffer in buffers)
         self._parts.append(f"{slots} = private constant [{len(buffers)} x i32] [{numbers}]")
         if block or tasks == 1:

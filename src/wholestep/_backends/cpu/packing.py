@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from wholestep._backends.cpu import tiling
 from wholestep._backends.cpu.caches import Caches
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.routine import Local, Stage
+from wholestep._backends.cpu.steps import Local, Stage
 from wholestep._base.memory import LINE
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.expr import Buffer, substitute, walk
@@ -30,7 +30,7 @@ from wholestep._compiler.index import (
     new_axis,
     volume,
 )
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Repeat, Repetition, Scatter, Step, Store
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Repeat, Repetition, Scatter, Step, Store
 
 # A while loop gives no count, and most run long enough to repay packing their constants once.
 _ASSUMED_WHILE_ITERATIONS = 32
@@ -121,7 +121,7 @@ def _is_misaligned(operand: Load, kernel: Contraction, tile: tiling.Tile, proces
 
 def _panels(
     kernel: Contraction, operand: Load, axis: Axis, extent: int, kind: type[Buffer]
-) -> tuple[list[Loops], Load] | None:
+) -> tuple[list[MapReduce], Load] | None:
     """Kernels that lay the operand out as [other axes, panel, summed axes, place in panel], and its new load."""
     others = [a for a in kernel.axes if a is not axis and a in operand.index.axes]
     summed = [a for a in kernel.total.over if a in operand.index.axes]
@@ -152,7 +152,7 @@ def _panels(
                 places[summed[-1]] = group * rows + row
                 order = [*others, *summed[:-1], group, panel, row, place]
             source, at = substitute([operand, index], places)
-            copies.append(Loops(loop_axes(order), (Store(buffer, at, source),), ()))
+            copies.append(MapReduce(loop_axes(order), (Store(buffer, at, source),), ()))
     return copies, Load(buffer, new_index)
 
 
@@ -180,14 +180,14 @@ def _pack_table(kernel: Kernel, processor: Processor, loop: Stage | Repetition |
         return Load(packed, (panel * rows + row) * width + place)
 
     plain, loops = Load(table, row * columns.size + panel * width + place), loop_axes([panel, row, place])
-    copy_in = Loops(loops, (Store(packed, moved(row).index, plain),), ())
+    copy_in = MapReduce(loops, (Store(packed, moved(row).index, plain),), ())
     new = {access: moved((access.index - columns) // columns.size) for access in accesses}
     if scatters:
         (store,) = kernel.stores
         kernel = dataclasses.replace(kernel, stores=(Store(packed, new[store].index, store.value, store.inner),))
     kernel = kernel.substitute({**({} if scatters else new), columns: panel * width + place})
     kernel = dataclasses.replace(kernel, axes=(panel, *(axis for axis in kernel.axes if axis is not panel)))
-    return [copy_in, kernel, *([Loops(loops, (Store(table, plain.index, moved(row)),), ())] if scatters else [])]
+    return [copy_in, kernel, *([MapReduce(loops, (Store(table, plain.index, moved(row)),), ())] if scatters else [])]
 
 
 def _is_row_of_table(access: Load | Store, columns: Axis) -> bool:

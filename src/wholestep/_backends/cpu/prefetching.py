@@ -6,7 +6,7 @@ The hardware's own prefetcher starts afresh on each row, and so leaves a kernel 
 from collections.abc import Sequence
 
 from wholestep._backends.cpu.caches import Caches
-from wholestep._backends.cpu.routine import Local, Prefetching, Region, Stage
+from wholestep._backends.cpu.steps import Local, Prefetching, PrefetchRange, Stage
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.plan import Contraction, Kernel, Step
 
@@ -27,7 +27,7 @@ def _stage(stage: Stage, caches: Caches) -> Stage:
     most = max(kernel.flops for kernel in contractions)
     # The last of the large contractions carries the prefetches.
     carrier = [kernel for kernel in contractions if kernel.flops * 2 > most][-1]
-    regions: dict[Buffer, Region] = {}
+    ranges: dict[Buffer, PrefetchRange] = {}
     # What the kernels up to the carrier use is fetched for the next block, and what later ones use for this block.
     ahead = 1
     for kernel in stage.body:
@@ -36,7 +36,7 @@ def _stage(stage: Stage, caches: Caches) -> Stage:
             buffer, size = access.buffer, access.index.coefficient(stage.block)
             sliced = size * stage.block.size == buffer.size and not isinstance(buffer, Local)
             if sliced and caches.l2_bytes < buffer.bytes <= caches.l2_bytes * stage.block.size:
-                regions.setdefault(buffer, Region(buffer, (stage.block + ahead) * size, size))
+                ranges.setdefault(buffer, PrefetchRange(buffer, (stage.block + ahead) * size, size))
         ahead = 0 if kernel is carrier else ahead
-    fetching = Prefetching(carrier.axes, carrier.stores, carrier.origins, carrier.total, tuple(regions.values()))
-    return stage.with_bodies([[fetching if step is carrier and regions else step for step in stage.body]])
+    fetching = Prefetching(carrier.axes, carrier.stores, carrier.origins, carrier.total, tuple(ranges.values()))
+    return stage.with_bodies([[fetching if step is carrier and ranges else step for step in stage.body]])

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from wholestep._backends.cpu.routine import Local, Prefetch, Routine
 from wholestep._backends.cpu.scalars import I64, Instructions, Operand, literal, scalar_type, vector_type
+from wholestep._backends.cpu.steps import Local, Prefetch, ScheduledKernel
 from wholestep._backends.cpu.vectors import Shuffle
 from wholestep._compiler import elementary
 from wholestep._compiler.expr import Buffer, Const, Expr, Op, walk
@@ -23,22 +23,22 @@ PARAMETERS = "ptr %addresses, ptr %slots, i64 %begin, i64 %end, i64 %block, ptr 
 _BYTE = np.dtype(np.uint8)
 
 
-def function_body(routine: Routine) -> tuple[str, set[str]]:
+def function_body(scheduled: ScheduledKernel) -> tuple[str, set[str]]:
     """The text between the braces, and the declarations that it needs."""
-    printer = _Printer(routine)
-    printer.statements(routine.statements)
+    printer = _Printer(scheduled)
+    printer.statements(scheduled.statements)
     return "\n".join(["entry:", *printer.stack, *printer.lines, "  ret void"]), printer.declarations
 
 
 class _Printer(Instructions):
-    def __init__(self, routine: Routine) -> None:
+    def __init__(self, scheduled: ScheduledKernel) -> None:
         super().__init__()
         self.stack: list[str] = []
         self._label = "entry"
         self._pointers: dict[Buffer, str] = {}
         # What has been computed in this block and those around it. A scalar spread to n lanes has the key (expr, n).
-        self._known: dict[object, Operand] = {axis: Operand(f"%{name}", I64) for name, axis in routine.given.items()}
-        for number, buffer in enumerate(routine.buffers):
+        self._known: dict[object, Operand] = {axis: Operand(f"%{name}", I64) for name, axis in scheduled.given.items()}
+        for number, buffer in enumerate(scheduled.buffers):
             slot = self.emit(f"getelementptr i32, ptr %slots, i64 {number}", I64)
             slot = self.emit(f"load i32, ptr {slot.name}", I64)
             entry = self.emit(f"getelementptr ptr, ptr %addresses, i32 {slot.name}", I64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from wholestep._backends.cpu.build import Build
 from wholestep._backends.cpu.executable import CpuExecutable
-from wholestep._backends.cpu.routine import Stage
+from wholestep._backends.cpu.steps import Stage
 from wholestep._backends.interface import KernelProfile, Storage
 from wholestep._base import memory
 from wholestep._compiler.plan import Kernel, Repeat, Step

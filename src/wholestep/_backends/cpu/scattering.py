@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from wholestep._compiler.expr import Buffer, const, op
 from wholestep._compiler.index import Load, Reduction, counter, loop_axes, new_axis, volume
-from wholestep._compiler.plan import Loops, Scatter, Step, Store
+from wholestep._compiler.plan import MapReduce, Scatter, Step, Store
 
 _MAX_COPIES = 16
 # With this many updates for each element of a copy, clearing and adding the copies is a few percent of the work.
@@ -41,7 +41,7 @@ def _split(scatter: Scatter) -> list[Step]:
     total = op("add", Load(table, element), Reduction("add", Load(copies, summed * table.size + element), (summed,)))
     nothing = const(-0.0 if table.dtype.kind == "f" else 0, table.dtype)  # adding 0.0 would lose a zero's sign
     return [
-        Loops((each,), (Store(copies, each, nothing),), scatter.origins),
+        MapReduce((each,), (Store(copies, each, nothing),), scatter.origins),
         Scatter((copy, *scatter.axes), (own,), scatter.origins, "add"),
-        Loops(loop_axes([element]), (Store(table, element, total),), scatter.origins),
+        MapReduce(loop_axes([element]), (Store(table, element, total),), scatter.origins),
     ]

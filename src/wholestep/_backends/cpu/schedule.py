@@ -7,10 +7,10 @@ from wholestep._backends.cpu import maps, sums, tiles, tiling
 from wholestep._backends.cpu.packing import pack
 from wholestep._backends.cpu.prefetching import prefetch
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.routine import Prefetching, Routine, Stage
 from wholestep._backends.cpu.scattering import split_scatters
 from wholestep._backends.cpu.splitting import split_sums
 from wholestep._backends.cpu.staging import form_stages
+from wholestep._backends.cpu.steps import Prefetching, ScheduledKernel, Stage
 from wholestep._backends.cpu.target import cpu_target
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.expr import Buffer
@@ -33,7 +33,9 @@ def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> 
     return dataclasses.replace(plan, steps=tuple(steps))
 
 
-def schedule(kernel: Kernel, processor: Processor, block: Parameter | None, read_only: Collection[Buffer]) -> Routine:
+def schedule(
+    kernel: Kernel, processor: Processor, block: Parameter | None, read_only: Collection[Buffer]
+) -> ScheduledKernel:
     """The loops for one kernel.
 
     Inside a stage, `block` counts the blocks. Other threads are busy with other blocks, so the kernel is one task.
@@ -47,12 +49,12 @@ def schedule(kernel: Kernel, processor: Processor, block: Parameter | None, read
         tasks = maps.schedule(kernel, processor, threaded=block is None)
     given = tasks.given | ({"block": block} if block else {})
     verify_loops(tasks.statements, set(given.values()))
-    return Routine(tasks.count, tasks.statements, given, buffers_of(kernel), has_edge_tile)
+    return ScheduledKernel(tasks.count, tasks.statements, given, buffers_of(kernel), has_edge_tile)
 
 
 def buffers_of(kernel: Kernel) -> tuple[Buffer, ...]:
-    regions = kernel.regions if isinstance(kernel, Prefetching) else ()
-    return unique([*kernel.reads, *kernel.writes, *(region.buffer for region in regions)])
+    ranges = kernel.ranges if isinstance(kernel, Prefetching) else ()
+    return unique([*kernel.reads, *kernel.writes, *(fetched.buffer for fetched in ranges)])
 
 
 def _prepared(steps: Sequence[Step]) -> list[Step]:

@@ -11,12 +11,12 @@ import numpy as np
 
 from wholestep._backends.cpu import costs, sums
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.routine import Stage
+from wholestep._backends.cpu.steps import Stage
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.chunking import PartialSums, cut_into_chunks, in_parallel_chunks
 from wholestep._compiler.expr import Buffer, op, walk
 from wholestep._compiler.index import Load, Reduction, clamp, constant, unflatten, volume
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Repeat, Step
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Repeat, Step
 
 # A chunk with less work than this does not repay handing it to a thread.
 _MIN_CYCLES_PER_CHUNK = 8000
@@ -35,7 +35,7 @@ _MIN_BYTES_READ_PER_BYTE_STORED = 8
 def split_sums(steps: Sequence[Step], processor: Processor) -> list[Step]:
     split: list[Step] = []
     for step in steps:
-        if isinstance(step, Loops | Contraction):
+        if isinstance(step, MapReduce | Contraction):
             split += _split(step, processor)
         elif isinstance(step, Stage):
             split.append(step)

@@ -16,14 +16,14 @@ import numpy as np
 from wholestep._backends.cpu import costs, sums
 from wholestep._backends.cpu.caches import Caches
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.routine import Local, Stage
+from wholestep._backends.cpu.steps import Local, Stage
 from wholestep._compiler import chunking
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, op, walk
 from wholestep._compiler.fuse import preliminaries
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, counter, position, volume
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Plan, Step, Store, all_steps
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Plan, Step, Store, all_steps
 
 # With fewer blocks than this, a stage leaves threads idle.
 _MIN_BLOCKS = 32
@@ -91,7 +91,7 @@ def _staged(
     apart = preliminaries(steps)
     for step in steps:
         member = (
-            _member(step, processor.caches) if isinstance(step, Loops | Contraction) and step not in apart else None
+            _member(step, processor.caches) if isinstance(step, MapReduce | Contraction) and step not in apart else None
         )
         if member:
             vertex = graph.add(step, _group(member, processor))

@@ -8,7 +8,7 @@ import numpy as np
 
 from wholestep._compiler.expr import Expr, cast, const, op, walk
 from wholestep._compiler.index import Load, Reduction
-from wholestep._compiler.plan import Kernel, Loops
+from wholestep._compiler.plan import Kernel, MapReduce
 from wholestep._graph.reduction import identity
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
@@ -24,7 +24,7 @@ def widened(kernel: Kernel) -> Kernel:
         for total in group
         if total.op == "add" and total.dtype == _SINGLE and not total.axes
     }
-    return kernel.substitute(wide) if wide and isinstance(kernel, Loops) else kernel
+    return kernel.substitute(wide) if wide and isinstance(kernel, MapReduce) else kernel
 
 
 def long_sums(kernel: Kernel, terms: int) -> list[list[Reduction]]:

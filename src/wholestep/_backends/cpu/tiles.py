@@ -24,7 +24,7 @@ from wholestep._backends.cpu.nests import (
     writes,
 )
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.routine import Prefetch, Prefetching
+from wholestep._backends.cpu.steps import Prefetch, Prefetching
 from wholestep._backends.cpu.tiling import Tile
 from wholestep._backends.cpu.vectors import Shuffle, totals
 from wholestep._base.memory import LINE
@@ -126,12 +126,12 @@ class _MicroKernel:
         return [For(new_axis(1), statements, span=(constant(0), constant(1)))]
 
     def _with_prefetches(self, statements: list[Statement], pieces: Pieces) -> list[Statement]:
-        """Each tile prefetches its part of each span: at its start, or if that is too much, a little per iteration."""
+        """Each tile prefetches its part of each range: at its start, or if that is too much, a little per iteration."""
         done, outputs = constant(0), 1  # the outputs before this tile, and those in it
         for axis in self._kernel.axes:
             done = done * axis.size + pieces[axis].first * outputs
             outputs *= pieces[axis].extent
-        for buffer, start, size in self._kernel.regions if isinstance(self._kernel, Prefetching) else ():
+        for buffer, start, size in self._kernel.ranges if isinstance(self._kernel, Prefetching) else ():
             line, last = LINE // buffer.dtype.itemsize, statements[-1]
             first = start + done * size // volume(self._kernel.axes)
             per_tile = -(-outputs * size // volume(self._kernel.axes))

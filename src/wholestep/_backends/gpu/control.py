@@ -15,7 +15,7 @@ from wholestep._compiler.plan import (
     CallHost,
     Guard,
     Kernel,
-    Loops,
+    MapReduce,
     Plan,
     Repeat,
     RepeatWhile,
@@ -107,11 +107,11 @@ def _only(buffer: Buffer) -> Load:
     return Load(buffer, constant(0))
 
 
-def _assign(buffer: Buffer, values: Sequence[Expr]) -> Loops:
-    return Loops((), tuple(Store(buffer, constant(i), value) for i, value in enumerate(values)), ())
+def _assign(buffer: Buffer, values: Sequence[Expr]) -> MapReduce:
+    return MapReduce((), tuple(Store(buffer, constant(i), value) for i, value in enumerate(values)), ())
 
 
-def _record(guard: Guard, number: int, status: Buffer) -> Loops:
+def _record(guard: Guard, number: int, status: Buffer) -> MapReduce:
     least, greatest = _only(guard.least), _only(guard.greatest)
     low, high, possible = guard.check.low, guard.check.high, np.iinfo(least.dtype)
     too_low = op("lt", least, low) if possible.min < low <= possible.max else const(low > possible.max, np.dtype(bool))

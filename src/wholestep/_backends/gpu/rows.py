@@ -19,7 +19,7 @@ from wholestep._backends.gpu.threads import (
 from wholestep._compiler.expr import Expr, walk
 from wholestep._compiler.index import Axis, Load, Reduction, constant, new_axis, volume
 from wholestep._compiler.loops import For, Let, Statement, Write
-from wholestep._compiler.plan import Kernel, Loops, Store
+from wholestep._compiler.plan import Kernel, MapReduce, Store
 
 # One thread handles a row this short, because neighbouring rows then share its cache lines.
 _MAX_SINGLE_THREAD_ROW = 16
@@ -74,7 +74,7 @@ def old_values_first(kernel: Kernel) -> list[Kernel]:
             if isinstance(load, Load) and owners.get(load.buffer, inner) != inner and load not in saved:
                 axes = tuple(sorted(load.axes, key=lambda axis: axis.serial))
                 saved[load] = copy = fresh_element(load.dtype, axes)
-                copies.append(Loops(axes, (Store(copy.buffer, copy.index, load),), kernel.origins))
+                copies.append(MapReduce(axes, (Store(copy.buffer, copy.index, load),), kernel.origins))
     return [*copies, kernel.substitute(saved)] if saved else [kernel]
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from wholestep._backends.gpu.threads import FULL_DEVICE, ceil_div
 from wholestep._compiler.expr import Buffer, Expr, Op, op, substitute
 from wholestep._compiler.index import Index, Load, Reduction, constant, counter, flatten, loop_axes, new_axis, volume
-from wholestep._compiler.plan import Kernel, Loops, Scatter, Store
+from wholestep._compiler.plan import Kernel, MapReduce, Scatter, Store
 
 _TERMS_PER_BLOCK = 64
 # One thread adds this many terms faster than the launches for blocks could, and more if other rows fill the device.
@@ -42,13 +42,13 @@ def parallel_running(kernel: Scatter) -> list[Kernel]:
     block_total = Reduction(name, at(block * _TERMS_PER_BLOCK + step, term), (step,))
     summed = Store(before, following, op(name, Load(before, own), Load(before, following)), (block,))
     kernels = [
-        Loops(kernel.axes, (Store(before, point, at(constant(0), previous)),), kernel.origins),
-        Loops((block, *kernel.axes), (Store(before, following, block_total),), kernel.origins),
+        MapReduce(kernel.axes, (Store(before, point, at(constant(0), previous)),), kernel.origins),
+        MapReduce((block, *kernel.axes), (Store(before, following, block_total),), kernel.origins),
         *parallel_running(Scatter(kernel.axes, (summed,), kernel.origins, None)),
     ]
     every = new_axis(blocks)
     first = op(name, Load(before, every * points + point), at(every * _TERMS_PER_BLOCK, term))
-    kernels.append(Loops((every, *kernel.axes), stored(every * _TERMS_PER_BLOCK, first), kernel.origins))
+    kernels.append(MapReduce((every, *kernel.axes), stored(every * _TERMS_PER_BLOCK, first), kernel.origins))
     full, rest = divmod(time.size, _TERMS_PER_BLOCK)
     for which, length in ((counter(full), _TERMS_PER_BLOCK), (constant(full), rest)):
         if length > 1:

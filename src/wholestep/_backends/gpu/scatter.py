@@ -44,7 +44,7 @@ from wholestep._compiler.index import (
     volume,
 )
 from wholestep._compiler.loops import Carry, For, Let, Write
-from wholestep._compiler.plan import Kernel, Loops, Scatter, Store, unique
+from wholestep._compiler.plan import Kernel, MapReduce, Scatter, Store, unique
 from wholestep._graph.reduction import identity
 from wholestep._graph.scalar import is_float
 
@@ -97,7 +97,7 @@ def parallel_scatter(kernel: Scatter) -> list[Kernel]:
     slot = fresh_element(key.dtype, entries)
     unsorted = Store(slot.buffer, slot.index, key)
     sorting, keys, order = sort(unsorted.buffer, kernel.origins)
-    kernels = [Loops(entries, (unsorted,), kernel.origins), *sorting]
+    kernels = [MapReduce(entries, (unsorted,), kernel.origins), *sorting]
 
     base = store.index - moving + moving.low
     feature = flatten(features, [axis.size for axis in features])

@@ -11,7 +11,7 @@ import numpy as np
 from wholestep._backends.gpu.threads import ceil_div, within
 from wholestep._compiler.expr import Buffer, Expr, cast, const, op
 from wholestep._compiler.index import Axis, Load, Reduction, clamp, new_axis, position
-from wholestep._compiler.plan import Kernel, Loops, Store
+from wholestep._compiler.plan import Kernel, MapReduce, Store
 from wholestep._graph.core import Origin
 
 _UINT32 = np.dtype(np.uint32)
@@ -34,7 +34,7 @@ def sort(keys: Buffer, origins: tuple[Origin, ...]) -> tuple[list[Kernel], Buffe
             Store(Buffer(keys.dtype, count), place, Load(keys, element)),
             Store(Buffer(_UINT32, count), place, source),
         )
-        kernels.append(Loops((element,), stores, origins))
+        kernels.append(MapReduce((element,), stores, origins))
         return stores[0].buffer, stores[1].buffer
 
     run = count if count <= _MAX_KEYS_IN_ONE_RUN else _KEYS_PER_FIRST_RUN

@@ -12,7 +12,7 @@ from wholestep._backends.gpu.threads import FULL_DEVICE, ceil_div, fresh_element
 from wholestep._backends.gpu.tiles import ENOUGH_TILES, choose_tiling
 from wholestep._compiler.chunking import in_parallel_chunks
 from wholestep._compiler.index import Reduction, volume
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Store
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Store
 
 # If one thread runs more iterations than this, its sum loses accuracy, and the driver's watchdog may stop it.
 LONGEST_LOOP = 4096
@@ -27,7 +27,7 @@ def split_long_rows(kernel: Kernel, limits: Limits) -> list[Kernel]:
     """Kernels that do the same, in each of which a row is short or there are rows enough."""
     if isinstance(kernel, Contraction):
         if (tiling := choose_tiling(kernel, limits)) is None:
-            return split_long_rows(Loops(kernel.axes, kernel.stores, kernel.origins), limits)
+            return split_long_rows(MapReduce(kernel.axes, kernel.stores, kernel.origins), limits)
         depth = kernel.total.count
         chunks = _chunks(min(ENOUGH_TILES // tiling.tiles, depth // _MIN_TERMS_PER_CHUNK), depth)
     elif any(store.inner for store in kernel.stores) and not row_reductions(kernel):
@@ -53,7 +53,7 @@ def split_rows(kernel: Kernel, chunks: int) -> list[Kernel]:
     if reductions[0].count <= MAX_UNROLLED_TERMS:
         # So short a reduction could get as many chunks as it has terms, which would leave the row as long as before.
         totals = dict(zip(reductions, unrolled(reductions), strict=True))
-        return [Loops(kernel.axes, kernel.stores, kernel.origins).substitute(totals)]
+        return [MapReduce(kernel.axes, kernel.stores, kernel.origins).substitute(totals)]
     return _in_chunks(kernel, reductions, chunks)
 
 
@@ -63,7 +63,9 @@ def _chunks(for_parallelism: int, iterations: int) -> int:
 
 def _without_inner_axes(kernel: Kernel) -> list[Kernel]:
     return [
-        Loops((*kernel.axes, *same[0].inner), tuple(Store(s.buffer, s.index, s.value) for s in same), kernel.origins)
+        MapReduce(
+            (*kernel.axes, *same[0].inner), tuple(Store(s.buffer, s.index, s.value) for s in same), kernel.origins
+        )
         for same in by_inner_axes(kernel.stores)
     ]
 
@@ -73,7 +75,7 @@ def _stored_first(kernel: Kernel, reductions: Sequence[Reduction]) -> list[Kerne
     axes = tuple(axis for axis in kernel.axes if any(axis in x.axes for x in reductions))
     loads = {x: fresh_element(x.dtype, axes) for x in reductions}
     stores = tuple(Store(load.buffer, load.index, x) for x, load in loads.items())
-    return [Loops(axes, stores, kernel.origins), kernel.substitute(loads)]
+    return [MapReduce(axes, stores, kernel.origins), kernel.substitute(loads)]
 
 
 def _in_chunks(kernel: Kernel, reductions: Sequence[Reduction], chunks: int) -> list[Kernel]:

@@ -11,7 +11,7 @@ from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._backends.webgpu.pages import Span, confined_buffer, pages_reached
 from wholestep._compiler.expr import Buffer, Expr, bitcast, cast, op, substitute
 from wholestep._compiler.index import Index, Load, counter, loop_axes
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Scatter, Store
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Scatter, Store
 from wholestep._graph.core import DType
 
 _WORD, _LONG = np.dtype(np.uint32), np.dtype(np.uint64)
@@ -72,7 +72,7 @@ class _Bundle:
                 stores = self._stores(Store(span.buffer, there.index, there), span)
             else:
                 stores = [Store(span.buffer, there.index, self._load(there.index, span))]
-            yield Loops(loop_axes([step]), tuple(stores), kernel.origins)
+            yield MapReduce(loop_axes([step]), tuple(stores), kernel.origins)
 
     def redirect(self, kernel: Kernel) -> Kernel:
         """The kernel with the bundle in place of its spans."""

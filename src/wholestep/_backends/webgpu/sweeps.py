@@ -16,7 +16,7 @@ from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._backends.webgpu.pages import Confined, Span, bundle_bytes, out_of_reach
 from wholestep._compiler.expr import Expr, const, op, substitute, walk
 from wholestep._compiler.index import Axis, Load, Reduction, clamp, volume
-from wholestep._compiler.plan import Contraction, Kernel, Loops, Scatter, Store
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Scatter, Store
 from wholestep._graph.reduction import identity
 
 _RESERVED = 5  # bindings that no cut can spare: two flags, a bundle, and the two operands of a product
@@ -40,7 +40,7 @@ def swept(job: Job, limits: AdapterLimits) -> Iterator[Job]:
         held = fresh_element(value.dtype, axes)
         for number, window in enumerate(_windows(loads[0], limits, shared_by=len(loads))):
             store = Store(held.buffer, held.index, _including(window, value, loads, held if number else None))
-            yield Job(Loops(axes, (store,), kernel.origins), job.condition)
+            yield Job(MapReduce(axes, (store,), kernel.origins), job.condition)
         kernel = kernel.substitute({value: held})
     yield from _stores_swept(kernel, job.condition, limits)
 
@@ -112,7 +112,7 @@ def _stores_swept(kernel: Kernel, condition: Expr | None, limits: AdapterLimits)
         store = stores[number]
         held = fresh_element(store.value.dtype, axes := (*kernel.axes, *store.inner))
         stores[number] = Store(held.buffer, held.index, store.value, store.inner)
-        later += sweep(store, Loops(axes, (Store(store.buffer, store.index, held),), kernel.origins))
+        later += sweep(store, MapReduce(axes, (Store(store.buffer, store.index, held),), kernel.origins))
     return [Job(dataclasses.replace(kernel, stores=tuple(stores)), condition), *later]
 
 

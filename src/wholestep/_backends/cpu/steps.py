@@ -12,7 +12,7 @@ from wholestep._compiler.plan import Contraction, Step, unique
 
 
 @dataclasses.dataclass(frozen=True)
-class Routine:
+class ScheduledKernel:
     """Loops for the tasks of one kernel, which may run in any order and on any threads, with the same result.
 
     `given` has the axes that stand for the function's parameters "begin", "end" and "block". A buffer that is not
@@ -30,7 +30,7 @@ class Local(Buffer):
     """A buffer of which each thread has its own, for the block of rows that it is working on."""
 
 
-class Region(NamedTuple):
+class PrefetchRange(NamedTuple):
     buffer: Buffer
     start: Index
     size: int
@@ -38,9 +38,9 @@ class Region(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prefetching(Contraction):
-    """A contraction that also brings `regions` into cache, a little with each tile."""
+    """A contraction that also brings `ranges` into cache, a little with each tile."""
 
-    regions: tuple[Region, ...]
+    ranges: tuple[PrefetchRange, ...]
 
 
 @dataclasses.dataclass(frozen=True)
