@@ -125,8 +125,9 @@ def conj(x: ArrayLike, /) -> Array:
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """x1 ** x2. An integer to a negative power is an error if that is a Python int, and else rounds toward zero."""
     base = operand("pow", x1)
-    if isinstance(power := exact_int(x2), int) and common_dtype("pow", [base, power]).kind in "iu" and power < 0:
-        raise ArgumentError(f"pow cannot raise an integer to the negative power {power}. Cast to a float dtype first.")
+    power = exact_int(x2)
+    if isinstance(power, int) and (dtype := common_dtype("pow", [base, power])).kind in "iu" and power < 0:
+        raise ArgumentError(f"pow cannot raise {dtype} to the negative power {power}. Cast to a float dtype first.")
     if is_number(x2):
         dtype = common_dtype("pow", [base, x2])
         if dtype.kind in "iu" or x2 in range(_MOST_FACTORS + 1):
