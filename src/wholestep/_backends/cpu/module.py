@@ -295,8 +295,7 @@ def _form(kernel: Kernel) -> tuple[object, ...]:
     return (
         type(kernel),
         isinstance(kernel, Scatter) and kernel.op,
-        isinstance(kernel, Prefetching)
-        and tuple((buffers[b], start.offset, size) for b, start, size in kernel.regions),
+        isinstance(kernel, Prefetching) and tuple((buffers[b], start.offset, size) for b, start, size in kernel.ranges),
         len(kernel.axes),
         *((type(buffer) is Local, buffer.dtype, buffer.size) for buffer in buffers),
         *((type(expr), expr.dtype, detail(expr), *map(exprs.get, expr.args)) for expr in exprs),
