@@ -47,9 +47,9 @@ def test_an_activation_along_an_axis_matches_pytorch(name, torch, device):
     assert_function_matches(torch, device, along_each_axis(nn), along_each_axis(torch.nn.functional), normal(2, 6, 4))
 
 
-def test_softmax_takes_the_classes_on_axis_1_and_survives_huge_and_masked_scores(device):
+def test_softmax_survives_huge_and_masked_scores(device):
     scores = np.float32([[1e4, 1e4, -np.inf], [-3e38, 0, 3e38]])[..., None]
-    shares, logs = ws.jit(lambda x: (nn.softmax(x), nn.log_softmax(x)), device=device)(scores)
+    shares, logs = ws.jit(lambda x: (nn.softmax(x, 1), nn.log_softmax(x, 1)), device=device)(scores)
     assert_close(shares[..., 0], [[0.5, 0.5, 0], [0, 0, 1]])
     assert_close(logs[0, :, 0], [-np.log(2), -np.log(2), -np.inf])
     assert_close(nn.softmax([0.0, 0.0]), [0.5, 0.5])

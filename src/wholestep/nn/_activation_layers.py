@@ -2,7 +2,7 @@
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
-from wholestep.nn import _activations
+from wholestep.nn import _activations, _arguments
 from wholestep.nn._module import Module
 
 
@@ -17,7 +17,7 @@ class LeakyReLU(Module):
     """`leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01) -> None:
-        self.negative_slope = negative_slope
+        self.negative_slope = _arguments.factor("LeakyReLU", "negative_slope", negative_slope)
 
     def __call__(self, input: ArrayLike) -> ws.Array:
         return _activations.leaky_relu(input, self.negative_slope)
@@ -27,7 +27,7 @@ class ELU(Module):
     """`elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0) -> None:
-        self.alpha = alpha
+        self.alpha = _arguments.factor("ELU", "alpha", alpha)
 
     def __call__(self, input: ArrayLike) -> ws.Array:
         return _activations.elu(input, self.alpha)
@@ -68,7 +68,7 @@ class Softplus(Module):
     """`softplus` as a layer."""
 
     def __init__(self, beta: float = 1.0) -> None:
-        self.beta = beta
+        self.beta = _arguments.factor("Softplus", "beta", beta)
 
     def __call__(self, input: ArrayLike) -> ws.Array:
         return _activations.softplus(input, self.beta)

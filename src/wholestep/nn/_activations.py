@@ -1,17 +1,25 @@
-"""Activation functions. Each keeps NaN, and at a kink has the derivative that PyTorch gives."""
+"""Activation functions.
+
+Each keeps NaN, gives its limit at an infinity, and at a kink has the derivative that PyTorch gives. Half precision is
+computed in float32 and rounded once.
+"""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import TypeAlias
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
-from wholestep._base.errors import ShapeError
+from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph import build
 from wholestep.nn import _arguments
-from wholestep.nn._arguments import floating, weak
+from wholestep.nn._arguments import cast, factor, floating, working
 
 _Operand: TypeAlias = tuple[ws.Array]
+
+# Beyond this size every gate is exactly 0 or 1, even in float64, and no power of the input overflows before it.
+_SATURATED = 1000.0
 
 
 def relu(input: ArrayLike) -> ws.Array:
@@ -33,7 +41,8 @@ def _relu_jvp(primals: _Operand, tangents: _Operand) -> tuple[ws.Array, ws.Array
 def hardtanh(input: ArrayLike, min_val: float = -1.0, max_val: float = 1.0) -> ws.Array:
     """`x` clipped to a range, with no gradient at its ends."""
     low = _arguments.number("hardtanh", "min_val", min_val, low=-math.inf)
-    return ws.asarray(_hardtanh(floating(input), low, _arguments.number("hardtanh", "max_val", max_val, low=low)))
+    x, dtype = working(input)
+    return cast(_hardtanh(x, low, _arguments.number("hardtanh", "max_val", max_val, low=low)), dtype)
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1, 2))
@@ -54,36 +63,53 @@ def relu6(input: ArrayLike) -> ws.Array:
 
 def hardsigmoid(input: ArrayLike) -> ws.Array:
     """`relu6(x + 3) / 6`."""
-    return relu6(floating(input) + 3) / 6
+    x, dtype = working(input)
+    return cast(relu6(x + 3) / 6, dtype)
 
 
 def hardswish(input: ArrayLike) -> ws.Array:
     """`x * hardsigmoid(x)`."""
-    return floating(input) * hardsigmoid(input)
+    return _gated(input, hardsigmoid)
+
+
+def _gated(input: ArrayLike, gate: Callable[[ws.Array], ws.Array]) -> ws.Array:
+    """`x * gate(x)`, for a gate that rises from 0 to 1. The plain product would be `inf * 0` in its value or slope."""
+    x, dtype = working(input)
+    near = _unless_saturated(x)
+    return cast(ws.where(x > _SATURATED, x, near * gate(near)), dtype)
+
+
+def _unless_saturated(x: ws.Array) -> ws.Array:
+    return ws.where(ws.abs(x) > _SATURATED, 0, x)
 
 
 def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> ws.Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    x = floating(input)
-    return ws.where(x > 0, x, x * weak(negative_slope))
+    (x, dtype), slope = working(input), factor("leaky_relu", "negative_slope", negative_slope)
+    leak = x
+    if isinstance(slope, ws.Array) or slope == 0:  # keeps `inf * 0` out of the value, and out of the slope's gradient
+        leak = ws.where((x > 0) | ((x == -math.inf) & (slope == 0)), 0, x)
+    return cast(ws.where(x > 0, x, leak * slope), dtype)
 
 
 def elu(input: ArrayLike, alpha: float = 1.0) -> ws.Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    x = floating(input)
+    x, dtype = working(input)
     positive = x > 0
     # The inner `where` keeps an overflow in the branch that is not taken out of the gradient.
-    return ws.where(positive, x, ws.expm1(ws.where(positive, 0, x)) * weak(alpha))
+    return cast(ws.where(positive, x, ws.expm1(ws.where(positive, 0, x)) * factor("elu", "alpha", alpha)), dtype)
 
 
 def selu(input: ArrayLike) -> ws.Array:
     """`elu` with the two constants that keep a mean of 0 and a variance of 1."""
-    return 1.0507009873554805 * elu(input, 1.6732632423543772)
+    x, dtype = working(input)
+    return cast(1.0507009873554805 * elu(x, 1.6732632423543772), dtype)
 
 
 def sigmoid(input: ArrayLike) -> ws.Array:
     """`1 / (1 + exp(-x))`, without overflow."""
-    return ws.Array(build.apply("logistic", floating(input)._value))
+    x, dtype = working(input)
+    return cast(ws.Array(build.apply("logistic", x._value)), dtype)
 
 
 def tanh(input: ArrayLike) -> ws.Array:
@@ -93,17 +119,20 @@ def tanh(input: ArrayLike) -> ws.Array:
 
 def silu(input: ArrayLike) -> ws.Array:
     """`x * sigmoid(x)`, also known as swish."""
-    x = floating(input)
-    return x * sigmoid(x)
+    return _gated(input, sigmoid)
 
 
 def gelu(input: ArrayLike, approximate: str = "none") -> ws.Array:
     """`x` times the normal distribution function of `x`; with `approximate="tanh"`, that of GPT-2."""
     _arguments.choice("gelu", "approximate", approximate, ("none", "tanh"))
-    x = floating(input)
     if approximate == "tanh":
-        return x * sigmoid(x * (math.sqrt(8 / math.pi) * (1 + 0.044715 * x * x)))  # (1 + tanh(u)) / 2 = sigmoid(2u)
-    return ws.asarray(_gelu(x))
+        return _gated(input, _approximate_cdf)
+    x, dtype = working(input)
+    return cast(_gelu(x), dtype)
+
+
+def _approximate_cdf(x: ws.Array) -> ws.Array:
+    return sigmoid(x * (math.sqrt(8 / math.pi) * (1 + 0.044715 * x * x)))  # (1 + tanh(u)) / 2 = sigmoid(2u)
 
 
 def _normal_cdf(x: ws.Array) -> ws.Array:
@@ -112,20 +141,25 @@ def _normal_cdf(x: ws.Array) -> ws.Array:
 
 @ws.custom_jvp
 def _gelu(x: ws.Array) -> ws.Array:
-    return x * _normal_cdf(x)
+    return ws.where(x < -_SATURATED, 0, x) * _normal_cdf(x)
 
 
 @_gelu.defjvp
 def _gelu_jvp(primals: _Operand, tangents: _Operand) -> tuple[ws.Array, ws.Array]:
     (x,) = primals
-    cdf = _normal_cdf(x)
-    return x * cdf, tangents[0] * (cdf + x * ws.exp(-0.5 * x * x) * math.sqrt(0.5 / math.pi))
+    near = _unless_saturated(x)
+    return _gelu(x), tangents[0] * (_normal_cdf(x) + near * ws.exp(-0.5 * near * near) * math.sqrt(0.5 / math.pi))
 
 
 def softplus(input: ArrayLike, beta: float = 1.0) -> ws.Array:
     """`log(1 + exp(beta * x)) / beta`, without overflow."""
-    x, beta = floating(input), weak(beta)
-    return ws.asarray(_softplus(x) if not isinstance(beta, ws.Array) and beta == 1 else _softplus(x * beta) / beta)
+    (x, dtype), beta = working(input), factor("softplus", "beta", beta)
+    if not isinstance(beta, ws.Array) and beta == 1:
+        return cast(_softplus(x), dtype)
+    # `x * beta` may overflow where the result, which is then `x` or 0, does not.
+    is_far = ws.abs(x * beta) > _SATURATED
+    far = ws.where(x * beta > 0, x, 0)
+    return cast(ws.where(is_far, far, _softplus(ws.where(is_far, 0, x) * beta) / beta), dtype)
 
 
 @ws.custom_jvp
@@ -146,31 +180,30 @@ def logsigmoid(input: ArrayLike) -> ws.Array:
 
 def mish(input: ArrayLike) -> ws.Array:
     """`x * tanh(softplus(x))`."""
-    x = floating(input)
-    return x * ws.tanh(softplus(x))
+    return _gated(input, lambda x: ws.tanh(softplus(x)))
 
 
 def glu(input: ArrayLike, axis: int = -1) -> ws.Array:
     """The first half of an axis times the sigmoid of the second."""
-    x = floating(input)
+    x, dtype = working(input)
     axis = _arguments.axis_of("glu", axis, x)
     if x.shape[axis] % 2:
         raise ShapeError(f"glu halves axis {axis}, which is of odd size in shape {x.shape}.")
     halves = x.reshape(*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :])
     value, gate = ws.unstack(halves, axis=axis)
-    return value * sigmoid(gate)
+    return cast(value * sigmoid(gate), dtype)
 
 
 def softmax(input: ArrayLike, axis: int | None = None) -> ws.Array:
-    """`exp(x)`, scaled to sum to 1 along an axis: by default that of the classes, 1, or 0 for a vector."""
-    x = floating(input)
-    axis = class_axis("softmax", axis, x)
-    return _softmax(x, axis) if x.size else x
+    """`exp(x)`, scaled to sum to 1 along an axis. Only for a vector or a matrix is there a default, the last."""
+    x, dtype = working(input)
+    axis = _softmax_axis("softmax", axis, x)
+    return cast(_softmax(x, axis) if x.size else x, dtype)
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1,))
 def _softmax(x: ws.Array, axis: int) -> ws.Array:
-    weights = ws.exp(x - x.max(axis=axis, keepdims=True))
+    weights = ws.exp(_below_peak(x, x.max(axis=axis, keepdims=True)))
     return weights / weights.sum(axis=axis, keepdims=True)
 
 
@@ -183,16 +216,35 @@ def _softmax_jvp(axis: int, primals: _Operand, tangents: _Operand) -> tuple[ws.A
 
 def log_softmax(input: ArrayLike, axis: int | None = None) -> ws.Array:
     """`log(softmax(x, axis))`, without overflow."""
-    x = floating(input)
-    axis = class_axis("log_softmax", axis, x)
-    shifted, log_total = log_softmax_terms(x, axis)
-    return shifted - log_total
+    x, dtype = working(input)
+    shifted, log_total = log_softmax_terms(x, _softmax_axis("log_softmax", axis, x))
+    return cast(shifted - log_total, dtype)
 
 
 def log_softmax_terms(x: ws.Array, axis: int) -> tuple[ws.Array, ws.Array]:
     """Two arrays whose difference is the log-softmax. The second has size 1 along the axis."""
-    shifted = x - ws.stop_gradient(x).max(axis=axis, keepdims=True) if x.size else x
+    shifted = _below_peak(x, ws.stop_gradient(x).max(axis=axis, keepdims=True)) if x.size else x
     return shifted, ws.log(ws.exp(shifted).sum(axis=axis, keepdims=True))
+
+
+@functools.partial(ws.custom_jvp, nondiff_argnums=(1,))
+def _below_peak(x: ws.Array, peak: ws.Array) -> ws.Array:
+    """`x - peak`, and 0 where both are infinite, so that an infinite score takes the whole probability."""
+    return ws.where(x == math.inf, 0, x - peak)
+
+
+@_below_peak.defjvp
+def _below_peak_jvp(peak: ws.Array, primals: _Operand, tangents: _Operand) -> tuple[ws.Array, ws.Array]:
+    return _below_peak(primals[0], peak), tangents[0]
+
+
+def _softmax_axis(operation: str, axis: int | None, x: ws.Array) -> int:
+    if axis is None and x.ndim > 2:
+        raise ArgumentError(
+            f"{operation} needs an axis for input of shape {x.shape}: libraries differ on the default above two "
+            "dimensions. Pass axis=-1 for the last, as in attention and in JAX, or axis=1 for the channels of images."
+        )
+    return class_axis(operation, axis, x)
 
 
 def class_axis(operation: str, axis: int | None, x: ws.Array) -> int:

@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import wholestep as ws
+from wholestep._array import dtypes
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from wholestep._graph.core import DType
 from wholestep._graph.scalar import is_float
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -30,10 +32,17 @@ def sizes(operation: str, name: str, value: Any, rank: int, least: int = 1) -> t
 
 
 def number(operation: str, name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
-        wanted = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        raise _unusable(operation, name, f"a number {wanted}", value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
+        raise _unusable(operation, name, f"a number{bounds}", value)
     return float(value)
+
+
+def factor(operation: str, name: str, value: Any) -> Any:
+    """A number that may be traced. A bool in its place was meant for another parameter, such as PyTorch's `inplace`."""
+    if isinstance(value, bool | np.bool_):
+        raise _unusable(operation, name, "a number", value)
+    return weak(value)
 
 
 def weak(value: Any) -> Any:
@@ -56,6 +65,8 @@ def choice(operation: str, name: str, value: Any, allowed: Collection[Any]) -> N
 
 
 def axis_of(operation: str, axis: int, x: ws.Array) -> int:
+    if isinstance(axis, bool | np.bool_ | tuple | list):
+        raise _unusable(operation, "axis", "one integer", axis)
     if not -x.ndim <= axis < x.ndim:
         raise ShapeError(f"{operation} works along axis {axis}, which shape {x.shape} lacks. Pass another as axis=.")
     return axis % x.ndim
@@ -73,19 +84,28 @@ def widened(x: ArrayLike) -> ws.Array:
     return cast(x, ws.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
+def working(x: ArrayLike) -> tuple[ws.Array, DType]:
+    """The array as floats of at least 32 bits, to compute on, and the dtype to round the result to."""
+    x = floating(x)
+    return widened(x), x.dtype
+
+
 def cast(x: ArrayLike, dtype: Any) -> ws.Array:
     return ws.astype(ws.asarray(x), dtype, copy=False)
 
 
 def as_weights(operation: str, x: ArrayLike, weight: ws.Array) -> ws.Array:
-    """Floating input in the dtype of a layer's weights. Integers are refused: they are usually unscaled pixels."""
+    """Floating input in the dtype that a layer computes in: that of its weights, or float32 for half precision.
+
+    Integers are refused: they are usually unscaled pixels.
+    """
     x = ws.asarray(x)
     if not is_float(x.dtype):
         raise DTypeError(
             f"{operation} takes floating input, got {x.dtype.name} of shape {x.shape}. "
             f"Convert it with x.astype(ws.{weight.dtype.name}), and scale it if it holds pixels."
         )
-    return cast(x, weight.dtype)
+    return cast(x, dtypes.working(weight.dtype))
 
 
 def integers(operation: str, name: str, x: ArrayLike) -> ws.Array:

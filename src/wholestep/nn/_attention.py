@@ -9,12 +9,14 @@ import numpy as np
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
+from wholestep._base.options import check_bools
 from wholestep._graph.scalar import is_float
 from wholestep.nn import _arguments, init
 from wholestep.nn._activations import softmax
+from wholestep.nn._arguments import cast, widened
 from wholestep.nn._dropout import dropout as drop, key_if_dropping
 from wholestep.nn._linear import Linear, linear
-from wholestep.nn._module import Module
+from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 
 
@@ -37,7 +39,8 @@ def scaled_dot_product_attention(
     may see nothing gives zeros. With `enable_gqa`, each head of key and value serves a group of query heads.
     """
     name = "scaled_dot_product_attention"
-    q, k, v = map(_arguments.floating, (query, key, value))
+    check_bools(name, is_causal=is_causal, enable_gqa=enable_gqa)
+    (q, k, v), dtypes = zip(*map(_arguments.working, (query, key, value)), strict=True)
     shapes = f"got {q.shape}, {k.shape} and {v.shape}"
     if enable_gqa:
         if min(q.ndim, k.ndim, v.ndim) < 3 or any(not x.shape[-3] or q.shape[-3] % x.shape[-3] for x in (k, v)):
@@ -51,13 +54,14 @@ def scaled_dot_product_attention(
             "nn.is_training(), and otherwise dropout_p=0."
         )
     weights = _weights(name, q, k, [] if attn_mask is None else [ws.asarray(attn_mask)], is_causal, scale)
-    return (weights if dropout_key is None else drop(weights, dropout_p, key=dropout_key)) @ v
+    mixed = (weights if dropout_key is None else drop(weights, dropout_p, key=dropout_key)) @ v
+    return cast(mixed, ws.result_type(*dtypes))
 
 
 def _weights(
     name: str, q: ws.Array, k: ws.Array, masks: Sequence[ws.Array], is_causal: bool, scale: float | None
 ) -> ws.Array:
-    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else _arguments.weak(scale))
+    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else _arguments.factor(name, "scale", scale))
     for mask in masks:
         if mask.ndim > scores.ndim or any(
             a not in (1, b) for a, b in zip(mask.shape[::-1], scores.shape[::-1], strict=False)
@@ -66,7 +70,7 @@ def _weights(
         if mask.dtype == np.bool_:
             scores = ws.where(mask, scores, -math.inf)
         elif is_float(mask.dtype):
-            scores = scores + _arguments.cast(mask, scores.dtype)
+            scores = scores + cast(mask, scores.dtype)
         else:
             raise DTypeError(f"{name} takes a boolean or floating mask, got {mask.dtype.name}. Use .astype(ws.bool).")
     if is_causal:
@@ -98,6 +102,7 @@ class MultiheadAttention(Module):
         key: ws.Array | None = None,
     ) -> None:
         name = "MultiheadAttention"
+        check_bools(name, bias=bias, batch_first=batch_first)
         width = self.embed_dim = _arguments.count(name, "embed_dim", embed_dim)
         self.num_heads = _arguments.count(name, "num_heads", num_heads)
         if width % num_heads:
@@ -116,6 +121,13 @@ class MultiheadAttention(Module):
         self.in_proj_bias = source.make(3, init.zeros, (3 * width,)) if bias else None
         self.out_proj = Linear(width, width, bias, dtype=dtype, key=ws.random.fold_in(source.key, 4))
 
+    def _shapes(self) -> Shapes:
+        width = self.embed_dim
+        if self.kdim == self.vdim == width:
+            return {"in_proj_weight": (3 * width, width), "in_proj_bias": (3 * width,)}
+        inputs = {"q_proj_weight": width, "k_proj_weight": self.kdim, "v_proj_weight": self.vdim}
+        return {name: (width, size) for name, size in inputs.items()} | {"in_proj_bias": (3 * width,)}
+
     def __call__(
         self,
         query: ArrayLike,
@@ -133,6 +145,8 @@ class MultiheadAttention(Module):
         `key_padding_mask` is `[batch, S]`; `attn_mask` is `[L, S]` or `[batch * heads, L, S]`.
         `is_causal` needs no mask.
         """
+        switches = {"need_weights": need_weights, "average_attn_weights": average_attn_weights, "is_causal": is_causal}
+        check_bools("MultiheadAttention", **switches)
         inputs = [ws.asarray(x) for x in (query, key, value)]
         self._check(*inputs)
         is_batched, is_self = inputs[0].ndim == 3, query is key is value
@@ -152,7 +166,7 @@ class MultiheadAttention(Module):
         output = self.out_proj(mixed.reshape(inputs[0].shape))
         if not need_weights:
             return output, None
-        weights = weights.mean(axis=1) if average_attn_weights else weights
+        weights = cast(weights.mean(axis=1) if average_attn_weights else weights, output.dtype)
         return output, weights if is_batched else weights[0]
 
     def _check(self, q: ws.Array, k: ws.Array, v: ws.Array) -> None:
@@ -171,16 +185,17 @@ class MultiheadAttention(Module):
             )
 
     def _projected(self, inputs: Sequence[ws.Array], is_self: bool) -> Sequence[ws.Array]:
+        """The queries, keys and values. For weights of half precision they are float32, and not rounded."""
         width = self.embed_dim
         if self.kdim == self.vdim == width:
             if is_self:
-                joined = linear(inputs[0], self.in_proj_weight, self.in_proj_bias)
+                joined = linear(inputs[0], widened(self.in_proj_weight), self.in_proj_bias)
                 return ws.unstack(joined.reshape(*joined.shape[:-1], 3, width), axis=-2)
             weights = ws.unstack(self.in_proj_weight.reshape(3, width, width))
         else:
             weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         biases = (None,) * 3 if self.in_proj_bias is None else ws.unstack(self.in_proj_bias.reshape(3, width))
-        return [linear(*operands) for operands in zip(inputs, weights, biases, strict=True)]
+        return [linear(*operands) for operands in zip(inputs, map(widened, weights), biases, strict=True)]
 
     def _heads(self, x: ws.Array) -> ws.Array:
         x = x if x.ndim == 3 else ws.expand_dims(x, axis=0 if self.batch_first else 1)

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.options import check_bools
 from wholestep._graph.contraction import Conv
 from wholestep.nn import _arguments, init
 from wholestep.nn._arguments import Sizes
-from wholestep.nn._module import Module
+from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 from wholestep.nn._scope import create_or_defer, require_built
 
@@ -97,7 +98,7 @@ def _convolve(
             f"{name}: the filter {weight.shape[2:]} at dilation {dilation} is larger than the padded input "
             f"{conv.padded_space} (input shape {x.shape}). Pad more, or use a smaller filter."
         )
-    y = _with_bias(name, ws.Array(conv(batch._value, weight._value)), bias)
+    y = _applied(name, conv, batch, weight, bias)
     return y if x.ndim == rank + 2 else y[0]
 
 
@@ -129,7 +130,7 @@ def _spread(
     conv = Conv("input", shape, weight.shape, stride, tuple((p, p) for p in padding), dilation, groups)
     if conv.output_shape != batch.shape:  # an output padding of a stride or more has room for more windows
         batch = ws.pad(batch, [(0, full - size) for full, size in zip(conv.output_shape, batch.shape, strict=True)])
-    y = _with_bias(name, ws.Array(conv(batch._value, weight._value)), bias)
+    y = _applied(name, conv, batch, weight, bias)
     return y if x.ndim == rank + 2 else y[0]
 
 
@@ -179,10 +180,12 @@ def _output_padding(name: str, value: Sizes, stride: Sequence[int], dilation: Se
     return extra
 
 
-def _with_bias(name: str, y: ws.Array, bias: ArrayLike | None) -> ws.Array:
-    if bias is None:
-        return y
-    return y + _arguments.shaped(name, "a bias", bias, y.shape[1:2], y.dtype).reshape(-1, *(1,) * (y.ndim - 2))
+def _applied(name: str, conv: Conv, batch: ws.Array, weight: ws.Array, bias: ArrayLike | None) -> ws.Array:
+    """The convolution plus the bias, computed in the batch's dtype and rounded to the weight's."""
+    y = ws.Array(conv(batch._value, _arguments.widened(weight)._value))
+    if bias is not None:
+        y = y + _arguments.shaped(name, "a bias", bias, y.shape[1:2], y.dtype).reshape(-1, *(1,) * (y.ndim - 2))
+    return _arguments.cast(y, weight.dtype)
 
 
 class _Filters(Module):
@@ -212,16 +215,22 @@ class _Filters(Module):
     def _set_weights(
         self, source: Source, bias: bool, weight_init: init.Initializer | None, bias_init: init.Initializer | None
     ) -> None:
+        check_bools(source.layer, bias=bias)
+
         def create(layer: _Filters, size: int) -> None:
             layer.in_channels = _arguments.count(source.layer, "in_channels", size)
             ins, outs, groups = layer.in_channels, layer.out_channels, layer.groups
             if ins % groups or outs % groups:
                 raise ArgumentError(f"{source.layer} cannot split {ins} to {outs} channels into {groups} equal groups.")
-            channels = (ins, outs // groups) if isinstance(layer, _ConvTranspose) else (outs, ins // groups)
-            layer.weight = source.make(0, weight_init or init.glorot_uniform(), (*channels, *layer.kernel_size))
+            layer.weight = source.make(0, weight_init or init.glorot_uniform(), layer._shapes()["weight"])
             layer.bias = source.make(1, bias_init or init.zeros, (outs,)) if bias else None
 
         create_or_defer(self, self.in_channels, create)
+
+    def _shapes(self) -> Shapes:
+        ins, outs = self.in_channels or 0, self.out_channels
+        channels = (ins, outs // self.groups) if isinstance(self, _ConvTranspose) else (outs, ins // self.groups)
+        return {"weight": (*channels, *self.kernel_size), "bias": (outs,)}
 
 
 class _Conv(_Filters):

@@ -9,10 +9,10 @@ from wholestep.nn._scope import is_training, next_key
 
 def dropout(input: ArrayLike, p: float = 0.5, *, key: ws.Array) -> ws.Array:
     """Zero each element with probability `p`, and divide the rest by `1 - p`. It does so in any mode."""
-    x, p = _arguments.floating(input), _arguments.number("dropout", "p", p, high=1)
+    (x, dtype), p = _arguments.working(input), _arguments.number("dropout", "p", p, high=1)
     if p in (0, 1):
-        return ws.zeros_like(x) if p else x
-    return ws.where(ws.random.bernoulli(key, 1 - p, x.shape), x * (1 / (1 - p)), 0)
+        return ws.zeros_like(x, dtype=dtype) if p else _arguments.floating(input)
+    return _arguments.cast(ws.where(ws.random.bernoulli(key, 1 - p, x.shape), x * (1 / (1 - p)), 0), dtype)
 
 
 def key_if_dropping(layer: Module, p: float) -> ws.Array | None:

@@ -9,16 +9,17 @@ import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph.indexing import Gather
+from wholestep._graph.scalar import is_float
 from wholestep.nn import _arguments, init
 from wholestep.nn._labels import checked
-from wholestep.nn._module import Module
+from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 
 
 def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> ws.Array:
     """The row of `weight` for each index, along a new last axis. The row `padding_idx` gets no gradient."""
     table, indices, padding = _operands("embedding", input, weight, padding_idx)
-    rows = _rows(table, indices)
+    rows = _arguments.cast(_rows(table, indices), table.dtype)
     return rows if padding is None else ws.where((indices == padding)[..., None], ws.stop_gradient(rows), rows)
 
 
@@ -55,11 +56,11 @@ def embedding_bag(
         factors = _arguments.shaped(name, "per_sample_weights", per_sample_weights, indices.shape, rows.dtype)
         rows = rows * (factors if padding is None else ws.where(indices == padding, 0, factors))[..., None]
     total = rows.sum(axis=-2)
-    if mode == "sum":
-        return total
-    if padding is None:
-        return total / max(indices.shape[-1], 1)
-    return total / ws.maximum(_arguments.cast(indices != padding, rows.dtype).sum(axis=-1, keepdims=True), 1)
+    if mode == "mean" and padding is None:
+        total = total / max(indices.shape[-1], 1)
+    elif mode == "mean":
+        total = total / ws.maximum(_arguments.cast(indices != padding, rows.dtype).sum(axis=-1, keepdims=True), 1)
+    return _arguments.cast(total, table.dtype) if is_float(table.dtype) else total
 
 
 def _operands(
@@ -78,7 +79,8 @@ def _operands(
 
 
 def _rows(table: ws.Array, indices: ws.Array) -> ws.Array:
-    return ws.Array(Gather()(table._as(table.dtype), indices._value))
+    """The rows, in float32 for a table of half precision."""
+    return _arguments.widened(ws.Array(Gather()(table._as(table.dtype), indices._value)))
 
 
 def _padding_row(name: str, padding_idx: int | None, rows: int) -> int | None:
@@ -98,6 +100,9 @@ class _Table(Module):
         self.padding_idx = _padding_row(source.layer, padding_idx, rows)
         weight = source.make(0, weight_init or init.normal(), (self.num_embeddings, self.embedding_dim))
         self.weight = weight if self.padding_idx is None else weight.at[self.padding_idx].set(0)
+
+    def _shapes(self) -> Shapes:
+        return {"weight": (self.num_embeddings, self.embedding_dim)}
 
 
 class Embedding(_Table):

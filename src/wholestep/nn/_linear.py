@@ -6,8 +6,9 @@ from typing import Any
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ShapeError
+from wholestep._base.options import check_bools
 from wholestep.nn import _arguments, init
-from wholestep.nn._module import Module
+from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 from wholestep.nn._scope import create_or_defer, require_built
 
@@ -18,10 +19,10 @@ def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -
     x = _arguments.as_weights("linear", input, weight)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ShapeError(f"linear takes input [..., in] and a weight [out, in], got {x.shape} and {weight.shape}.")
-    y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight.T
+    y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ _arguments.widened(weight).T
     if bias is not None:
-        y = y + _arguments.shaped("linear", "a bias", bias, weight.shape[:1], weight.dtype)
-    return y.reshape(*x.shape[:-1], weight.shape[0])
+        y = y + _arguments.shaped("linear", "a bias", bias, weight.shape[:1], y.dtype)
+    return _arguments.cast(y, weight.dtype).reshape(*x.shape[:-1], weight.shape[0])
 
 
 class Linear(Module):
@@ -41,6 +42,7 @@ class Linear(Module):
         dtype: Any = None,
         key: ws.Array | None = None,
     ) -> None:
+        check_bools("Linear", bias=bias)
         self.in_features = in_features
         self.out_features = _arguments.count("Linear", "out_features", out_features)
         source = Source("Linear", key, dtype)
@@ -51,6 +53,9 @@ class Linear(Module):
             layer.bias = source.make(1, bias_init or init.zeros, (layer.out_features,)) if bias else None
 
         create_or_defer(self, in_features, create)
+
+    def _shapes(self) -> Shapes:
+        return {"weight": (self.out_features, self.in_features), "bias": (self.out_features,)}
 
     def __call__(self, input: ArrayLike) -> ws.Array:
         x = ws.asarray(input)

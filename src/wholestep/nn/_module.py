@@ -5,14 +5,16 @@ import functools
 import textwrap
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import wholestep as ws
 from wholestep._array import record
 from wholestep._array.record import Buffer, Record
 from wholestep._base.errors import ArgumentError, Error
 
-__all__ = ["Buffer", "Module", "walk"]
+__all__ = ["Buffer", "Module", "Shapes", "walk"]
+
+Shapes: TypeAlias = dict[str, tuple[Any, ...]]  # by the name of a field
 
 _MODE = "There is no mode to set: model(x) is inference, and nn.apply(model, x, train=True, key=key) is training"
 _LEAVES = "Use ws.tree.leaves(model) or ws.tree.leaves_with_path(model); an optimiser takes the model itself"
@@ -64,6 +66,10 @@ class Module(Record):
 
     def __repr__(self) -> str:
         return _shown(self)
+
+    def _shapes(self) -> Shapes:
+        """The shape that a built-in layer's sizes give each of its arrays. `nn.replace` holds the arrays to them."""
+        return {}
 
     def _validate(self) -> None:
         first_path: dict[int, str] = {}

@@ -1,19 +1,20 @@
 """Normalisation: over the batch, over the last axes, or over groups of channels."""
 
-import functools
 import math
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import wholestep as ws
+from wholestep._array import dtypes
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.options import check_bools
+from wholestep._graph.core import DType
 from wholestep.nn import _arguments
-from wholestep.nn._arguments import Sizes
-from wholestep.nn._module import Buffer, Module
+from wholestep.nn._arguments import Sizes, cast, factor, widened
+from wholestep.nn._module import Buffer, Module, Shapes
+from wholestep.nn._moments import standardize, unit_rms
 from wholestep.nn._parameters import float_dtype
 from wholestep.nn._scope import create_or_defer, is_training, require_built, update_buffer
-
-_Triple: TypeAlias = tuple[ws.Array, ws.Array, ws.Array]
 
 
 def layer_norm(
@@ -24,19 +25,23 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> ws.Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes, which must be `normalized_shape`."""
-    x = _input("layer_norm", input, weight)
+    x, dtype = _input("layer_norm", input, weight)
     shape, axes = _last_axes("layer_norm", x, normalized_shape)
-    return _affine("layer_norm", _standardized(x, axes, eps)[0], weight, bias, shape)
+    y, _, _ = standardize(x, axes, factor("layer_norm", "eps", eps))
+    return cast(_affine("layer_norm", y, weight, bias, shape), dtype)
 
 
 def rms_norm(
     input: ArrayLike, normalized_shape: Sizes, weight: ArrayLike | None = None, eps: float | None = None
 ) -> ws.Array:
-    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axes. `eps` defaults to the epsilon of the dtype."""
-    x = _input("rms_norm", input, weight)
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axes.
+
+    `eps` defaults to the epsilon of the dtype that it computes in, which is float32 for half precision.
+    """
+    x, dtype = _input("rms_norm", input, weight)
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
-    y = _unit_rms(_arguments.widened(x), axes, float(ws.finfo(x.dtype).eps) if eps is None else _arguments.weak(eps))
-    return _affine("rms_norm", _arguments.cast(y, x.dtype), weight, None, shape)
+    y = unit_rms(x, axes, float(ws.finfo(x.dtype).eps) if eps is None else factor("rms_norm", "eps", eps))
+    return cast(_affine("rms_norm", y, weight, None, shape), dtype)
 
 
 def group_norm(
@@ -47,14 +52,14 @@ def group_norm(
     eps: float = 1e-5,
 ) -> ws.Array:
     """Standardise each example of `[N, C, ...]` over each group of channels. `weight` and `bias` are by channel."""
-    x, groups = _input("group_norm", input, weight), _arguments.count("group_norm", "num_groups", num_groups)
+    (x, dtype), groups = _input("group_norm", input, weight), _arguments.count("group_norm", "num_groups", num_groups)
     if x.ndim < 2 or x.shape[1] % groups:
         raise ShapeError(
             f"group_norm takes [batch, channels, ...] with channels a multiple of {groups}, got {x.shape}."
         )
     grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
-    y = _standardized(grouped, tuple(range(2, grouped.ndim)), eps)[0].reshape(x.shape)
-    return _affine("group_norm", y, weight, bias, x.shape[1:2], trailing=x.ndim - 2)
+    y = standardize(grouped, tuple(range(2, grouped.ndim)), factor("group_norm", "eps", eps))[0].reshape(x.shape)
+    return cast(_affine("group_norm", y, weight, bias, x.shape[1:2], trailing=x.ndim - 2), dtype)
 
 
 class _OverLastAxes(Module):
@@ -72,6 +77,9 @@ class _OverLastAxes(Module):
 
         self.normalized_shape: tuple[int, ...] = ()
         create_or_defer(self, normalized_shape, create)
+
+    def _shapes(self) -> Shapes:
+        return dict.fromkeys(("weight", "bias"), _shape(type(self).__name__, self.normalized_shape))
 
     def _checked(self, input: ArrayLike) -> ws.Array:
         x = ws.asarray(input)
@@ -92,6 +100,7 @@ class LayerNorm(_OverLastAxes):
         *,
         dtype: Any = None,
     ) -> None:
+        check_bools("LayerNorm", elementwise_affine=elementwise_affine, bias=bias)
         self.eps = _arguments.number("LayerNorm", "eps", eps)
         self._set_weights(normalized_shape, elementwise_affine, elementwise_affine and bias, dtype)
 
@@ -111,6 +120,7 @@ class RMSNorm(_OverLastAxes):
         *,
         dtype: Any = None,
     ) -> None:
+        check_bools("RMSNorm", elementwise_affine=elementwise_affine)
         self.eps = None if eps is None else _arguments.number("RMSNorm", "eps", eps)
         self._set_weights(normalized_shape, elementwise_affine, False, dtype)
 
@@ -128,6 +138,7 @@ class GroupNorm(Module):
     def __init__(
         self, num_groups: int, num_channels: int | None, eps: float = 1e-5, affine: bool = True, *, dtype: Any = None
     ) -> None:
+        check_bools("GroupNorm", affine=affine)
         self.num_groups = _arguments.count("GroupNorm", "num_groups", num_groups)
         self.num_channels = num_channels
         self.eps = _arguments.number("GroupNorm", "eps", eps)
@@ -141,6 +152,9 @@ class GroupNorm(Module):
             layer.bias = ws.zeros(size, dtype=dtype) if affine else None
 
         create_or_defer(self, num_channels, create)
+
+    def _shapes(self) -> Shapes:
+        return dict.fromkeys(("weight", "bias"), (self.num_channels,))
 
     def __call__(self, input: ArrayLike) -> ws.Array:
         x = ws.asarray(input)
@@ -171,6 +185,7 @@ class _BatchNorm(Module):
         dtype: Any = None,
     ) -> None:
         name = type(self).__name__
+        check_bools(name, affine=affine, track_running_stats=track_running_stats)
         self.num_features = num_features
         self.eps = _arguments.number(name, "eps", eps)
         self.momentum = None if momentum is None else _arguments.number(name, "momentum", momentum, high=1)
@@ -188,19 +203,26 @@ class _BatchNorm(Module):
 
         create_or_defer(self, num_features, create)
 
+    def _shapes(self) -> Shapes:
+        return dict.fromkeys(("weight", "bias", "running_mean", "running_var"), (self.num_features,))
+
     def __call__(self, input: ArrayLike) -> ws.Array:
         name, x = type(self).__name__, ws.asarray(input)
         if x.ndim not in self._ranks:
             raise ShapeError(f"{name} takes input {self._form}, got shape {x.shape}.")
         require_built(self, x.shape[1])
         _require_channels(name, "num_features", self.num_features, x)
-        x = _input(name, x, self.running_mean if self.weight is None else self.weight)
+        like = self.weight
+        if like is None and self.running_mean is not None and dtypes.working(x.dtype) == x.dtype:
+            like = widened(self.running_mean)  # the statistics are never of half precision, so such input stays so
+        x, dtype = _input(name, x, like)
         if self.running_mean is None or is_training():
             y = self._by_batch(name, x)
         else:
             column = (x.shape[1], *(1,) * (x.ndim - 2))
-            y = (x - self.running_mean.reshape(column)) * (1 / ws.sqrt(self.running_var + self.eps)).reshape(column)
-        return _affine(name, y, self.weight, self.bias, x.shape[1:2], trailing=x.ndim - 2)
+            mean, variance = (widened(buffer).reshape(column) for buffer in (self.running_mean, self.running_var))
+            y = (x - mean) * (1 / ws.sqrt(variance + self.eps))
+        return cast(_affine(name, y, self.weight, self.bias, x.shape[1:2], trailing=x.ndim - 2), dtype)
 
     def _by_batch(self, name: str, x: ws.Array) -> ws.Array:
         if (values := len(x) * math.prod(x.shape[2:])) < 2:
@@ -208,13 +230,21 @@ class _BatchNorm(Module):
                 f"{name} needs at least 2 values in each channel for a batch's variance, got input shape {x.shape}. "
                 "Use larger batches, or leave out a short last one with drop_last=True."
             )
-        y, mean, variance = _standardized(x, (0, *range(2, x.ndim)), self.eps)
+        y, mean, variance = standardize(x, (0, *range(2, x.ndim)), self.eps)
         if self.running_mean is not None:
-            update_buffer(self, "num_batches_tracked", self.num_batches_tracked + 1)
-            share = 1 / ws.astype(self.num_batches_tracked, x.dtype) if self.momentum is None else self.momentum
-            for buffer, seen in (("running_mean", mean), ("running_var", variance * (values / (values - 1)))):
-                update_buffer(self, buffer, (1 - share) * getattr(self, buffer) + share * seen.reshape(-1))
-        return y
+            self._track(mean.reshape(-1), variance.reshape(-1) * (values / (values - 1)))
+        return ws.asarray(y)
+
+    def _track(self, mean: ws.Array, variance: ws.Array) -> None:
+        update_buffer(self, "num_batches_tracked", self.num_batches_tracked + 1)
+        share = 1 / ws.astype(self.num_batches_tracked, mean.dtype) if self.momentum is None else self.momentum
+        before = widened(self.running_mean)
+        after = before + share * (mean - before)
+        # Rounding stops the average a few units in the last place short of a constant channel's value. Divided by a
+        # variance of 0, that gap would be a huge output in inference.
+        is_stuck = (after == before) & (variance == 0) & (self.momentum != 0)
+        update_buffer(self, "running_mean", ws.where(is_stuck, mean, after))
+        update_buffer(self, "running_var", (1 - share) * widened(self.running_var) + share * variance)
 
 
 class BatchNorm1d(_BatchNorm):
@@ -233,8 +263,12 @@ class BatchNorm2d(_BatchNorm):
     _ranks, _form = (4,), "[batch, channels, height, width]"
 
 
-def _input(name: str, input: ArrayLike, weight: ArrayLike | None) -> ws.Array:
-    return _arguments.floating(input) if weight is None else _arguments.as_weights(name, input, ws.asarray(weight))
+def _input(name: str, input: ArrayLike, weight: ArrayLike | None) -> tuple[ws.Array, DType]:
+    """The input to compute on, and the dtype of the result."""
+    if weight is None:
+        return _arguments.working(input)
+    weight = _arguments.floating(weight)
+    return _arguments.as_weights(name, input, weight), weight.dtype
 
 
 def _shape(name: str, sizes: Sizes) -> tuple[int, ...]:
@@ -271,50 +305,3 @@ def _affine(
     return y
 
 
-def _standardized(x: ws.Array, axes: tuple[int, ...], eps: float) -> _Triple:
-    """The values at a mean of 0 and a variance of 1, and the mean and variance that they had."""
-    y, mean, variance = _standardize(_arguments.widened(x), axes, _arguments.weak(eps))
-    return _arguments.cast(y, x.dtype), mean, variance
-
-
-def _moments(x: ws.Array, axes: tuple[int, ...]) -> _Triple:
-    """The centred values, the mean and the variance. Two passes, because mean(x**2) - mean**2 cancels."""
-    mean = x.mean(axis=axes, keepdims=True)
-    centred = x - mean
-    return centred, mean, ws.square(centred).mean(axis=axes, keepdims=True)
-
-
-@functools.partial(ws.custom_jvp, nondiff_argnums=(1, 2))
-def _standardize(x: ws.Array, axes: tuple[int, ...], eps: float) -> _Triple:
-    centred, mean, variance = _moments(x, axes)
-    return centred * (1 / ws.sqrt(variance + eps)), mean, variance
-
-
-@_standardize.defjvp
-def _standardize_jvp(
-    axes: tuple[int, ...], eps: float, primals: tuple[ws.Array], tangents: tuple[ws.Array]
-) -> tuple[_Triple, _Triple]:
-    (x,), (t,), over = primals, tangents, functools.partial(ws.mean, axis=axes, keepdims=True)
-    centred, mean, variance = _moments(x, axes)
-    scale = 1 / ws.sqrt(variance + eps)
-    y, scaled = centred * scale, t * scale
-    # In this order it transposes to (g - mean(g) - y * mean(g * y)) * scale, whose two means share one pass.
-    return (y, mean, variance), (scaled - over(scaled) - y * over(y * scaled), over(t), 2 * over(centred * t))
-
-
-@functools.partial(ws.custom_jvp, nondiff_argnums=(1, 2))
-def _unit_rms(x: ws.Array, axes: tuple[int, ...], eps: float) -> ws.Array:
-    return x * _inverse_rms(x, axes, eps)
-
-
-@_unit_rms.defjvp
-def _unit_rms_jvp(
-    axes: tuple[int, ...], eps: float, primals: tuple[ws.Array], tangents: tuple[ws.Array]
-) -> tuple[ws.Array, ws.Array]:
-    scale = _inverse_rms(primals[0], axes, eps)
-    y, scaled = primals[0] * scale, tangents[0] * scale
-    return y, scaled - y * (y * scaled).mean(axis=axes, keepdims=True)
-
-
-def _inverse_rms(x: ws.Array, axes: tuple[int, ...], eps: float) -> ws.Array:
-    return 1 / ws.sqrt(ws.square(x).mean(axis=axes, keepdims=True) + eps)

@@ -16,8 +16,9 @@ import numpy as np
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.options import check_bools
 from wholestep.nn import _arguments
-from wholestep.nn._arguments import Sizes
+from wholestep.nn._arguments import Sizes, cast
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 
@@ -148,13 +149,13 @@ def max_pool(
     dilation: Sizes,
     ceil: bool,
 ) -> ws.Array:
-    x = _spatial(name, rank, input)
+    x, dtype = _spatial(name, rank, input)
     axes = _windows(name, rank, x, kernel, stride, padding, dilation, ceil)
     if all(windows.is_tiling for windows in axes):
-        return ws.asarray(_first_max(*_tiles(x, [(windows.count, windows.taps) for windows in axes])))
+        return cast(_first_max(*_tiles(x, [(windows.count, windows.taps) for windows in axes])), dtype)
     for windows in reversed(axes):
         x = functools.reduce(_larger, windows.views(x, -math.inf))
-    return x
+    return cast(x, dtype)
 
 
 def avg_pool(
@@ -167,25 +168,26 @@ def avg_pool(
     ceil: bool,
     padded: bool,
 ) -> ws.Array:
-    x = _spatial(name, rank, input)
+    x, dtype = _spatial(name, rank, input)
+    check_bools(name, count_include_pad=padded)
     axes = _windows(name, rank, x, kernel, stride, padding, 1, ceil)
     if all(windows.is_tiling for windows in axes):
         tiles, inner = _tiles(x, [(windows.count, windows.taps) for windows in axes])
-        return tiles.mean(axis=inner)
+        return cast(tiles.mean(axis=inner), dtype)
     for windows in reversed(axes):
         x = functools.reduce(operator.add, windows.views(x, 0.0)) / windows.divisors(x, padded)
-    return x
+    return cast(x, dtype)
 
 
 def adaptive_pool(name: str, rank: int, input: ArrayLike, output_size: OutputSize, *, is_max: bool) -> ws.Array:
-    x = _spatial(name, rank, input)
+    x, dtype = _spatial(name, rank, input)
     space = x.shape[-rank:]
     if isinstance(output_size, list | tuple) and len(output_size) == rank:
         output_size = [size if wanted is None else wanted for size, wanted in zip(space, output_size, strict=True)]
     axes = list(zip(space, _arguments.sizes(name, "output_size", output_size, rank), strict=True))
     if all(size % count == 0 for size, count in axes):
         tiles, inner = _tiles(x, [(count, size // count) for size, count in axes])
-        return _first_max(tiles, inner) if is_max else tiles.mean(axis=inner)
+        return cast(_first_max(tiles, inner) if is_max else tiles.mean(axis=inner), dtype)
     for axis, (size, count) in reversed(list(enumerate(axes, x.ndim - rank))):
         starts = np.arange(count)[:, None] * size // count
         lengths = -(-np.arange(1, count + 1)[:, None] * size // count) - starts
@@ -198,20 +200,21 @@ def adaptive_pool(name: str, rank: int, input: ArrayLike, output_size: OutputSiz
         else:
             totals = ws.where(_along(offsets < lengths, axis, tiles.ndim), tiles, 0).sum(axis=axis + 1)
             x = totals / _along(lengths[:, 0].astype(x.dtype), axis, x.ndim)
-    return x
+    return cast(x, dtype)
 
 
-def _spatial(name: str, rank: int, input: ArrayLike) -> ws.Array:
-    x = _arguments.floating(input)
+def _spatial(name: str, rank: int, input: ArrayLike) -> tuple[ws.Array, np.dtype]:
+    x, dtype = _arguments.working(input)
     if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank:]:
         space = "length" if rank == 1 else "height, width"
         raise ShapeError(f"{name} takes input [batch, channels, {space}], or one example of it, got shape {x.shape}.")
-    return x
+    return x, dtype
 
 
 def _windows(
     name: str, rank: int, x: ws.Array, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> list[_Windows]:
+    check_bools(name, ceil_mode=ceil)
     kernel = _arguments.sizes(name, "kernel_size", kernel, rank)
     stride = kernel if stride is None else _arguments.sizes(name, "stride", stride, rank)
     padding = _arguments.sizes(name, "padding", padding, rank, 0)

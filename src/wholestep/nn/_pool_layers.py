@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
+from wholestep._base.options import check_bools
 from wholestep.nn import _pool
 from wholestep.nn._arguments import Sizes
 from wholestep.nn._module import Module
@@ -21,6 +22,7 @@ class _MaxPool(Module):
         *,
         ceil_mode: bool = False,
     ) -> None:
+        check_bools(type(self).__name__, ceil_mode=ceil_mode)
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
         self.dilation, self.ceil_mode = dilation, ceil_mode
 
@@ -40,6 +42,7 @@ class _AvgPool(Module):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
+        check_bools(type(self).__name__, ceil_mode=ceil_mode, count_include_pad=count_include_pad)
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
         self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
 

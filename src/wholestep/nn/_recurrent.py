@@ -7,11 +7,12 @@ from typing import Any, ClassVar, TypeAlias
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.options import check_bools
 from wholestep.nn import _arguments, init
 from wholestep.nn._activations import sigmoid
 from wholestep.nn._dropout import dropout as drop, key_if_dropping
 from wholestep.nn._linear import linear
-from wholestep.nn._module import Module
+from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 from wholestep.nn._scope import create_or_defer, require_built
 
@@ -39,29 +40,34 @@ class _Recurrent(Module):
         key: ws.Array | None = None,
     ) -> None:
         name = type(self).__name__
+        check_bools(name, bias=bias, batch_first=batch_first, bidirectional=bidirectional)
         self.input_size = input_size
         self.hidden_size = _arguments.count(name, "hidden_size", hidden_size)
         self.num_layers = _arguments.count(name, "num_layers", num_layers)
         self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
         self.dropout = _arguments.number(name, "dropout", dropout, high=1)
-        source, rows = Source(name, key, dtype), self._gates * self.hidden_size
+        source = Source(name, key, dtype)
         default = init.uniform(-1 / math.sqrt(hidden_size), 1 / math.sqrt(hidden_size))
 
         def create(layer: _Recurrent, size: int) -> None:
             layer.input_size = _arguments.count(name, "input_size", size)
-            shapes: dict[str, tuple[int, ...]] = {}
-            for depth in range(num_layers):
-                suffixes = layer._suffixes(depth)
-                for suffix in suffixes:
-                    shapes[f"weight_ih{suffix}"] = (rows, layer.hidden_size * len(suffixes) if depth else size)
-                    shapes[f"weight_hh{suffix}"] = (rows, layer.hidden_size)
-                    shapes |= {f"bias_ih{suffix}": (rows,), f"bias_hh{suffix}": (rows,)} if bias else {}
-            for index, (field, shape) in enumerate(shapes.items()):
+            for index, (field, shape) in enumerate(layer._shapes().items()):
                 setattr(
                     layer, field, source.make(index, (weight_init if len(shape) == 2 else bias_init) or default, shape)
                 )
 
         create_or_defer(self, input_size, create)
+
+    def _shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        rows = self._gates * self.hidden_size
+        for depth in range(self.num_layers):
+            suffixes = self._suffixes(depth)
+            for suffix in suffixes:
+                shapes[f"weight_ih{suffix}"] = (rows, self.hidden_size * len(suffixes) if depth else self.input_size)
+                shapes[f"weight_hh{suffix}"] = (rows, self.hidden_size)
+                shapes |= {f"bias_ih{suffix}": (rows,), f"bias_hh{suffix}": (rows,)} if self.bias else {}
+        return shapes
 
     def _suffixes(self, depth: int) -> list[str]:
         return [f"_l{depth}", f"_l{depth}_reverse"] if self.bidirectional else [f"_l{depth}"]
@@ -95,11 +101,17 @@ class _Recurrent(Module):
                 outputs.append(output)
             x = ws.concat(outputs, axis=-1) if self.bidirectional else outputs[0]
         x = x[:, 0] if not is_batched else x.swapaxes(0, 1) if self.batch_first else x
-        return x, tuple(ws.stack(parts).reshape(outer_shape) for parts in zip(*finals, strict=True))
+        dtype, states = self.weight_ih_l0.dtype, (ws.stack(parts) for parts in zip(*finals, strict=True))
+        return _arguments.cast(x, dtype), tuple(_arguments.cast(state, dtype).reshape(outer_shape) for state in states)
 
     def _sweep(self, x: ws.Array, start: _State, suffix: str) -> tuple[_State, ws.Array]:
+        # Widened outside the loop, so that the gradients of all times add up in float32.
+        fields = {kind: (f"weight_{kind}{suffix}", f"bias_{kind}{suffix}") for kind in ("ih", "hh")}
+        weights = {kind: [getattr(self, name, None) for name in names] for kind, names in fields.items()}
+        weights = ws.tree.map(_arguments.widened, weights)
+
         def project(values: ws.Array, kind: str) -> ws.Array:
-            y = linear(values, getattr(self, f"weight_{kind}{suffix}"), getattr(self, f"bias_{kind}{suffix}", None))
+            y = linear(values, *weights[kind])
             return y.reshape(*y.shape[:-1], self._gates, self.hidden_size)
 
         def step(state: _State, from_input: ws.Array) -> tuple[_State, ws.Array]:
