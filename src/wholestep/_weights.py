@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from wholestep import tree as trees
 from wholestep._array.array import Array
 from wholestep._array.creation import asarray
+from wholestep._array.record import roles
+from wholestep._array.upgrades import upgraded
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, MissingFileError, ShapeError, StorageError
 from wholestep._base.files import atomic_write
 
@@ -122,6 +124,7 @@ def decode(content: bytes, source: str) -> dict[str, NDArray[Any]]:
 def match(tensors: Mapping[str, NDArray[Any]], like: T, source: str) -> T:
     """The tree `like` with each leaf replaced by the tensor of its name, or an error that lists every mismatch."""
     leaves, structure = _named_leaves(like)
+    tensors, leaves = upgraded(tensors, leaves, roles(like))
     problems, only_dtypes = [], True
     for name in [*leaves, *(name for name in tensors if name not in leaves)]:
         expected, found = _signature(leaves.get(name)), _signature(tensors.get(name))

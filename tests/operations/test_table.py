@@ -15,7 +15,7 @@ NOT_OPERATIONS = {
     *("Array.__contains__", "Array.__index__", "Array.__setitem__"),
     *("random.seed", "random.next_key"),
     *(f"nn.{name}" for name in ("apply", "build", "is_training", "next_key", "update_buffer")),
-    *(f"nn.{name}" for name in ("count_parameters", "summary", "freeze", "unfreeze", "replace")),
+    *(f"nn.{name}" for name in ("count_parameters", "summary", "freeze", "unfreeze", "replace", "cast")),
     *(
         f"Array.{name}"
         for name in ("device", "dtype", "nbytes", "ndim", "shape", "size", "item", "tolist", "to_device")

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import numpy as np
 import optree
 
+from wholestep._array import dtypes
 from wholestep._array.array import Array, as_array
 from wholestep._array.standins import plain
 from wholestep._base.errors import ArgumentError, DTypeError, StateError
@@ -32,13 +33,20 @@ _PENDING_BUFFERS = "<buffers>"  # a key of `__dict__` that only exists during `_
 class Buffer:
     """Marks a field as state that is saved but not trained: `self.mean = nn.Buffer(ws.zeros(3))`.
 
-    The field then holds the array itself. Its gradient is None, and `nn.update_buffer` changes it.
+    The field then holds the array itself. Its gradient is None, and `nn.update_buffer` changes it. One of half
+    precision becomes float32, since a running total would soon stop moving.
     """
 
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
-        self.value = value if _holds_children(value) else as_array(value)
+        value = value if _holds_children(value) else as_array(value)
+        self.value = optree.tree_map(_widened, value, is_leaf=lambda x: isinstance(x, Record), namespace=NAMESPACE)
+
+
+def _widened(leaf: Any) -> Any:
+    is_half = isinstance(leaf, Array | np.ndarray) and dtypes.working(leaf.dtype) != leaf.dtype
+    return leaf.astype(dtypes.float32) if is_half else leaf
 
 
 @dataclasses.dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)

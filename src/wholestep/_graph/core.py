@@ -228,6 +228,8 @@ class _Tape(threading.local):
     def __init__(self) -> None:
         self.nodes: list[Node] | None = None
         self.tracing = False
+        # Called with the nodes and the outputs of the `trace` that is under way, when it ends. Each may raise.
+        self.checks: list[Callable[[Sequence[Node], Values], None]] = []
         self.origin: Origin | None = None  # set while nodes are derived from another node
         self.phase = "forward"
         self.transforms: tuple[str, ...] = ()  # those that are open, outermost first
@@ -311,8 +313,14 @@ def trace(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> tu
     The graph's inputs are those captured values, followed by one for each of `types`.
     """
     arguments = [Value(*type_) for type_ in types]
-    with tracing() as nodes:
-        outputs = tuple(function(*arguments))
+    outer, tape.checks = tape.checks, []
+    try:
+        with tracing() as nodes:
+            outputs = tuple(function(*arguments))
+        for check in tape.checks:
+            check(nodes, outputs)
+    finally:
+        tape.checks = outer
     return cut(nodes, arguments, outputs)
 
 

@@ -98,6 +98,7 @@ from ._pool_layers import (
     MaxPool1d as MaxPool1d,
     MaxPool2d as MaxPool2d,
 )
+from ._precision import cast as cast
 from ._recurrent import GRU as GRU, LSTM as LSTM
 from ._scope import (
     apply as apply,

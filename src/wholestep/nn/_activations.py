@@ -217,14 +217,9 @@ def _softmax_jvp(axis: int, primals: _Operand, tangents: _Operand) -> tuple[ws.A
 def log_softmax(input: ArrayLike, axis: int | None = None) -> ws.Array:
     """`log(softmax(x, axis))`, without overflow."""
     x, dtype = working(input)
-    shifted, log_total = log_softmax_terms(x, _softmax_axis("log_softmax", axis, x))
-    return cast(shifted - log_total, dtype)
-
-
-def log_softmax_terms(x: ws.Array, axis: int) -> tuple[ws.Array, ws.Array]:
-    """Two arrays whose difference is the log-softmax. The second has size 1 along the axis."""
+    axis = _softmax_axis("log_softmax", axis, x)
     shifted = _below_peak(x, ws.stop_gradient(x).max(axis=axis, keepdims=True)) if x.size else x
-    return shifted, ws.log(ws.exp(shifted).sum(axis=axis, keepdims=True))
+    return cast(shifted - ws.log(ws.exp(shifted).sum(axis=axis, keepdims=True)), dtype)
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1,))

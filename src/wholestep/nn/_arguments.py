@@ -9,6 +9,7 @@ import numpy as np
 
 import wholestep as ws
 from wholestep._array import dtypes
+from wholestep._array.arguments import as_int
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from wholestep._graph.core import DType
@@ -65,9 +66,7 @@ def choice(operation: str, name: str, value: Any, allowed: Collection[Any]) -> N
 
 
 def axis_of(operation: str, axis: int, x: ws.Array) -> int:
-    if isinstance(axis, bool | np.bool_ | tuple | list):
-        raise _unusable(operation, "axis", "one integer", axis)
-    if not -x.ndim <= axis < x.ndim:
+    if not -x.ndim <= (axis := as_int(operation, "axis", axis)) < x.ndim:
         raise ShapeError(f"{operation} works along axis {axis}, which shape {x.shape} lacks. Pass another as axis=.")
     return axis % x.ndim
 

@@ -61,7 +61,9 @@ def scaled_dot_product_attention(
 def _weights(
     name: str, q: ws.Array, k: ws.Array, masks: Sequence[ws.Array], is_causal: bool, scale: float | None
 ) -> ws.Array:
-    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else _arguments.factor(name, "scale", scale))
+    scores = (q @ k.mT) * (
+        1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else _arguments.factor(name, "scale", scale)
+    )
     for mask in masks:
         if mask.ndim > scores.ndim or any(
             a not in (1, b) for a, b in zip(mask.shape[::-1], scores.shape[::-1], strict=False)

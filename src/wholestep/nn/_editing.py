@@ -7,8 +7,9 @@ import optree
 
 import wholestep as ws
 from wholestep._array import record
-from wholestep._base.errors import ArgumentError
+from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep.nn import _paths
+from wholestep.nn._module import Module
 
 _Model = TypeVar("_Model")
 
@@ -16,13 +17,75 @@ _Model = TypeVar("_Model")
 def replace(model: _Model, path: str | Mapping[str, Any], value: Any = ...) -> _Model:
     """A copy of a model with a new array, layer or setting at a dotted path, or at each path of a mapping.
 
-    The rest is shared with the original. A path that does not exist raises `NotFoundError`.
+    The rest is shared with the original. A path that does not exist raises `NotFoundError`. A new array must
+    have the dtype of the old one, and a built-in layer's arrays must fit its sizes once all the changes are made.
     """
     if isinstance(path, str) == (value is ...):
         raise ArgumentError("nn.replace takes a path and a value, or one mapping from paths to values.")
-    for place, new in ({path: value} if isinstance(path, str) else path).items():
+    changes, original = {path: value} if isinstance(path, str) else path, model
+    for place, new in changes.items():
         model = _replaced(model, place.split("."), 0, new)
+    for place in changes:
+        steps = place.split(".")
+        _require_same_dtypes(place, _at(original, steps), _at(model, steps))
+        if isinstance(layer := _at(model, steps[:-1]), Module):
+            before = _at(original, steps[:-1])
+            _require_fit(steps[:-1], before if isinstance(before, type(layer)) else layer, layer)
     return model
+
+
+def _at(node: Any, steps: list[str]) -> Any:
+    """What is at a path, or None."""
+    for step in steps:
+        node = {str(name): x for name, x in record.entries(node).items()}.get(step) if _is_node(node) else None
+    return node
+
+
+def _require_same_dtypes(place: str, old: Any, new: Any) -> None:
+    """Compare two arrays, or those of two containers. A new layer has a dtype of its own."""
+    if isinstance(old, list | tuple | dict):
+        for name, entry in record.entries(old).items():
+            if (other := _at(new, [str(name)])) is not None:
+                _require_same_dtypes(f"{place}.{name}", entry, other)
+    elif isinstance(old, ws.Array) and hasattr(new, "dtype") and new.dtype != old.dtype:
+        raise DTypeError(
+            f"nn.replace got {new.dtype} for {place}, which is {old.dtype}. Convert the new array with "
+            f"ws.asarray(array, dtype=ws.{old.dtype}). To change a dtype, use nn.cast or replace the whole layer."
+        )
+    elif isinstance(old, ws.Array) and isinstance(new, int | float | list | tuple) and not _holds_arrays(new):
+        raise DTypeError(
+            f"nn.replace got a {type(new).__name__} for the array {place}, which would be neither trained nor saved. "
+            f"Pass an array, such as ws.asarray(values, dtype=ws.{old.dtype}) or ws.full({old.shape}, value)."
+        )
+
+
+def _holds_arrays(tree: Any) -> bool:
+    return any(hasattr(leaf, "shape") for leaf in ws.tree.leaves(tree))
+
+
+def _require_fit(steps: list[str], before: Module, layer: Module) -> None:
+    fields, name = vars(layer), type(layer).__name__
+    if "_create" in fields:  # it has no arrays yet
+        return
+    shapes, roles = layer._shapes(), layer._layout
+    for field, shape in shapes.items():
+        found = fields.get(field)
+        if field not in fields or (isinstance(found, ws.Array) and found.shape != shape):
+            raise ShapeError(
+                f"nn.replace would leave {'.'.join([*steps, field])} with "
+                f"{'no array' if found is None else f'shape {found.shape}'}, where the sizes of its {name} need "
+                f"{shape}. Replace the whole layer with a new nn.{name}(...), or give its sizes and its arrays in "
+                "one mapping."
+            )
+    if unused := [x for x in before._shapes() if x not in shapes and fields.get(x) is not None]:
+        raise ShapeError(
+            f"nn.replace would leave {'.'.join([*steps, unused[0]])}, for which the sizes of its {name} have no use. "
+            f"Replace the whole layer with a new nn.{name}(...)."
+        )
+    weights = {x: fields[x].dtype for x in shapes if isinstance(fields[x], ws.Array) and x not in roles.buffers}
+    if len(set(weights.values())) > 1:
+        listed = ", ".join(f"{field} of {dtype}" for field, dtype in weights.items())
+        raise DTypeError(f"nn.replace would leave a {name} with {listed}. Convert the new array with astype.")
 
 
 def _replaced(node: Any, steps: list[str], depth: int, value: Any) -> Any:

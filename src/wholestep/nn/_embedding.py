@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import wholestep as ws
+from wholestep._array import dtypes
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph.indexing import Gather
@@ -79,8 +80,8 @@ def _operands(
 
 
 def _rows(table: ws.Array, indices: ws.Array) -> ws.Array:
-    """The rows, in float32 for a table of half precision."""
-    return _arguments.widened(ws.Array(Gather()(table._as(table.dtype), indices._value)))
+    """The rows, in float32 for a table of half precision, so that its gradient adds up in float32."""
+    return ws.Array(Gather()(table._as(dtypes.working(table.dtype)), indices._value))
 
 
 def _padding_row(name: str, padding_idx: int | None, rows: int) -> int | None:

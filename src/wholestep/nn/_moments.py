@@ -14,59 +14,76 @@ _Axes: TypeAlias = tuple[int, ...]
 _Operand: TypeAlias = tuple[ws.Array]
 _Triple: TypeAlias = tuple[ws.Array, ws.Array, ws.Array]
 
+# Values are multiplied by this first. It is exact, and it keeps their differences from overflowing and the reciprocal
+# of their size from being subnormal, which compiled code would flush to 0.
+_SHRINK = 2.0**-4
+
 
 def _mean(x: ws.Array, axes: _Axes) -> ws.Array:
+    return x.sum(axis=axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _wide_mean(x: ws.Array, axes: _Axes) -> ws.Array:
     """The terms are scaled before they are added, so that their total cannot overflow."""
     return (x * (1 / max(math.prod(x.shape[axis] for axis in axes), 1))).sum(axis=axes, keepdims=True)
 
 
 def _inverse_rms(x: ws.Array, size: ws.Array, axes: _Axes, eps: Any) -> tuple[ws.Array, ws.Array]:
     """`1 / sqrt(mean(x**2) + eps)`, and that mean. `size` need only be within some powers of ten of the values'."""
-    least = float(ws.finfo(x.dtype).smallest_normal)
-    scale = ws.stop_gradient(1 / ws.clip(size + eps**0.5, least, 1 / least))
-    square = ws.square(x * scale).sum(axis=axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
+    scale = ws.stop_gradient(1 / (size + (eps**0.5 + float(ws.finfo(x.dtype).smallest_normal))))
+    square = _mean(ws.square(x * scale), axes)
     return scale / ws.sqrt(square + eps * scale * scale), square / scale / scale
 
 
 def _centred(x: ws.Array, axes: _Axes) -> _Triple:
-    """Half of `x - mean`, which cannot overflow; the mean; and the rough size of the first.
+    """`x - mean` times `_SHRINK`, the mean, and the rough size of the first.
 
     The first value is subtracted before anything is summed. So equal values give exactly 0, and the error of the sum
     is in proportion to the spread of the values, however large their mean is.
     """
-    first = 0.5 * x[tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))]
-    shifted = 0.5 * x - first
-    offset = _mean(shifted, axes)
-    return shifted - offset, 2 * (first + offset), _mean(ws.abs(shifted), axes)
+    first = _SHRINK * x[tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))]
+    shifted = _SHRINK * x - first
+    offset = _wide_mean(shifted, axes)
+    return shifted - offset, (first + offset) / _SHRINK, _wide_mean(ws.abs(shifted), axes)
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1, 2))
 def standardize(x: ws.Array, axes: _Axes, eps: Any) -> _Triple:
     """The values at a mean of 0 and a variance of 1, and the mean and variance that they had."""
-    halves, mean, size = _centred(x, axes)
-    inverse, square = _inverse_rms(halves, size, axes, eps / 4)
-    return halves * inverse, mean, 4 * square
+    centred, mean, size = _centred(x, axes)
+    inverse, square = _inverse_rms(centred, size, axes, eps * _SHRINK**2)
+    return centred * inverse, mean, square / _SHRINK**2
 
 
 @standardize.defjvp
 def _standardize_jvp(axes: _Axes, eps: Any, primals: _Operand, tangents: _Operand) -> tuple[_Triple, _Triple]:
-    (x,), (t,), over = primals, tangents, functools.partial(ws.mean, axis=axes, keepdims=True)
-    halves, mean, size = _centred(x, axes)
-    inverse, square = _inverse_rms(halves, size, axes, eps / 4)
-    y, scaled = halves * inverse, t * (inverse / 2)
+    (x,), (t,), over = primals, tangents, functools.partial(_mean, axes=axes)
+    centred, mean, size = _centred(x, axes)
+    inverse, square = _inverse_rms(centred, size, axes, eps * _SHRINK**2)
+    y, scaled = centred * inverse, t * (inverse * _SHRINK)
     # In this order it transposes to (g - mean(g) - y * mean(g * y)) * scale, whose two means share one pass.
-    return (y, mean, 4 * square), (scaled - over(scaled) - y * over(y * scaled), over(t), 4 * over(halves * t))
+    return (y, mean, square / _SHRINK**2), (
+        scaled - over(scaled) - y * over(y * scaled),
+        over(t),
+        2 / _SHRINK * over(centred * t),
+    )
+
+
+def _unit_rms(x: ws.Array, axes: _Axes, eps: Any) -> tuple[ws.Array, ws.Array]:
+    """The values over their root mean square, and the reciprocal of that."""
+    shrunk = _SHRINK * x
+    inverse, _ = _inverse_rms(shrunk, _wide_mean(ws.abs(shrunk), axes), axes, eps * _SHRINK**2)
+    return shrunk * inverse, inverse * _SHRINK
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1, 2))
 def unit_rms(x: ws.Array, axes: _Axes, eps: Any) -> ws.Array:
     """`x / sqrt(mean(x**2) + eps)`."""
-    return x * _inverse_rms(x, _mean(ws.abs(x), axes), axes, eps)[0]
+    return _unit_rms(x, axes, eps)[0]
 
 
 @unit_rms.defjvp
 def _unit_rms_jvp(axes: _Axes, eps: Any, primals: _Operand, tangents: _Operand) -> tuple[ws.Array, ws.Array]:
-    (x,), (t,) = primals, tangents
-    inverse, _ = _inverse_rms(x, _mean(ws.abs(x), axes), axes, eps)
-    y, scaled = x * inverse, t * inverse
-    return y, scaled - y * (y * scaled).mean(axis=axes, keepdims=True)
+    y, inverse = _unit_rms(primals[0], axes, eps)
+    scaled = tangents[0] * inverse
+    return y, scaled - y * _mean(y * scaled, axes)

@@ -303,5 +303,3 @@ def _affine(
     if bias is not None:
         y = y + _arguments.shaped(name, "a bias", bias, shape, y.dtype).reshape(*shape, *(1,) * trailing)
     return y
-
-

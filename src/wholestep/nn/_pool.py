@@ -173,9 +173,10 @@ def avg_pool(
     axes = _windows(name, rank, x, kernel, stride, padding, 1, ceil)
     if all(windows.is_tiling for windows in axes):
         tiles, inner = _tiles(x, [(windows.count, windows.taps) for windows in axes])
-        return cast(tiles.mean(axis=inner), dtype)
+        return cast(_tile_means(tiles, inner), dtype)
     for windows in reversed(axes):
-        x = functools.reduce(operator.add, windows.views(x, 0.0)) / windows.divisors(x, padded)
+        unit = _unit(windows.taps)
+        x = functools.reduce(operator.add, windows.views(x * unit, 0.0)) / (windows.divisors(x, padded) * unit)
     return cast(x, dtype)
 
 
@@ -187,7 +188,7 @@ def adaptive_pool(name: str, rank: int, input: ArrayLike, output_size: OutputSiz
     axes = list(zip(space, _arguments.sizes(name, "output_size", output_size, rank), strict=True))
     if all(size % count == 0 for size, count in axes):
         tiles, inner = _tiles(x, [(count, size // count) for size, count in axes])
-        return cast(_first_max(tiles, inner) if is_max else tiles.mean(axis=inner), dtype)
+        return cast(_first_max(tiles, inner) if is_max else _tile_means(tiles, inner), dtype)
     for axis, (size, count) in reversed(list(enumerate(axes, x.ndim - rank))):
         starts = np.arange(count)[:, None] * size // count
         lengths = -(-np.arange(1, count + 1)[:, None] * size // count) - starts
@@ -198,8 +199,9 @@ def adaptive_pool(name: str, rank: int, input: ArrayLike, output_size: OutputSiz
         if is_max:
             x = _first_max(tiles, (axis + 1,))
         else:
-            totals = ws.where(_along(offsets < lengths, axis, tiles.ndim), tiles, 0).sum(axis=axis + 1)
-            x = totals / _along(lengths[:, 0].astype(x.dtype), axis, x.ndim)
+            unit = _unit(lengths.max())
+            totals = ws.where(_along(offsets < lengths, axis, tiles.ndim), tiles * unit, 0).sum(axis=axis + 1)
+            x = totals / _along((lengths[:, 0] * unit).astype(x.dtype), axis, x.ndim)
     return cast(x, dtype)
 
 
@@ -234,6 +236,17 @@ def _tiles(x: ws.Array, grid: Sequence[tuple[int, int]]) -> tuple[ws.Array, tupl
     x = x[(..., *(slice(count * taps) for count, taps in grid))]
     tiles = x.reshape(*x.shape[:first], *(size for pair in grid for size in pair))
     return tiles, tuple(range(first + 1, tiles.ndim, 2))
+
+
+def _tile_means(tiles: ws.Array, axes: tuple[int, ...]) -> ws.Array:
+    """The terms are scaled down by a power of two, which is exact, so that their total cannot overflow."""
+    count = math.prod(tiles.shape[axis] for axis in axes)
+    unit = _unit(count)
+    return (tiles * unit).sum(axis=axes) if count * unit == 1 else (tiles * unit).sum(axis=axes) / (count * unit)
+
+
+def _unit(count: int) -> float:
+    return 2.0 ** -(int(count) - 1).bit_length()
 
 
 def _along(table: np.ndarray, axis: int, ndim: int) -> ws.Array:

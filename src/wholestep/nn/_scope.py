@@ -13,12 +13,13 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import wholestep as ws
-from wholestep._array import record
+from wholestep._array import dtypes, record
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError, StateError, TraceError
 from wholestep._graph.core import differentiating, tape, transform
 from wholestep.nn._arguments import cast
 from wholestep.nn._module import Module, walk
+from wholestep.nn._statistics import note_pass, stateful
 
 _Model = TypeVar("_Model")
 _Layer = TypeVar("_Layer", bound=Module)
@@ -67,7 +68,9 @@ def apply(
     """
     if not isinstance(train, bool):
         raise ArgumentError(f"nn.apply needs train to be True or False, got {train!r}.")
-    return _run(model, method, args, kwargs, train=train, key=key, building=False)
+    output, updated = _run(model, method, args, kwargs, train=train, key=key, building=False)
+    note_pass(stateful(model), stateful(updated), train=train)
+    return output, updated
 
 
 def build(model: _Model, /, *example: Any, method: Callable[..., Any] | str | None = None, **kwargs: Any) -> _Model:
@@ -137,7 +140,7 @@ def next_key(layer: Module) -> ws.Array:
 
 
 def update_buffer(layer: Module, name: str, value: ArrayLike) -> None:
-    """Give a layer's buffer a new value of the same shape, which is cast to the buffer's dtype.
+    """Give a layer's buffer a new value of the same shape, in the buffer's dtype but never in half precision.
 
     The layer reads the new value from then on, and it is in the model that `nn.apply` returns.
     """
@@ -149,7 +152,8 @@ def update_buffer(layer: Module, name: str, value: ArrayLike) -> None:
         )
     if value.shape != old.shape:
         raise ShapeError(f"The buffer {type(layer).__name__}.{name} has shape {old.shape}, got {value.shape}.")
-    value = ws.stop_gradient(cast(value, old.dtype)).copy()  # the same array may be stored elsewhere in the model
+    # It is copied because the same array may be stored elsewhere in the model.
+    value = ws.stop_gradient(cast(value, dtypes.working(old.dtype))).copy()
     with record.reopened(layer):
         setattr(layer, name, value)
 

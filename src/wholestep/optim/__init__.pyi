@@ -1,17 +1,17 @@
 from ._averaging import accumulate as accumulate, average_params as average_params, averaged_params as averaged_params
+from ._chain import chain as chain
 from ._core import (
     GradientTransformation as GradientTransformation,
     Optimizer as Optimizer,
     apply_updates as apply_updates,
-    chain as chain,
 )
 from ._limits import (
     add_decayed_weights as add_decayed_weights,
     clamp_params as clamp_params,
     clip as clip,
     clip_by_global_norm as clip_by_global_norm,
-    global_norm as global_norm,
 )
+from ._norms import global_norm as global_norm
 from ._rate import (
     learning_rate as learning_rate,
     scale_by_learning_rate as scale_by_learning_rate,

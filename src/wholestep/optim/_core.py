@@ -1,10 +1,9 @@
-"""What an optimiser is, how optimisers chain, and how their updates are applied.
+"""What an optimiser is, and how its updates are applied.
 
 The built-in optimisers are frozen dataclasses, so two that were made alike are equal and share compiled code. They
 pair gradients, state and parameters by path, which still works after some more of a model has been frozen.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
@@ -13,6 +12,7 @@ from wholestep._array import record
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph.scalar import is_float
 from wholestep.nn._arguments import cast, widened
+from wholestep.nn._statistics import require_kept
 
 Flat: TypeAlias = dict[str, ws.Array]  # by dotted path
 _Tree = TypeVar("_Tree")
@@ -37,38 +37,33 @@ class GradientTransformation(NamedTuple):
 
 
 def apply_updates(params: _Tree, updates: Any) -> _Tree:
-    """The parameters plus their updates, in their own dtypes. Buffers, frozen and integer leaves stay as they are."""
+    """The parameters plus their updates, in their own dtypes. Buffers, frozen and integer leaves stay as they are.
+
+    Raises `StateError` if this trains a layer whose buffers are those from before the pass that gave the gradients.
+    """
+    return updated(params, updates, is_final=False)
+
+
+def updated(params: _Tree, updates: Any, *, is_final: bool) -> _Tree:
+    """`apply_updates`. `is_final` says that the result is the next step's model as it stands, buffers and all."""
     changes, every = flat(updates), flat(params)
     for path, change in changes.items():
         if path not in every or change.shape != every[path].shape:
             found = f"shape {every[path].shape}" if path in every else "nothing"
             raise ShapeError(f"apply_updates got an update of shape {change.shape} for {path!r}, which has {found}.")
-    moved = {path: x + cast(changes[path], x.dtype) for path, x in trained(params).items() if path in changes}
+    moved = {path: _added(x, changes[path]) for path, x in trained(params).items() if path in changes}
+    require_kept(params, moved, is_final=is_final)
     return merged(params, moved)
 
 
-def chain(*optimizers: Optimizer) -> Optimizer:
-    """Applies each in turn to what the last one gave. Its state is the tuple of their states."""
-    for optimizer in optimizers:
-        require_optimizer("chain", optimizer)
-    return Chain(optimizers)
+def _added(weight: ws.Array, update: ws.Array) -> ws.Array:
+    wide = widened(weight)
+    return cast(wide + cast(update, wide.dtype), weight.dtype)
 
 
-@dataclasses.dataclass(frozen=True)
-class Chain:
-    links: tuple[Optimizer, ...]
-
-    def init(self, params: Any) -> tuple[Any, ...]:
-        return tuple(link.init(params) for link in self.links)
-
-    def update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        if not isinstance(state, tuple | list) or len(state) != len(self.links):
-            raise foreign_state("chain")
-        states = []
-        for link, part in zip(self.links, state, strict=True):
-            grads, part = link.update(grads, part, params)
-            states.append(part)
-        return grads, tuple(states)
+def gives_updates(optimizer: Optimizer) -> bool:
+    """Whether an optimiser is known to apply a rate, so that what it gives is added to the parameters."""
+    return bool(getattr(optimizer, "gives_updates", False))
 
 
 def require_optimizer(operation: str, value: Any) -> None:
@@ -123,7 +118,7 @@ def matching(operation: str, grads: Flat, tree: Any, *, is_state: bool) -> Flat:
     for path, grad in grads.items():
         if path not in found or found[path].shape != grad.shape:
             has = f"shape {found[path].shape}" if path in found else "nothing"
-            remedy = "After unfreezing or replacing part of a model, make the optimiser's state again."
+            remedy = "After unfreezing, casting or replacing part of a model, make the optimiser's state again."
             raise ShapeError(
                 f"{operation} got a gradient of shape {grad.shape} for {path!r}, where "
                 + (f"its state has {has}. {remedy}" if is_state else f"the parameters have {has}.")

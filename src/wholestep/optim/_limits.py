@@ -1,16 +1,16 @@
 """Links for a chain that keep gradients or parameters small. None of them has state."""
 
 import dataclasses
-import functools
 import math
-import operator
 from typing import Any
 
 import wholestep as ws
 from wholestep._base.errors import ArgumentError
-from wholestep.nn._arguments import number, widened
+from wholestep.nn._arguments import cast, number, widened
 from wholestep.optim._core import Flat, Optimizer, matching, only, trained
 from wholestep.optim._masks import Mask, as_mask, selected
+from wholestep.optim._masters import halves, in_float32
+from wholestep.optim._norms import scaled_norm
 
 
 class _Stateless:
@@ -18,7 +18,8 @@ class _Stateless:
         return ()
 
     def update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        return only(grads, self.change(trained(grads), params)), state
+        values = self.change({path: widened(x) for path, x in trained(grads).items()}, params)
+        return only(grads, values | {path: cast(values[path], x.dtype) for path, x in halves(grads).items()}), state
 
     def change(self, values: Flat, params: Any) -> Flat:
         raise NotImplementedError
@@ -37,12 +38,6 @@ class Clip(_Stateless):
         return {path: ws.clip(x, -self.max_delta, self.max_delta) for path, x in values.items()}
 
 
-def global_norm(tree: Any) -> ws.Array:
-    """The Euclidean norm of all the leaves of a tree, taken as one vector."""
-    squares = [ws.square(widened(leaf)).sum() for leaf in ws.tree.leaves(tree)]
-    return ws.sqrt(functools.reduce(operator.add, squares)) if squares else ws.zeros(())
-
-
 def clip_by_global_norm(max_norm: float) -> Optimizer:
     """Scales all gradients by one factor where needed, so that their `global_norm` is at most `max_norm`."""
     if number("clip_by_global_norm", "max_norm", max_norm) == 0:
@@ -55,8 +50,13 @@ class ClipByGlobalNorm(_Stateless):
     max_norm: float
 
     def change(self, values: Flat, params: Any) -> Flat:
-        factor = 1 / ws.maximum(global_norm(list(values.values())) / self.max_norm, 1)
-        return {path: x * ws.astype(factor, x.dtype, copy=False) for path, x in values.items()}
+        if not values:
+            return values
+        root, scale = scaled_norm(list(values.values()), negligible=self.max_norm)
+        # The two factors stay apart, since their product may be too small for the dtype.
+        is_within = root / scale <= self.max_norm
+        first, second = ws.where(is_within, 1, scale), ws.where(is_within, 1, self.max_norm / root)
+        return {path: x * cast(first, x.dtype) * cast(second, x.dtype) for path, x in values.items()}
 
 
 def add_decayed_weights(weight_decay: float, mask: Any = None) -> Optimizer:
@@ -78,7 +78,7 @@ def decayed(operation: str, values: Flat, params: Any, weight_decay: float, mask
     if not weight_decay:
         return values
     weights, chosen = matching(operation, values, params, is_state=False), selected(operation, mask, params)
-    return {path: x + weight_decay * weights[path] if path in chosen else x for path, x in values.items()}
+    return {path: x + weight_decay * widened(weights[path]) if path in chosen else x for path, x in values.items()}
 
 
 def clamp_params(low: float, high: float, *, mask: Any = None) -> Optimizer:
@@ -92,6 +92,10 @@ class ClampParams(_Stateless):
     low: float
     high: float
     mask: Mask
+
+    def update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        # Rounded to half precision, an update could overshoot its bound.
+        return super().update(in_float32(grads), state, in_float32(params))
 
     def change(self, values: Flat, params: Any) -> Flat:
         weights = matching("clamp_params", values, params, is_state=False)

@@ -9,10 +9,23 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
+from wholestep._array.upgrades import MASTERS
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph.core import tape
 from wholestep.nn._module import Module
-from wholestep.optim._core import Chain, Flat, Optimizer, foreign_state, matching, merged, only, trained, zeros_for
+from wholestep.optim._chain import Chain
+from wholestep.optim._core import (
+    Flat,
+    Optimizer,
+    foreign_state,
+    gives_updates,
+    matching,
+    merged,
+    only,
+    trained,
+    zeros_for,
+)
+from wholestep.optim._masters import masters_for, update_masters
 from wholestep.optim._schedules import Schedule
 
 Rate: TypeAlias = float | ws.Array | Schedule
@@ -27,10 +40,11 @@ class Descent:
     """An optimiser whose update is `-rate * direction`. A subclass says how to find the direction.
 
     Its state is a dict: "count" of the updates so far, "rate_override", and a tree like the parameters for each of
-    `moments`.
+    `moments`. For weights of half precision it has their master copies too.
     """
 
     name: ClassVar[str] = "scale_by_learning_rate"
+    gives_updates: ClassVar[bool] = True
     learning_rate: Rate
 
     def __post_init__(self) -> None:
@@ -53,11 +67,18 @@ class Descent:
 
     def init(self, params: Any) -> dict[str, Any]:
         state = {"count": ws.zeros((), dtype=ws.int32), _OVERRIDE: ws.full((), _UNSET, dtype=ws.float32)}
-        return state | {name: zeros_for(params) for name in self.moments}
+        return state | {name: zeros_for(params) for name in self.moments} | dict(masters_for(params))
 
     def update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        if not isinstance(state, Mapping) or set(state) != {"count", _OVERRIDE, *self.moments}:
+        if not isinstance(state, Mapping) or set(state) - {MASTERS} != {"count", _OVERRIDE, *self.moments}:
             raise foreign_state(self.name)
+        masters = {MASTERS: state[MASTERS]} if MASTERS in state else {}
+        updates, state, masters = update_masters(
+            self.name, functools.partial(self._descend, state), grads, masters, params
+        )
+        return updates, {**state, **masters}
+
+    def _descend(self, state: Mapping[str, Any], grads: Any, params: Any) -> tuple[Any, Any]:
         given, count = trained(grads), ws.asarray(state["count"])
         moments = {name: matching(self.name, given, state[name], is_state=True) for name in self.moments}
         for like in moments.values():
@@ -82,6 +103,10 @@ class Wrapper:
 
     inner: Optimizer
 
+    @property
+    def gives_updates(self) -> bool:
+        return gives_updates(self.inner)
+
 
 def scale_by_learning_rate(learning_rate: Rate) -> Optimizer:
     """Multiplies by `-learning_rate`. At the end of a chain of your own, it gives the chain a rate to read and set."""
@@ -95,7 +120,7 @@ def learning_rate(optimizer: Optimizer, state: Any) -> ws.Array | None:
     if isinstance(optimizer, Wrapper):
         return learning_rate(optimizer.inner, state["inner"])
     if isinstance(optimizer, Chain):
-        rates = (learning_rate(link, part) for link, part in zip(optimizer.links, state, strict=True))
+        rates = (learning_rate(link, part) for link, part in zip(optimizer.links, state, strict=False))
         return next((rate for rate in rates if rate is not None), None)
     return None
 
@@ -120,6 +145,6 @@ def with_learning_rate(state: _State, rate: ArrayLike | None) -> _State:
 
 def _as_rate(operation: str, rate: Any) -> float:
     number = rate.item() if getattr(rate, "shape", None) == () else rate
-    if not (isinstance(number, numbers.Real) and 0 <= float(number) < math.inf):
+    if isinstance(number, bool) or not (isinstance(number, numbers.Real) and 0 <= float(number) < math.inf):
         raise ArgumentError(f"{operation} needs a learning rate that is finite and not negative, got {rate!r}.")
     return float(number)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import wholestep as ws
 from wholestep._base.errors import ArgumentError
+from wholestep._base.options import check_bools
 from wholestep.nn._arguments import number
 from wholestep.optim._core import Flat, Optimizer
 from wholestep.optim._limits import decayed
@@ -20,6 +21,7 @@ def sgd(learning_rate: Rate, momentum: float | None = None, nesterov: bool = Fal
     trace = g + momentum * trace
     p -= rate * trace, or with `nesterov`, rate * (g + momentum * trace)
     """
+    check_bools("sgd", nesterov=nesterov)
     momentum = number("sgd", "momentum", momentum or 0.0, high=1)
     if nesterov and not momentum:
         raise ArgumentError("sgd needs a momentum for nesterov=True. Try momentum=0.9.")
@@ -47,6 +49,7 @@ def adam(
     learning_rate: Rate, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8, *, bias_correction: bool = True
 ) -> Optimizer:
     """`adamw` without weight decay."""
+    check_bools("adam", bias_correction=bias_correction)
     b1, b2 = _decay("adam", "b1", b1), _decay("adam", "b2", b2)
     return Adam(learning_rate, b1, b2, number("adam", "eps", eps), 0.0, None, bias_correction)
 
@@ -69,6 +72,7 @@ def adamw(
 
     Without `bias_correction`, mu and nu are not divided.
     """
+    check_bools("adamw", bias_correction=bias_correction)
     b1, b2, eps = _decay("adamw", "b1", b1), _decay("adamw", "b2", b2), number("adamw", "eps", eps)
     weight_decay = number("adamw", "weight_decay", weight_decay)
     return AdamW(learning_rate, b1, b2, eps, weight_decay, as_mask("adamw", mask), bias_correction)
@@ -123,6 +127,7 @@ def rmsprop(
 
     With `centered`, the square of the like average of g is taken from nu under the root.
     """
+    check_bools("rmsprop", eps_in_sqrt=eps_in_sqrt, centered=centered)
     decay, eps = _decay("rmsprop", "decay", decay), number("rmsprop", "eps", eps)
     momentum = number("rmsprop", "momentum", momentum or 0.0, high=1)
     return RMSprop(learning_rate, decay, eps, eps_in_sqrt, centered, momentum)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError
+from wholestep._base.options import check_bools
 from wholestep.nn._arguments import count, number
 
 Schedule: TypeAlias = Callable[[Any], ArrayLike]
@@ -68,6 +69,7 @@ def exponential_decay(
     With `staircase`, the exponent is rounded down.
     """
     name = "exponential_decay"
+    check_bools(name, staircase=staircase)
     steps, rate = count(name, "transition_steps", transition_steps), number(name, "decay_rate", decay_rate)
     begin = count(name, "transition_begin", transition_begin, least=0)
     return _Formula(_exponential, (float(init_value), steps, rate, begin, staircase, end_value))

@@ -14,7 +14,7 @@ import numpy as np
 
 from wholestep._array import record
 from wholestep.data._batches import Batches
-from wholestep.optim._core import Chain
+from wholestep.optim._chain import Chain
 from wholestep.train import _rates
 from wholestep.train._changes import Change, changed
 from wholestep.train._checksums import checksum

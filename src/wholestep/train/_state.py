@@ -10,7 +10,10 @@ from wholestep._array import record
 from wholestep._array.array import Array, as_array
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, ShapeError, StateError
 from wholestep._graph.core import phase
-from wholestep.optim import Optimizer, apply_updates
+from wholestep.nn import _precision
+from wholestep.optim import Optimizer
+from wholestep.optim._chain import with_masters
+from wholestep.optim._core import updated
 from wholestep.train import _window
 from wholestep.train._weighing import current_scales, weight_of_mean
 
@@ -53,9 +56,10 @@ class TrainState(record.Record):
                 f"TrainState needs an optimiser such as optim.sgd(0.1) after the model, got {optimizer!r}."
             )
         self.step = _as_step(step)
-        self.model = record.rebuild((model,), {})[0]  # frozen first, so that the optimiser sees its final structure
-        self.optimizer = optimizer
-        self.opt_state = optimizer.init(self.model) if opt_state is None else opt_state
+        # The model is frozen first, so that the optimiser sees its final structure.
+        self.model = _precision.with_wide_buffers(record.rebuild((model,), {})[0])
+        self.optimizer = with_masters(optimizer, self.model, opt_state)
+        self.opt_state = self.optimizer.init(self.model) if opt_state is None else opt_state
         self.key = ws.random.key(0) if key is None else key
         self.metrics = _as_metrics(metrics)
         self.extra = _numbers_as_arrays(extra)
@@ -73,17 +77,14 @@ class TrainState(record.Record):
     ) -> Self:
         """A state at step 0. It holds copies, so what was passed in survives donation.
 
-        `dtype` casts the model's floating arrays before the optimiser's state is made.
+        `dtype` casts the model, as `nn.cast` does, before the optimiser's state is made.
         """
         if dtype is not None and not ws.isdtype(np.dtype(dtype), "real floating"):
             raise DTypeError(f"TrainState.create casts a model to a floating dtype, got dtype={np.dtype(dtype)}.")
 
-        def cast(leaf: Any) -> Any:
-            return leaf.astype(dtype) if isinstance(leaf, Array) and ws.isdtype(leaf.dtype, "real floating") else leaf
-
         model, metrics, extra = copy_arrays((_numbers_as_arrays(model), _as_metrics(metrics), extra))
         if dtype is not None:
-            model = ws.tree.map(cast, model)
+            model = _precision.cast(model, dtype)
         return cls(model, optimizer, key=ws.random.key(seed), metrics=metrics, extra=extra)
 
     def replace(self, **changes: Any) -> Self:
@@ -98,7 +99,8 @@ class TrainState(record.Record):
         with phase("update"):
             grads = record.rebuild((grads,), {})[0]
             updates, opt_state = self.optimizer.update(grads, self.opt_state, self.model)
-            return self.replace(step=self.step + 1, model=apply_updates(self.model, updates), opt_state=opt_state)
+            model = updated(self.model, updates, is_final=True)
+            return self.replace(step=self.step + 1, model=model, opt_state=opt_state)
 
     def next_rng(self) -> tuple[Array, Self]:
         """A fresh key, and the state that will give another."""

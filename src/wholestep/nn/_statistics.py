@@ -1,0 +1,183 @@
+"""Refusing a step that trains a layer and keeps no update of its buffers, which inference would then misread.
+
+A pass that drops its update is no mistake in itself: a GAN does so, and so does a check of gradients. So `nn.apply`
+only notes its passes, under the identity of the arrays that they started from. The mistake shows when those same arrays
+turn up beside trained weights. In a traced function that is judged at the end, from what reaches the results. Outside
+one there is no end, so it is judged when the weights are updated.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import wholestep as ws
+from wholestep._array import record
+from wholestep._base.errors import StateError
+from wholestep._graph import varying
+from wholestep._graph.core import Alias, Node, Value, Values, differentiating, live_nodes, tape
+from wholestep._graph.scalar import is_float
+from wholestep.nn._module import walk
+
+# Plain Python that updates weights with its own arithmetic is seen only by its passes. A right program may take a few
+# from one set of buffers with different weights, as a line search does, and a training loop takes them without end.
+_MAX_WEIGHT_CHANGES = 8
+
+
+class Stateful(NamedTuple):
+    """A layer that has buffers. Its weights are its own, or else those of the nearest module round it that has any."""
+
+    name: str
+    buffers: list[ws.Array]
+    weights: dict[str, ws.Array]
+
+
+@dataclasses.dataclass
+class _History:
+    """What has become of one layer's buffers, as they were at one time."""
+
+    is_fresh: bool = False  # they are an update themselves, and the weights have not been trained since
+    is_outdated: bool = False  # a pass that gave gradients to the weights has updated them
+    steps: int = 0  # how often the weights beside them have been trained since
+    weight_changes: int = 0
+    weight: weakref.ref[ws.Array] | None = None  # one of those that the last pass used
+    updates: list[weakref.ref[ws.Array]] = dataclasses.field(default_factory=list)  # the last pass's, and any alive
+    traced_updates: list[Value] = dataclasses.field(default_factory=list)  # shared with the histories of the updates
+    has_escaped: bool = False  # an update is among what a traced function's results were computed from
+
+
+_histories: dict[tuple[int, ...], _History] = {}
+
+
+def stateful(model: Any) -> list[Stateful]:
+    """The layers of a model that have buffers."""
+    layers = [(path, layer) for path, layer in walk(model) if layer._layout.buffers]
+    if not layers:
+        return []
+    pairs = zip(ws.tree.leaves_with_path(model), record.roles(model), strict=True)
+    weights = {path: x for (path, x), role in pairs if role != "buffer" and _is_floating(x)}
+    found = []
+    for path, layer in layers:
+        buffers = ws.tree.leaves([getattr(layer, name) for name in sorted(layer._layout.buffers)])
+        if buffers and all(isinstance(x, ws.Array) for x in buffers):
+            own = next(filter(None, ({p: x for p, x in weights.items() if p.startswith(s)} for s in _scopes(path))), {})
+            found.append(Stateful(type(layer).__name__ + (path and f" at {path}"), buffers, own))
+    return found
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, ws.Array) and is_float(leaf.dtype)
+
+
+def _scopes(path: str) -> Iterator[str]:
+    while path:
+        yield f"{path}."
+        path = path.rpartition(".")[0]
+    yield ""
+
+
+def _history(buffers: Sequence[ws.Array]) -> _History:
+    if (key := tuple(map(id, buffers))) not in _histories:
+        _histories[key] = _History()
+        for buffer in buffers:
+            weakref.finalize(buffer, _histories.pop, key, None)
+    return _histories[key]
+
+
+def note_pass(before: Sequence[Stateful], after: Sequence[Stateful], *, train: bool) -> None:
+    """Note what one `nn.apply` did to the buffers of each layer."""
+    for layer, (_, updated, _) in zip(before, after, strict=True):
+        is_trained = differentiating() and _are_differentiated(layer.weights.values())
+        if all(old is new for old, new in zip(layer.buffers, updated, strict=False)):
+            if is_trained and not train:  # the gradients that follow are for these buffers as they stand
+                _history(layer.buffers).is_outdated = False
+            continue
+        history, following = _history(layer.buffers), _history(updated)
+        changed = [new for new in updated if not any(new is old for old in layer.buffers)]
+        following.is_fresh, history.is_outdated = True, history.is_outdated or is_trained
+        history.updates = [*(x for x in history.updates if x() is not None), weakref.ref(changed[0])]
+        if tape.tracing:
+            following.traced_updates = history.traced_updates
+            history.traced_updates += [x._value for x in changed]
+            tape.checks.append(functools.partial(_judge_pass, layer, history))
+        elif is_trained and layer.weights:
+            _count_weight_change(layer, history)
+
+
+def _are_differentiated(weights: Collection[ws.Array]) -> bool:
+    """False only if it is certain that no gradient is being taken with respect to any of them."""
+    return not weights or any(x._value.data is None or varying.varies(x._value) for x in weights)
+
+
+def _count_weight_change(layer: Stateful, history: _History) -> None:
+    # Under a derivative the arrays are new each time, and their contents are not.
+    contents = next(iter(layer.weights.values()))._value.data
+    if history.weight is None or history.weight() is not contents:
+        history.weight, history.weight_changes = weakref.ref(contents), history.weight_changes + 1
+    if history.weight_changes > _MAX_WEIGHT_CHANGES:
+        raise _dropped(layer)
+
+
+def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> None:
+    """Called as the weights at the `trained` paths are updated. `is_final` says that no buffers are merged in later."""
+    if differentiating() or not _histories:  # an inner loop, as in meta-learning, trains no model that is kept
+        return
+    for layer in stateful(model):
+        if (history := _histories.get(tuple(map(id, layer.buffers)))) is None or layer.weights.keys().isdisjoint(
+            trained
+        ):
+            continue
+        if tape.tracing:
+            if history.is_outdated and not history.is_fresh:
+                tape.checks.append(functools.partial(_judge_step, layer, history))
+        elif history.is_fresh:
+            history.is_fresh = history.is_outdated = False
+        elif history.is_outdated:
+            history.steps += 1
+            # While the caller holds an update, it may yet be put in. By the next step, it has not been.
+            if (
+                is_final
+                or history.steps > 1
+                or not (history.has_escaped or any(x() is not None for x in history.updates))
+            ):
+                raise _dropped(layer)
+
+
+def _judge_step(layer: Stateful, history: _History, nodes: Sequence[Node], outputs: Values) -> None:
+    """At the end of a traced function in which an optimiser updated the weights beside outdated buffers."""
+    live, old = _live(nodes, outputs), {x._value for x in layer.buffers}
+    if old <= set(outputs):
+        is_kept = not set(outputs).isdisjoint(history.traced_updates)
+    else:
+        is_kept = history.has_escaped or not live.isdisjoint(history.traced_updates) or live.isdisjoint(old)
+    if not is_kept:
+        raise _dropped(layer)
+
+
+def _judge_pass(layer: Stateful, history: _History, nodes: Sequence[Node], outputs: Values) -> None:
+    """At the end of a traced function that made a pass. It may have updated the weights with its own arithmetic."""
+    results = set(outputs)
+    if not results.isdisjoint(history.traced_updates):
+        history.has_escaped = True
+        return
+    history.has_escaped |= not _live(nodes, outputs).isdisjoint(history.traced_updates)
+    # A weight that is being differentiated is an alias of the function's own.
+    sources = {node.outputs[0]: node.inputs[0] for node in nodes if type(node.primitive) is Alias}
+    originals = {sources[x._value] for x in layer.weights.values() if x._value in sources}
+    if originals and not history.is_fresh and {x._value for x in layer.buffers} <= results and not originals <= results:
+        raise _dropped(layer)
+
+
+def _live(nodes: Sequence[Node], outputs: Values) -> set[Value]:
+    return {*outputs, *(x for node in live_nodes(nodes, outputs) for x in node.inputs)}
+
+
+def _dropped(layer: Stateful) -> StateError:
+    return StateError(
+        f"This step trains {layer.name}, but keeps no update of its buffers, so inference would use statistics that do "
+        "not fit the weights. Keep the model that nn.apply returns: `output, model = nn.apply(model, x, train=True)`, "
+        "return it from the loss with has_aux=True, and update that one, as in "
+        "`state.replace(model=model).apply_gradients(grads)`. In a Trainer's loss_fn, call `model(x)` itself. To leave "
+        "the buffers as they are, run the layer with train=False, or freeze it."
+    )

@@ -1,0 +1,218 @@
+"""A step that trains a layer must keep an update of its buffers."""
+
+import numpy as np
+import pytest
+
+import wholestep as ws
+from tests.nn.reference import cases, normal
+from wholestep import nn, optim
+
+X, Y = normal(8, 3) + 5, normal(8, 2)
+SGD = optim.sgd(0.1)
+
+
+class Centre(nn.Module):
+    """A user's layer with running state and no weights."""
+
+    def __init__(self):
+        self.mean = nn.Buffer(ws.zeros(4))
+
+    def __call__(self, x):
+        if nn.is_training():
+            nn.update_buffer(self, "mean", 0.9 * self.mean + 0.1 * x.mean(axis=0))
+        return x - self.mean
+
+
+def start(layer=None):
+    ws.random.seed(0)
+    return ws.TrainState.create(nn.Sequential(nn.Linear(3, 4), layer or nn.BatchNorm1d(4), nn.Linear(4, 2)), SGD)
+
+
+def keeping(model, x=X):
+    output, model = nn.apply(model, x, train=True)
+    return nn.mse_loss(output, Y), model
+
+
+def dropping(model):
+    return keeping(model)[0]
+
+
+def descended(model, grads):
+    return optim.apply_updates(model, SGD.update(grads, SGD.init(model), model)[0])
+
+
+def by_arithmetic(model, grads):
+    return ws.tree.map(lambda weight, grad: weight if grad is None else weight - 0.1 * grad, model, grads)
+
+
+def with_buffers_of(source, model):
+    return nn.replace(model, {f"1.{name}": getattr(source[1], name) for name in model[1]._layout.buffers})
+
+
+@pytest.fixture(params=["plain", "compiled"])
+def run(request):
+    return (lambda step: step) if request.param == "plain" else ws.jit(device="interpreter")
+
+
+def in_microbatches(state):
+    _, grads = ws.scan(lambda _, x: (0, ws.grad(lambda m: keeping(m, x)[0])(state.model)), 0, np.stack([X, X]))
+    return state.apply_gradients(ws.tree.map(lambda grad: grad.mean(axis=0), grads))
+
+
+def unless_not_finite(state):
+    loss, grads = ws.value_and_grad(dropping)(state.model)
+    return ws.tree.map(lambda new, old: ws.where(ws.isfinite(loss), new, old), state.apply_gradients(grads), state)
+
+
+def plain_step(state):
+    return state.apply_gradients(ws.grad(dropping)(state.model))
+
+
+WRONG = {
+    "output alone": plain_step,
+    "returned but not used": lambda s: s.apply_gradients(ws.grad(keeping, has_aux=True)(s.model)[0]),
+    "apply_updates": lambda s: s.replace(model=descended(s.model, ws.grad(dropping)(s.model))),
+    "remat": lambda s: s.apply_gradients(ws.grad(ws.remat(dropping))(s.model)),
+    "in a scan": lambda s: ws.scan(lambda s, _: (plain_step(s), None), s, length=2)[0],
+    "microbatches": in_microbatches,
+    "skipping bad steps": unless_not_finite,
+}
+
+
+@cases(WRONG)
+def test_a_step_that_keeps_no_update_is_an_error(case, run):
+    with pytest.raises(ws.StateError, match=r"trains BatchNorm1d at 1, but keeps no update.*state.replace\(model="):
+        run(case)(start())
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4, affine=False), Centre()], ids=lambda x: type(x).__name__)
+def test_so_is_one_whose_layer_has_no_weights_of_its_own(layer, run):
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        run(plain_step)(start(layer))
+
+
+def held_but_not_used(model):
+    grads, _held = ws.grad(keeping, has_aux=True)(model)
+    return descended(model, grads)
+
+
+@cases({"arithmetic": lambda model: by_arithmetic(model, ws.grad(dropping)(model)), "held": held_but_not_used})
+def test_a_loop_that_could_still_keep_an_update_is_stopped_when_it_has_not(case, run):
+    step, model = run(case), start().model
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        for _ in range(10):
+            model = step(model)
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 2])
+@cases({"step": {"step": lambda s, x: (plain_step(s), x.sum())}, "loss_fn": {"loss_fn": lambda m, x: dropping(m)}})
+def test_the_trainer_refuses_such_a_step(case, steps_per_call):
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        ws.Trainer(**case, steps_per_call=steps_per_call, device="interpreter").fit(start(), [(X,)] * 2, max_steps=2)
+
+
+def documented(state):
+    grads, model = ws.grad(keeping, has_aux=True)(state.model)
+    return state.replace(model=model).apply_gradients(grads)
+
+
+def one_pass_of_two(state):
+    grads, model = ws.grad(lambda m: (dropping(m) + (kept := keeping(m, -X))[0], kept[1]), has_aux=True)(state.model)
+    return state.replace(model=model).apply_gradients(grads)
+
+
+def updated_beforehand(state):
+    return plain_step(state.replace(model=keeping(state.model)[1]))
+
+
+def merged_afterwards(state):
+    grads, model = ws.grad(keeping, has_aux=True)(state.model)
+    return state.replace(model=with_buffers_of(model, descended(state.model, grads)))
+
+
+def sharpness_aware(state):
+    grads, model = ws.grad(keeping, has_aux=True)(state.model)
+    nearby = optim.apply_updates(state.model, ws.tree.map(lambda grad: 0.05 * grad, grads))
+    return state.replace(model=model).apply_gradients(ws.grad(dropping)(nearby))
+
+
+def meta_learning(state):
+    def after_a_step(model):
+        return keeping(descended(model, ws.grad(dropping)(model)))
+
+    grads, adapted = ws.grad(after_a_step, has_aux=True)(state.model)
+    return state.replace(model=with_buffers_of(adapted, state.model)).apply_gradients(grads)
+
+
+def averaged_over_microbatches(state):
+    _, found = ws.scan(lambda _, x: (0, ws.grad(keeping, has_aux=True)(state.model, x)), 0, np.stack([X, -X]))
+    grads, model = ws.tree.map(lambda x: x.mean(axis=0).astype(x.dtype), found)
+    return state.replace(model=with_buffers_of(model, state.model)).apply_gradients(grads)
+
+
+def kept_with_arithmetic(state):
+    grads, model = ws.grad(keeping, has_aux=True)(state.model)
+    return state.replace(model=by_arithmetic(model, grads))
+
+
+RIGHT = [documented, one_pass_of_two, updated_beforehand, merged_afterwards, sharpness_aware, meta_learning]
+
+
+@cases({step.__name__: step for step in (*RIGHT, averaged_over_microbatches, kept_with_arithmetic)})
+def test_a_step_that_keeps_some_update_trains(case, run):
+    step, state = run(case), start()
+    for _ in range(10):
+        state = step(state)
+    assert state.model[1].num_batches_tracked == 10 and (state.model[1].weight != 1).all()
+
+
+def test_a_gan_may_drop_the_passes_of_the_network_that_it_is_not_training(run):
+    def critic_step(critic, generator):
+        def loss(model):
+            fake, _ = nn.apply(generator.model, X, train=True)
+            on_real, kept = nn.apply(model, Y, train=True)
+            return (nn.apply(model, fake, train=True)[0] - on_real).mean(), kept
+
+        grads, model = ws.grad(loss, has_aux=True)(critic.model)
+        return critic.replace(model=model).apply_gradients(grads), generator
+
+    def generator_step(critic, generator):
+        def loss(model):
+            fake, kept = nn.apply(model, X, train=True)
+            return -nn.apply(critic.model, fake, train=True)[0].mean(), kept
+
+        grads, model = ws.grad(loss, has_aux=True)(generator.model)
+        return critic, generator.replace(model=model).apply_gradients(grads)
+
+    pair = ws.TrainState.create(nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)), SGD), start()
+    for step in (critic_step, generator_step, lambda *pair: critic_step(*generator_step(*pair))) * 2:
+        pair = run(step)(*pair)
+    assert [state.model[1].num_batches_tracked for state in pair] == [4, 4]
+
+
+def test_a_layer_that_is_not_trained_needs_no_update(run):
+    def with_a_teacher(state, teacher):
+        def loss(model):
+            return nn.mse_loss(nn.apply(model, X, train=False)[0], nn.apply(teacher, X, train=True)[0] + 1)
+
+        state = state.apply_gradients(ws.grad(loss)(state.model))
+        return state, ws.tree.map(lambda a, b: a if a.shape == () or a is b else (a + b) / 2, teacher, state.model)
+
+    frozen, student, teacher = ws.TrainState.create(nn.freeze(start().model, "1"), SGD), start(), start().model
+    for _ in range(10):
+        frozen, (student, teacher) = run(plain_step)(frozen), run(with_a_teacher)(student, teacher)
+    assert frozen.step == student.step == 10 and not frozen.model[1].running_mean.any()
+
+
+def test_gradients_may_be_taken_and_inspected(run):
+    state = start()
+    for _ in range(10):
+        grads, model = run(lambda model: (ws.grad(dropping)(model), model))(state.model)
+    assert grads[1].weight.any() and model[1].num_batches_tracked == 0
+    in_inference = ws.grad(lambda model: nn.apply(model, X, train=False)[0].sum())
+    assert run(lambda state: state.apply_gradients(in_inference(state.model)))(state).step == 1
+
+
+def test_a_compiled_step_may_update_the_buffers_after_the_weights():
+    step = ws.jit(lambda state: keeping(plain_step(state).model)[1], device="interpreter")
+    assert step(start())[1].num_batches_tracked == 1
