@@ -1,6 +1,6 @@
 """Weight files: a tree's leaves in safetensors, keyed by dotted path.
 
-`save` is `to_tensors` then `encode`, and `load` is `decode` then `match`. Checkpoints use the four directly.
+`save` is `to_tensors` then `encode`, and `load` is `read_tensors` then `as_model`. Checkpoints use the parts.
 """
 
 import json
@@ -19,7 +19,8 @@ from wholestep._array.creation import asarray
 from wholestep._array.record import roles
 from wholestep._array.upgrades import upgraded
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, MissingFileError, ShapeError, StorageError
-from wholestep._base.files import atomic_write
+from wholestep._base.files import atomic_write, reading, require_memory
+from wholestep._base.weight_files import find_shards, read_safetensors
 
 T = TypeVar("T")
 
@@ -33,6 +34,9 @@ _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
 }
+_EXACTLY_WIDER = {"float16": ("float32", "float64"), "bfloat16": ("float32", "float64"), "float32": ("float64",)}
+# torch.compile and the data-parallel wrappers keep the model that they wrap in these fields.
+_WRAPPER_FIELDS = ("_orig_mod", "module")
 _NUMBERS = (bool, int, float)
 
 
@@ -59,21 +63,39 @@ def load(path: str | os.PathLike[str], like: None = None) -> dict[str, Array]: .
 @overload
 def load(path: str | os.PathLike[str], like: T) -> T: ...
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
-    """Read a safetensors file: as a flat dict of arrays, or as a copy of the tree `like` with the file's values.
+    """Read safetensors weights: as a flat dict of arrays, or as a copy of the tree `like` with the file's values.
 
-    With `like`, names, shapes and dtypes must all agree. Otherwise a ShapeError (a DTypeError, if only dtypes differ)
-    lists every mismatch. Raises MissingFileError, StorageError, or FormatError for a damaged file.
+    `path` is a file, the JSON index of a sharded one, or a folder that holds either. With `like`, names and shapes must
+    agree, apart from the prefixes that PyTorch's wrappers add, and a dtype may only widen exactly, as float16 does to
+    float32. Otherwise a ShapeError (a DTypeError, if only dtypes differ) lists every mismatch. Raises
+    MissingFileError, StorageError, or FormatError for a damaged file.
     """
-    try:
-        content = Path(path).read_bytes()
-    except FileNotFoundError:
-        raise MissingFileError(f"Cannot load {path}: there is no such file. Check the path.") from None
-    except OSError as error:
-        raise StorageError(f"Cannot load {path}: {error.strerror or error}.") from error
-    tensors = decode(content, str(path))
+    return as_model(read_tensors(Path(path)), like, str(path))
+
+
+def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    """The tensors of a file or of all its shards, sorted by name."""
+    shards = find_shards(path)
+    with reading(path):
+        if len(shards) > 1:
+            require_memory(2 * sum(shard.stat().st_size for shard in shards), f"Loading {path}")
+    tensors: dict[str, NDArray[Any]] = {}
+    for shard, names in shards.items():
+        found = decode(read_safetensors(shard), str(shard))
+        if faults := [name for name in names if name not in found] or [name for name in found if name in tensors]:
+            fault = "holds {!r}, as another shard does" if faults[0] in found else "lacks {!r}, which the index expects"
+            raise FormatError(f"{shard} {fault.format(faults[0])}. Take the index and all its shards from one save.")
+        tensors |= found
+    return dict(sorted(tensors.items()))
+
+
+def as_model(tensors: Mapping[str, NDArray[Any]], like: Any, source: str) -> Any:
+    """What `load` returns for these tensors. Unlike `match`, it allows what changes no weight's meaning or value."""
     if like is None:
         return {name: asarray(tensor) for name, tensor in tensors.items()}
-    return match(tensors, like, str(path))
+    leaves = _named_leaves(like)[0]
+    renamed = _without_wrappers(tensors, leaves)
+    return match({name: _widened(tensor, leaves.get(name)) for name, tensor in renamed.items()}, like, source)
 
 
 def to_tensors(tree: Any) -> dict[str, NDArray[Any]]:
@@ -102,11 +124,6 @@ def decode(content: bytes, source: str) -> dict[str, NDArray[Any]]:
     try:
         entries = dict(safetensors.deserialize(content))  # type: ignore[no-untyped-call, unused-ignore]
     except safetensors.SafetensorError as error:
-        if content.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
-            raise FormatError(
-                f"{source} is not a safetensors file. If it comes from torch.save, write it again with "
-                "safetensors.torch.save_file(model.state_dict(), path)."
-            ) from None
         raise FormatError(f"{source} is damaged, or is not a safetensors file ({error}).") from None
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     if (version := (header.get("__metadata__") or {}).get(_VERSION_KEY)) not in (None, str(FORMAT_VERSION)):
@@ -141,6 +158,27 @@ def match(tensors: Mapping[str, NDArray[Any]], like: T, source: str) -> T:
     ]
     loaded: T = trees.unflatten(structure, values)
     return loaded
+
+
+def _without_wrappers(tensors: Mapping[str, NDArray[Any]], leaves: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """The tensors under the model's names, where the parts that a wrapper adds are all that sets them apart."""
+    for field in _WRAPPER_FIELDS:  # The model may itself have a field of that name.
+        if tensors.keys() == {f"{field}.{name}" for name in leaves}:
+            return {name: tensors[f"{field}.{name}"] for name in leaves}
+
+    def bare(name: str) -> str:
+        return ".".join(part for part in name.split(".") if part not in _WRAPPER_FIELDS)
+
+    absent, extra = [name for name in leaves if name not in tensors], [name for name in tensors if name not in leaves]
+    uses = Counter(map(bare, [*absent, *extra]))
+    targets = {bare(name): name for name in absent if uses[bare(name)] == 2}
+    new_names = {name: target for name in extra if len(target := targets.get(bare(name), name)) < len(name)}
+    return {new_names.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def _widened(tensor: NDArray[Any], leaf: Any) -> NDArray[Any]:
+    wanted = _signature(leaf)[0]
+    return tensor.astype(wanted) if wanted in _EXACTLY_WIDER.get(tensor.dtype.name, ()) else tensor
 
 
 def _named_leaves(tree: Any) -> tuple[dict[str, Any], Any]:

@@ -115,11 +115,6 @@ def test_flat_rows_become_square_images_where_they_can(width, shape, tmp_path):
     assert x.shape[1:] == shape
 
 
-def test_values_that_are_not_pixels_are_kept(tmp_path):
-    (x, _), _ = data.load(npz(tmp_path, lambda x: x / 4 - 30))
-    assert_array_equal(x[:, 0], ARRAYS[0] / 4 - 30)
-
-
 @pytest.mark.parametrize(
     "replaced, error, message",
     [
@@ -131,6 +126,10 @@ def test_values_that_are_not_pixels_are_kept(tmp_path):
         ({"x_test": ARRAYS[2] * [[[1]], [[np.nan]]]}, ws.FormatError, "x_test in .* NaN or an infinity in row 1"),
         ({"x_train": ARRAYS[0] * 1.0, "x_test": ARRAYS[2] / 255}, ws.FormatError, "Scale both alike"),
         ({"y_test": [1, -1]}, ws.FormatError, "label -1 in row 1"),
+        ({"y_train": [0, 1, 2, -1, 1, 0]}, ws.FormatError, "label -1 in row 3. If it marks images without a label"),
+        ({"y_train": list("aabbab"), "y_test": ["a", "B"]}, ws.FormatError, "label 'B' in row 1"),
+        ({"x_test": ARRAYS[0], "y_test": ARRAYS[1] + 1}, ws.FormatError, "label 3 in row 2.*no such class"),
+        ({"x_test": ARRAYS[2] // 128}, ws.FormatError, "Scale both alike"),
         ({"y_test": [0.5, 1]}, ws.FormatError, "label 0.5 in row 0"),
         ({"y_test": ["cat", "dog"]}, ws.FormatError, "as numbers"),
         ({"y_test": np.array([{}, {}])}, ws.FormatError, "plain numeric arrays"),

@@ -110,8 +110,8 @@ def test_steps_follow_adamw_without_bias_correction_and_then_the_clamp(device, t
     "options, rates",
     [
         ({}, {1: 1e-3, 18: 1e-3, 19: 1e-4, 36: 1e-4, 37: 1e-5}),
-        ({"kind": "linear", "final": 2e-4, "superbatches": 4}, {1: 1e-3, 2: 8e-4, 5: 2e-4, 9: 2e-4}),
-        ({"kind": "cosine", "superbatches": 6}, {1: 1e-3, 3: 7.5e-4, 4: 5e-4, 7: 0}),
+        ({"kind": "linear", "final": 2e-4, "superbatches": 4}, {1: 8e-4, 2: 6e-4, 4: 2e-4, 9: 2e-4}),
+        ({"kind": "cosine", "superbatches": 6}, {2: 7.5e-4, 3: 5e-4, 4: 2.5e-4, 6: 0, 7: 0}),
     ],
 )
 def test_schedules_count_superbatches_from_one(options, rates):

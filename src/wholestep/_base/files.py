@@ -1,4 +1,4 @@
-"""File writes that a crash cannot tear: a reader finds the old file or the new one, whole."""
+"""Reading files with errors that name them, and writing files so that a crash cannot tear them."""
 
 import contextlib
 import errno
@@ -8,6 +8,39 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from wholestep._base.errors import Error, MissingFileError, StorageError
+
+MAX_DEFLATE_RATIO = 1032  # No gzip or zip stream unpacks to more than this many times its size.
+_BYTES_THAT_ALWAYS_FIT = 256 << 20
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Within the block, an OSError becomes a MissingFileError or a StorageError about `path`."""
+    try:
+        yield
+    except Error:
+        raise
+    except FileNotFoundError:
+        raise MissingFileError(f"Cannot read {path}: there is no such file. Check the path.") from None
+    except IsADirectoryError:
+        raise StorageError(f"Cannot read {path}: it is a folder. Name a file in it.") from None
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def require_memory(size: int, task: str) -> None:
+    """Raise StorageError if a task needs more bytes than the machine has, before it takes any of them."""
+    if size <= _BYTES_THAT_ALWAYS_FIT:
+        return
+    import psutil
+
+    if size > (total := psutil.virtual_memory().total + psutil.swap_memory().total):
+        raise StorageError(
+            f"{task} needs {size / 2**30:,.1f} GiB of memory, and this machine has {total / 2**30:,.1f} GiB. "
+            "Use a smaller file, or a larger machine."
+        )
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 from . import chess as chess
 from ._batches import Batches as Batches, batches as batches
-from ._datasets import fashion_mnist as fashion_mnist, load as load, mnist as mnist
+from ._datasets import fashion_mnist as fashion_mnist, load as load, mnist as mnist, read_images as read_images
 from ._idx import read_idx as read_idx
+from ._images import Images as Images

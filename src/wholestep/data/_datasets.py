@@ -4,14 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from wholestep._base.errors import FormatError, MissingFileError
+from wholestep._base.files import reading
 from wholestep.data._download import Remote, fetch
 from wholestep.data._folders import FILES, find_idx_files
 from wholestep.data._idx import read_unpacked, view_idx
-from wholestep.data._images import Split, Stored, prepare
-from wholestep.data._reading import reading
+from wholestep.data._images import Images, Split, Stored, prepare
+from wholestep.data._pixels import Channels
 
 REMOTES = {
     "mnist": Remote(
@@ -37,7 +36,6 @@ REMOTES = {
 }
 
 _SAMPLE = Path(__file__).with_name("_sample")
-_NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
 _CHOICES = "Use sample, mnist, fashion-mnist, a folder of IDX files, or an .npz file."
 
 
@@ -55,24 +53,47 @@ def fashion_mnist() -> tuple[Split, Split]:
     return load("fashion-mnist")
 
 
-def load(source: str | os.PathLike[str]) -> tuple[Split, Split]:
-    """Labelled images as `(x_train, y_train), (x_test, y_test)`: float32 NCHW images and int32 labels.
+def load(
+    source: str | os.PathLike[str],
+    *,
+    channels: Channels | None = None,
+    scale: float | None = None,
+    classes: int | None = None,
+) -> tuple[Split, Split]:
+    """Labelled images as `(x_train, y_train), (x_test, y_test)`: float32 NCHW images and int32 labels from 0.
 
     `source` is "sample" (the part of MNIST that comes with the package), "mnist", "fashion-mnist", a folder of IDX
     files, or an .npz file with x_train, y_train, x_test and y_test. Write "./mnist" for a folder with such a name.
-    Pixels from 0 to 255 are divided by 255, and other values are kept.
+    The layout, the scale and the classes come from the data. To state them, pass `channels` ("first" or "last"), the
+    `scale` to divide the pixels by, or the number of `classes` of labels that are already class numbers.
 
     Raises MissingFileError, StorageError, FormatError or ShapeError, naming the file at fault.
     """
+    images = read_images(source, channels=channels, scale=scale, classes=classes)
+    return images.train, images.test
+
+
+def read_images(
+    source: str | os.PathLike[str],
+    *,
+    channels: Channels | None = None,
+    scale: float | None = None,
+    classes: int | None = None,
+) -> Images:
+    """What `load` returns, as `train` and `test`, together with the `classes` and the `scale` that it found."""
+    return prepare(read_stored(source), channels=channels, scale=scale, classes=classes)
+
+
+def read_stored(source: str | os.PathLike[str]) -> list[Stored]:
+    """The training images and labels and the test ones, as they are stored."""
     if isinstance(source, str) and source in REMOTES:
         contents = fetch(REMOTES[source])
-        return prepare(*(Stored(view_idx(contents[name], name), name) for name in FILES))
+        return [Stored(view_idx(contents[name], name), name) for name in FILES]
     path = _SAMPLE if source == "sample" else Path(os.path.expanduser(source))
     with reading(path):
         if source == "" or not path.exists():
             raise MissingFileError(f"There is no data set, file or folder called {str(source)!r}. {_CHOICES}")
-        stored = _read_folder(path) if path.is_dir() else _read_npz(path)
-    return prepare(*stored)
+        return _read_folder(path) if path.is_dir() else _read_npz(path)
 
 
 def own_files(source: str) -> Sequence[Path]:
@@ -88,25 +109,10 @@ def _read_folder(folder: Path) -> list[Stored]:
 
 
 def _read_npz(path: Path) -> list[Stored]:
-    import zipfile
-    import zlib
+    from wholestep.data._npz import read_npz
 
     with open(path, "rb") as file:
         if file.read(2) != b"PK":
             hint = "If it is one of four IDX files, name their folder." if "idx" in path.name else _CHOICES
             raise FormatError(f"{path} is not an .npz file. {hint}")
-        file.seek(0)
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                found = {key.lower(): key for key in archive.files}
-                arrays = {key: np.asarray(archive[found[key]]) for key in _NPZ_KEYS if key in found}
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise FormatError(f"{path} is cut short or damaged ({error}). Copy or save it again.") from None
-        except ValueError as error:
-            raise FormatError(f"Cannot read {path}: {error}. Save plain numeric arrays with numpy.savez.") from None
-    if missing := [key for key in _NPZ_KEYS if key not in arrays]:
-        raise FormatError(
-            f"{path} lacks {', '.join(missing)}: it holds {', '.join(list(found.values())[:10]) or 'nothing'}. "
-            "Save it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
-        )
-    return [Stored(arrays[key], f"{key} in {path}") for key in _NPZ_KEYS]
+    return read_npz(path)

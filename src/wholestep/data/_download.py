@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from wholestep._base.settings import cache_dir
 from wholestep.data._idx import read_unpacked, unpack
 
 _TIMEOUT_SECONDS = 20
+_MAX_DOWNLOAD_BYTES = 128 << 20
 _CHUNK_BYTES = 1 << 16
 
 
@@ -65,15 +67,18 @@ def _download(url: str, digest: str) -> bytes:
     import http.client
     import urllib.request
 
-    chunks = []
+    packed = io.BytesIO()
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, _progress(url, response.length) as add:
             while chunk := response.read(_CHUNK_BYTES):
-                chunks.append(chunk)
+                packed.write(chunk)
+                if packed.tell() > _MAX_DOWNLOAD_BYTES:
+                    raise FormatError(f"{url}: it is longer than {_MAX_DOWNLOAD_BYTES:,} bytes, which no such file is")
                 add(len(chunk))
     except (OSError, http.client.HTTPException) as error:
         raise StorageError(f"{url}: {getattr(error, 'reason', error)}") from error
-    content = unpack(b"".join(chunks), url)
+    packed.seek(0)
+    content = unpack(packed, url)
     if (found := hashlib.sha256(content).hexdigest()) != digest:
         raise FormatError(f"{url}: its SHA-256 is {found}, expected {digest}")
     return content

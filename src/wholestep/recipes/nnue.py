@@ -80,10 +80,10 @@ def schedule(
     final: float = 0.0,
     superbatches: int = 40,
 ) -> Callable[[int, int], float]:
-    """The `learning_rate` for `Trainer.fit`: a function of (batch, superbatch) that is `start` in superbatch 1.
+    """The `learning_rate` for `Trainer.fit`: a function of (batch, superbatch), with superbatches counted from 1.
 
-    "step" multiplies the rate by `gamma` every `step` superbatches. "linear" and "cosine" fall to `final`, which they
-    reach when `superbatches` are over.
+    "step" multiplies `start` by `gamma` every `step` superbatches. In superbatch n, "linear" and "cosine" are
+    n / `superbatches` of the way along their curve from `start` to `final`, so the last one trains at `final`.
     """
     if min(step, superbatches) < 1 or not all(0 <= number < math.inf for number in (start, gamma, final)):
         raise ws.ArgumentError(
@@ -91,16 +91,16 @@ def schedule(
             f"{start=}, {gamma=}, {step=}, {final=} and {superbatches=}."
         )
 
-    def done(superbatch: int) -> float:
-        return min(1, (superbatch - 1) / superbatches)
+    def decayed(share: float) -> float:
+        return start * (1 - share) + final * share  # exact at both ends
 
     match kind:
         case "step":
             return lambda batch, superbatch: start * gamma ** ((superbatch - 1) // step)
         case "linear":
-            return lambda batch, superbatch: start + (final - start) * done(superbatch)
+            return lambda batch, superbatch: decayed(min(1, superbatch / superbatches))
         case "cosine":
-            return lambda batch, superbatch: start + (final - start) * math.sin(math.pi / 2 * done(superbatch)) ** 2
+            return lambda batch, superbatch: decayed(math.sin(math.pi / 2 * min(1, superbatch / superbatches)) ** 2)
     raise ws.ArgumentError(f"The schedule is 'step', 'linear' or 'cosine', got {kind!r}.")
 
 

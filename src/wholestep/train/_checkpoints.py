@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-import wholestep as ws
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, NotFoundError, StateError, StorageError
-from wholestep._weights import match
+from wholestep._weights import as_model
 from wholestep.train import _folder, _lock, _ranks
 from wholestep.train._arguments import count, optional_count, sign_of_worse
 from wholestep.train._folder import CheckpointInfo, Contents, DamagedError, Folder
@@ -128,9 +127,7 @@ class Checkpoints:
         """The model alone: as a copy of the model `like` with the saved values, or else as a flat dict of arrays."""
         info, contents = self._read(which)
         tensors = model if isinstance(model := contents.snapshot["model"], dict) else {"": model}
-        if like is None:
-            return {name: ws.asarray(tensor) for name, tensor in tensors.items()}
-        return match(tensors, like, f"The checkpoint {info.path}")
+        return as_model(tensors, like, f"The checkpoint {info.path}")
 
     def info(self, which: int | str = "latest") -> CheckpointInfo:
         """The description of the checkpoint that `load` would read."""

@@ -69,7 +69,8 @@ def scan(directory: Path) -> list[Folder]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise StorageError(f"Cannot read the checkpoint folder {directory}: {error.strerror}.") from error
+        reason = "it is a file" if directory.is_file() else error.strerror
+        raise StorageError(f"Cannot read the checkpoint folder {directory}: {reason}.") from error
     matches = filter(None, map(_COMMITTED.fullmatch, names))
     folders = (Folder(int(match[1]), int(match[2] or 0), directory / match[0]) for match in matches)
     return sorted(f for f in folders if any(os.path.lexists(f.path / name) for name in _OUR_FILES))

@@ -1,7 +1,9 @@
 import math
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,7 +123,7 @@ def test_a_saved_cnn_gives_pytorch_the_same_logits_and_the_reverse(train, torch,
         ("cnn --data cut.npz", "cut.npz is cut short"),
         ("cnn --data mismatched.npz", "has 4 images, but y_train in mismatched.npz has 3 labels"),
         ("cnn --data narrow.npz", "images of 4 x 4 or more, got 1 x 3"),
-        ("cnn --data ids.npz", "has the label 2,000,000,000"),
+        ("cnn --data ids.npz", "Every label in ids.npz is 2000000000"),
         ("cnn --data zeros.npz", "Every label in zeros.npz is 0"),
         ("cnn --device tpu", "no device 'tpu'"),
         ("cnn --lr inf", "learning rate that is finite"),
@@ -189,3 +191,37 @@ def test_help_and_runs_load_no_compiler(line):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "wholestep._cli.train" in imports
     assert not [name for name in ("llvmlite", "wholestep._graph", "wholestep._compiler", "textual") if name in imports]
+
+
+def stored_as(digits, path, pixels=lambda x: x, labels=lambda y: y):
+    (x, y), (x_test, y_test) = data.load(digits)
+    np.savez(path, x_train=pixels(x), y_train=labels(y), x_test=pixels(x_test), y_test=labels(y_test))
+    return path
+
+
+def test_another_scale_and_other_labels_train_alike_and_are_reported(train, digits):
+    plain = train("linear --epochs 2 --no-track").out
+    other = stored_as(digits, "other.npz", lambda x: np.rint(x * 65535).astype(np.uint16), lambda y: y + 1)
+    out = train(f"linear --epochs 2 --no-track --data {other}").out
+    assert epochs_in(out) == epochs_in(plain)
+    assert "train (64, 1, 10, 10), test (21, 1, 10, 10), 10 classes" in out
+    assert "scale 1/65535, giving 0 to 1; labels: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 as classes 0 to 9" in out
+
+
+def test_the_layout_is_asked_for_and_the_reading_belongs_to_the_checkpoint(train, digits):
+    bands = stored_as(digits, "bands.npz", lambda x: np.repeat(x[:, 0, ..., None], 13, axis=-1))
+    line = f"linear --epochs 1 --no-track --checkpoint-dir ckpt --data {bands}"
+    assert "--channels last" in train(line).err
+    assert "train (64, 13, 10, 10)" in train(f"{line} --channels last").out
+    assert "--scale was not given, and is now 2.0" in train(f"{line} --channels last --scale 2").err
+
+
+def test_a_version_1_folder_resumes_with_the_images_as_it_read_them(train):
+    """The fixture is one epoch of this command, which took the labels for 3 classes and divided the pixels by 255."""
+    shutil.copytree(Path(__file__).with_name("command_v1"), "ckpt")
+    x = (np.arange(4 * 192).reshape(4, 192) % 7 < np.arange(1, 5)[:, None]).astype(np.uint8)
+    np.savez("set.npz", x_train=x, y_train=[1, 1, 2, 2], x_test=x, y_test=[1, 1, 2, 2])
+    line = "linear --data set.npz --no-track --epochs"
+    unbroken = epochs_in(train(f"{line} 3 --scale 255 --classes 3").out)
+    for epoch in (2, 3):
+        assert epochs_in(train(f"{line} {epoch} --checkpoint-dir ckpt").out) == [unbroken[epoch - 1]]

@@ -1,5 +1,6 @@
 """The options that every model has: tracking, artifacts and checkpoints."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -133,3 +134,26 @@ def test_a_full_temporary_folder_costs_only_the_artifact(train, monkeypatch, tmp
     assert code == 0 and "\x1b" not in out
     assert [run.status for run in track.runs()] == ["finished"]
     assert set(ws.load("w")) == {"weight", "bias"}
+
+
+def test_save_replaces_weights_and_nothing_else(train):
+    train(f"{MLP} --epochs 1 --save w")
+    Path("notes.txt").write_text("Mine.\n")
+    shutil.copytree("ckpt/step-000000004", "kept")
+    os.symlink("ckpt/step-000000004/model.safetensors", "link")
+    shutil.copy("w", "shard")
+    Path("w.json").write_text(json.dumps({"weight_map": {"ln1.bias": "shard"}}))
+    for path, lost in [
+        ("notes.txt", "a file that is not safetensors"),
+        ("ckpt/step-000000004/model.safetensors", "a file of a checkpoint"),
+        ("kept/optimizer.safetensors", "a file of a checkpoint"),
+        ("link", "a file of a checkpoint"),
+        ("shard", "a shard of w.json"),
+        (track.get_artifact("mlp:latest").file(), "an artifact"),
+    ]:
+        before = Path(path).read_bytes()
+        result = train("mlp --epochs 1 --load w.json --save", path)
+        assert (result.code, result.out, Path(path).read_bytes()) == (1, "", before)
+        assert f"would replace {lost}" in result.err
+    assert train("mlp --epochs 1 --no-track --load w --save w").code == 0
+    assert Path("w").read_bytes() != Path("shard").read_bytes()

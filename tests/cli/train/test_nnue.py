@@ -141,3 +141,12 @@ def test_real_positions_are_learnt(nnue, real_data):
     sizes = "--hidden 32 --batch-size 1024 --batches-per-superbatch 400 --device cpu"
     out = nnue("--data first.bf --validation rest.bf --wdl 0 --superbatches 1", defaults=sizes)[1]
     assert float(LINE.search(out)[3]) < 0.065
+
+
+def test_an_export_replaces_an_export_and_nothing_else(nnue):
+    for hidden in (4, 8):
+        assert nnue(f"--data a.bf --superbatches 1 --hidden {hidden} --export net")[0] == 0
+    before = Path("b.bf").read_bytes()
+    code, out = nnue("--data a.bf --superbatches 1 --export b.bf")
+    assert (code, Path("b.bf").read_bytes()) == (1, before)
+    assert "would replace a file that is not an exported network" in out

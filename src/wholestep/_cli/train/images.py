@@ -1,5 +1,6 @@
 """`wholestep train cnn`, `mlp` and `linear`."""
 
+import enum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,7 +18,12 @@ app = typer.Typer()
 _CNN_BATCH = 128
 _RATES = {"cnn": 0.05, "mlp": 0.05, "linear": 1.0}
 _EVALUATION_BATCH = 500
-_MAX_CLASSES = 1 << 20
+
+
+class _Place(enum.StrEnum):
+    first = "first"
+    last = "last"
+
 
 _Data = Annotated[
     str, typer.Option(metavar="NAME|PATH", help="sample, mnist, fashion-mnist, a folder of IDX files, or an .npz file.")
@@ -27,6 +33,13 @@ _Batch = Annotated[int | None, typer.Option(min=1, metavar="N", help="Images in 
 _Rate = Annotated[float, typer.Option("--lr", "--learning-rate", min=0, metavar="RATE", help="The rate of SGD.")]
 _EvalEvery = Annotated[
     int, typer.Option(min=0, metavar="STEPS", help="Test this often, as well as after each epoch. 0 is never.")
+]
+_Channels = Annotated[_Place | None, typer.Option(help="Where the stored images have their channels.")]
+_Scale = Annotated[
+    float | None, typer.Option(metavar="DIVISOR", help="Divide the pixels by this, whatever their range.")
+]
+_Classes = Annotated[
+    int | None, typer.Option(min=2, metavar="N", help="Take the labels as they are, as numbers from 0 to N - 1.")
 ]
 
 
@@ -38,9 +51,23 @@ def cnn(
     batch_size: _Batch = _CNN_BATCH,
     lr: _Rate = _RATES["cnn"],
     eval_every: _EvalEvery = 200,
+    channels: _Channels = None,
+    scale: _Scale = None,
+    classes: _Classes = None,
 ) -> None:
     """A convolutional network that classifies images."""
-    _train(job, "cnn", data, epochs, batch_size, lr, eval_every)
+    _train(
+        job,
+        "cnn",
+        data,
+        epochs,
+        batch_size,
+        lr,
+        eval_every,
+        channels=channels and channels.value,
+        scale=scale,
+        classes=classes,
+    )
 
 
 @command(app)
@@ -51,9 +78,23 @@ def mlp(
     batch_size: _Batch = None,
     lr: _Rate = _RATES["mlp"],
     eval_every: _EvalEvery = 0,
+    channels: _Channels = None,
+    scale: _Scale = None,
+    classes: _Classes = None,
 ) -> None:
     """A network with one hidden layer that classifies images."""
-    _train(job, "mlp", data, epochs, batch_size, lr, eval_every)
+    _train(
+        job,
+        "mlp",
+        data,
+        epochs,
+        batch_size,
+        lr,
+        eval_every,
+        channels=channels and channels.value,
+        scale=scale,
+        classes=classes,
+    )
 
 
 @command(app)
@@ -64,9 +105,23 @@ def linear(
     batch_size: _Batch = None,
     lr: _Rate = _RATES["linear"],
     eval_every: _EvalEvery = 0,
+    channels: _Channels = None,
+    scale: _Scale = None,
+    classes: _Classes = None,
 ) -> None:
     """Softmax regression on the pixels of images."""
-    _train(job, "linear", data, epochs, batch_size, lr, eval_every)
+    _train(
+        job,
+        "linear",
+        data,
+        epochs,
+        batch_size,
+        lr,
+        eval_every,
+        channels=channels and channels.value,
+        scale=scale,
+        classes=classes,
+    )
 
 
 def example(name: str, device: str) -> tuple[Any, tuple[Any, ...]]:
@@ -79,24 +134,26 @@ def example(name: str, device: str) -> tuple[Any, tuple[Any, ...]]:
     return ws.Trainer(images.loss_fn, device=device).step, (state, x[:size], y[:size])
 
 
-def _train(job: "Job", name: str, data: str, epochs: int, batch_size: int | None, lr: float, eval_every: int) -> None:
+def _train(
+    job: "Job", name: str, data: str, epochs: int, batch_size: int | None, lr: float, eval_every: int, **reading: Any
+) -> None:
     import wholestep as ws
+    from wholestep._cli.train.reading import describe, read
     from wholestep.data._datasets import own_files
     from wholestep.recipes import images
 
     optimizer = ws.optim.sgd(lr)
-    train, test = ws.data.load(data)
+    found = read(data, reading, job.earlier_request())
+    train, test, classes = found.train, found.test, len(found.classes)
     job.protect(own_files(data), "a file of the data set")
-    classes = int(max(train[1].max(), test[1].max())) + 1
-    if classes > _MAX_CLASSES:
-        raise FormatError(f"{data} has the label {classes - 1:,}. Number the classes from 0, without gaps.")
+    fresh = _model(name, train[0].shape[1:], classes)
     if classes == 1:
-        raise FormatError(f"Every label in {data} is 0. A classifier needs two classes or more.")
+        raise FormatError(f"Every label in {data} is {found.classes[0]!r}. A classifier needs two classes or more.")
     batch_size = min(batch_size or len(train[0]), len(train[0]))
     model = job.start(
-        _model(name, train[0].shape[1:], classes),
-        header=f"data: {_describe(data)}: train {train[0].shape}, test {test[0].shape}, {classes} classes",
-        settings={"data": data, "batch_size": batch_size, "lr": lr},
+        fresh,
+        header=describe(data, found),
+        settings={"data": data, "batch_size": batch_size, "lr": lr, **reading},
         length=("epochs", epochs),
         data=train,
         params={"eval_every": eval_every},
@@ -128,10 +185,6 @@ def _batches(job: "Job", train: Any, batch_size: int) -> Any:
         return ws.data.batches(train, batch_size, shuffle=True, drop_last=True, seed=job.seed)
     # The one batch never changes, so a GPU gets it once.
     return [ws.device_put(train, job.device) if is_gpu(job.device) and job.ranks == 1 else train]
-
-
-def _describe(data: str) -> str:
-    return "sample (part of MNIST; --data mnist is all of it)" if data == "sample" else data
 
 
 def _epoch_line(loop: "Loop") -> str:

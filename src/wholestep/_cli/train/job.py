@@ -12,11 +12,13 @@ import numpy as np
 
 import wholestep as ws
 from wholestep import track
-from wholestep._base.errors import ArgumentError, FormatError, NonFiniteError, NotFoundError, StorageError
-from wholestep._cli.runs.wording import printable
+from wholestep._base.errors import ArgumentError, Error, FormatError, NonFiniteError, NotFoundError
+from wholestep._base.text import printable, printable_lines
+from wholestep._base.weight_files import find_shards, is_safetensors
 from wholestep._cli.train import resuming
 from wholestep._cli.train.options import Options
-from wholestep._weights import decode, match, to_tensors
+from wholestep._cli.train.outputs import require_replaceable, require_writable
+from wholestep._weights import as_model, read_tensors, to_tensors
 from wholestep.train import CheckpointInfo, _ranks
 from wholestep.train._devices import training_device
 
@@ -45,21 +47,7 @@ def _make_room_to_save(path: Path, checkpoint_dir: Path | None) -> None:
     if checkpoint_dir is not None and os.path.realpath(path.parent) == os.path.realpath(checkpoint_dir):
         with contextlib.suppress(OSError):
             checkpoint_dir.mkdir(parents=True, exist_ok=True)
-    _require_writable(path, "--save")
-
-
-def _require_writable(path: Path, option: str) -> None:
-    """Find out now, and not after the training, that a file cannot be written."""
-    target = Path(os.path.realpath(path))
-    try:
-        if target.exists() and not target.is_file():
-            raise ArgumentError(f"{option} needs the name of a file, but {path} is not one. Add a file name.")
-        with tempfile.TemporaryFile(dir=target.parent):
-            return
-    except FileNotFoundError:
-        raise StorageError(f"Cannot write {option} {path}: there is no folder {target.parent}. Create it.") from None
-    except OSError as error:
-        raise StorageError(f"Cannot write {option} {path}: {error.strerror}. Choose another place.") from None
+    require_writable(path, "--save")
 
 
 class Job:
@@ -72,26 +60,37 @@ class Job:
         self.ranks = ranks.size
         self.run: track.Run | None = None
         self.checkpoints: ws.Checkpoints | None = None
+        if options.checkpoint_dir is not None:
+            self.checkpoints = stack.enter_context(ws.Checkpoints(options.checkpoint_dir, keep_last=_CHECKPOINTS_KEPT))
         self.checkpoint_every = options.checkpoint_every
         self.metadata: dict[str, Any] = {}  # for each checkpoint
+        self._ranks = ranks
         self._model, self._options, self._stack = model, options, stack
 
     def print(self, text: str) -> None:
         if self.leads:
-            print(text, flush=True)
+            print(printable_lines(text), flush=True)
 
     def protect(self, data: Sequence[Path], what: str, *, export: Path | None = None) -> None:
         """Refuse a --save or an --export that would replace a file of `data`, which is `what`, or any weights."""
         if not self.leads:
             return
         if export is not None:
-            _require_writable(export, "--export")
+            require_writable(export, "--export")
         held, load = dict.fromkeys(map(os.path.realpath, data), what), self._options.load
+        with contextlib.suppress(Error):  # --load may name an artifact, and is checked when it is read
+            shards = [shard for shard, names in find_shards(Path(load)).items() if names] if load else []
+            held |= dict.fromkeys(map(os.path.realpath, shards), f"a shard of {load}")
         for option, path in (("--save", self._options.save), ("--export", export)):
             if path is not None and (lost := held.get(os.path.realpath(path))):
                 raise ArgumentError(f"{option} {path} would replace {lost}. Choose another name.")
             # --save may replace the file of --load with newer weights, but an export cannot be trained on.
             held |= {os.path.realpath(file): f"the weights in {file}" for file in (path, load) if file is not None}
+
+    def earlier_request(self) -> resuming.Request | None:
+        """What the command was asked to train when it made the checkpoint that this one would resume from."""
+        point = self.checkpoints.resume_point() if self.checkpoints and self.leads else None
+        return self._ranks.from_leader(point and resuming.recorded_request(point.info))
 
     def start(
         self,
@@ -104,19 +103,17 @@ class Job:
         data: Sequence[Any] = (),
         params: Mapping[str, Any] | None = None,
     ) -> Model:
-        """Open the checkpoints and the run, print `header`, and return `model` with any weights from --load.
+        """Check the checkpoints, open the run, print `header`, and return `model` with any weights from --load.
 
         `settings` are the options, by name, that must not change on resuming; "data" is compared by the contents of
         the arrays in `data`, if there are any. `length` is ("epochs", 5), or counts "superbatches" or "steps".
         The run records all these, and `params`.
         """
         options, settings = self._options, {**settings, "seed": self.seed, "load": self._options.load}
-        if options.checkpoint_dir is not None:
-            self.checkpoints = self._stack.enter_context(
-                ws.Checkpoints(options.checkpoint_dir, keep_last=_CHECKPOINTS_KEPT)
-            )
         if not self.leads:
             return model  # the trainer hands rank 0's state to the others
+        if options.save is not None:
+            require_replaceable(options.save, "--save", "safetensors weights", is_safetensors)
         checksum = resuming.checksum(data) if data and self.checkpoints else None
         request = resuming.Request(self._model, settings, *length, checksum)
         resumed, before = self._latest_checkpoint(request)
@@ -210,8 +207,7 @@ def _loaded(source: str, model: Model) -> tuple[Model, track.Artifact | None]:
     if ":" not in source or os.sep in source or os.path.lexists(source):
         return ws.load(source, like=model), None
     artifact = _artifact(source)
-    name = f"The artifact {artifact.ref}"
-    return match(decode(artifact.file().read_bytes(), name), model, name), artifact
+    return as_model(read_tensors(artifact.file()), model, f"The artifact {artifact.ref}"), artifact
 
 
 def _artifact(ref: str) -> track.Artifact:

@@ -72,15 +72,20 @@ def nnue(
     lr_schedule: Annotated[_Schedule, typer.Option(help="How the rate falls.")] = _Schedule.step,
     lr_gamma: Annotated[float, typer.Option(min=0, metavar="FACTOR", help="For step: the size of a drop.")] = 0.1,
     lr_step: Annotated[int, _count("For step: superbatches between drops.")] = 18,
-    lr_final: Annotated[float, typer.Option(min=0, metavar="RATE", help="For linear and cosine: the end.")] = 0.0,
+    lr_final: Annotated[float, typer.Option(min=0, metavar="RATE", help="For linear and cosine: the last.")] = 0.0,
     clamp: Annotated[float, typer.Option(min=0, metavar="LIMIT", help="Keep every parameter within this.")] = 1.98,
 ) -> None:
     """A sparse network that evaluates chess positions."""
     import wholestep as ws
+    from wholestep._cli.train.outputs import require_replaceable
     from wholestep.data import chess
+    from wholestep.data.chess._export import is_export
     from wholestep.recipes import nnue as recipe
 
     job.protect([*data, *(validation or ())], "a file of positions", export=export)
+    if export is not None and job.leads:
+        values = (chess.FEATURES + 1) * hidden + (2 * hidden + 1) * buckets
+        require_replaceable(export, "--export", "an exported network", lambda file: is_export(file, values))
     optimizer, loss_fn = recipe.optimizer(lr, clamp=clamp), recipe.loss_fn(wdl)
     rate = recipe.schedule(
         lr_schedule.value, start=lr, gamma=lr_gamma, step=lr_step, final=lr_final, superbatches=superbatches

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from wholestep._base.errors import ArgumentError
-from wholestep.train import ResumePoint
+from wholestep.train import CheckpointInfo, ResumePoint
 from wholestep.train._changes import Change, changed, require_unchanged, shortened, shown
 
 
@@ -33,14 +33,17 @@ def checksum(arrays: Sequence[Any]) -> str:
     return f"{total:08x}"
 
 
+def recorded_request(info: CheckpointInfo) -> Request | None:
+    return Request(**info.metadata["command"]) if "command" in info.metadata else None
+
+
 def earlier_request(now: Request, point: ResumePoint) -> Request:
     """The request that made a checkpoint. Raises ArgumentError, listing every way in which `now` contradicts it."""
     info = point.info
-    if "command" not in info.metadata:
+    if (before := recorded_request(info)) is None:
         raise ArgumentError(
             f"The checkpoints in {info.path.parent} are not from `wholestep train`. Use another --checkpoint-dir."
         )
-    before = Request(**info.metadata["command"])
     if not (changes := changed({"the model": before.model}, {"the model": now.model})):
         reached = info.step if now.unit == "steps" or point.epochs_begun is None else point.epochs_begun
         changes = _changed_settings(before, now) + shortened(now.unit, now.length, reached, _option)

@@ -24,12 +24,27 @@ def export(path: str | os.PathLike[str], tensors: Mapping[str, tuple[Any, float]
     naming one with a NaN or an infinity, or StorageError.
     """
     content = b"".join(_quantise(name, values, scale, path) for name, (values, scale) in tensors.items())
-    content += bytes(itertools.islice(itertools.cycle(_PADDING), -len(content) % _ALIGNMENT))
+    content += _padding(-len(content) % _ALIGNMENT)
     try:
         with atomic_write(Path(path)) as file:
             file.write(content)
     except OSError as error:
         raise StorageError(f"Cannot export {path}: {error.strerror or error}.") from error
+
+
+def is_export(path: Path, values: int) -> bool:
+    """Whether a file is an export: by its padding, or if it needs none, by holding just that many `values`."""
+    size = path.stat().st_size
+    if size % _ALIGNMENT or not size:
+        return False
+    with open(path, "rb") as file:
+        file.seek(size - _ALIGNMENT)
+        end = file.read()
+    return size == 2 * values or end.endswith(tuple(map(_padding, range(2, _ALIGNMENT, 2))))
+
+
+def _padding(size: int) -> bytes:
+    return bytes(itertools.islice(itertools.cycle(_PADDING), size))
 
 
 def _quantise(name: str, values: Any, scale: float, path: object) -> bytes:

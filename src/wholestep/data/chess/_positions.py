@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from wholestep._base.errors import ArgumentError, FormatError, StorageError
-from wholestep.data._reading import reading
+from wholestep._base.files import reading
 from wholestep.data.chess._records import RECORD, WORDS, Records, first_fault
 from wholestep.data.chess._text import read_text, text_encoding
 
