@@ -34,6 +34,13 @@ def given(*arguments, **options):
     return lambda f, *arrays: f(*arrays, *arguments, **options)
 
 
+def at_the_limit(logits):
+    """PyTorch gives NaN for a logit of infinity. These logits have the probabilities that such a row tends to."""
+    is_infinite = logits == np.inf
+    is_outweighed = is_infinite.any(dim=1, keepdim=True) & ~logits.isnan()
+    return logits.masked_fill(is_outweighed, -np.inf).masked_fill(is_infinite, 0)
+
+
 WIDE, LABELS = Operand("ab", -8, 8), Indices("a", "b", signed=False)
 EACH = given(reduction="none")
 
@@ -70,7 +77,7 @@ NETWORKS = [
     functional("embedding_bag", (Indices("ad", "c", signed=False), "cb")),
     functional("scaled_dot_product_attention", finite("a2cd", "a2bd", "a2bc")),
     functional("scaled_dot_product_attention causal", finite("a2cd", "a2cd", "a2cb"), given(is_causal=True)),
-    functional("cross_entropy", (WIDE, LABELS)),
+    functional("cross_entropy", (WIDE, LABELS), theirs=lambda f, x, labels: f(at_the_limit(x), labels)),
     functional(
         "cross_entropy soft", (*finite("ab"), Operand("ab", 0, 1, True)), given(reduction="none", label_smoothing=0.1)
     ),

@@ -1,7 +1,9 @@
 """Scores, and the updates of `accumulate`, do not depend on how the data is cut into batches."""
 
 import math
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,3 +195,33 @@ def test_early_stopping_applies_the_open_window():
     trainer = quiet(echo_loss, callbacks=[EarlyStopping("train/loss", patience=1)])
     state, history = trainer.fit(start, numbers(0), epochs=9)
     assert (len(history), float(state.model["w"])) == (2, -1)
+
+
+def test_a_version_1_checkpoint_from_inside_a_window_resumes(tmp_path):
+    """The fixture is from step 4. The expected numbers are those of that version's unbroken fit."""
+    shutil.copytree(Path(__file__).with_name("format_v1_in_window"), tmp_path, dirs_exist_ok=True)
+    start = ws.TrainState.create({"w": ws.asarray([0.5, -1.0])}, optim.accumulate(optim.adam(0.1), 3))
+    assert int(ws.Checkpoints(tmp_path).load(like=start).opt_state["held"]) == 1
+    batches = data.batches(np.arange(24, dtype=np.float32).reshape(12, 2) / 12, 2)
+    trainer = quiet(lambda model, x: nn.mse_loss(x * model["w"], x), checkpoints=tmp_path)
+    state, history = trainer.fit(start, batches, epochs=1)
+    assert state.model["w"].tolist() == [0.6836574077606201, -0.816502034664154]
+    assert history == [{"epoch": 1, "step": 6, "train/loss": pytest.approx(2.534195449203253, rel=1e-7)}]
+    assert bits(ws.Checkpoints(tmp_path).load(like=start)) == bits(state)
+
+
+@pytest.mark.parametrize("dtype", [ws.float16, ws.bfloat16])
+def test_the_gradients_and_averages_of_half_precision_weights_are_kept_in_float32(dtype):
+    """In half precision, a total of 2,048 would lose each 1, and an average of 1 would lose each small change."""
+    optimizer = optim.chain(optim.accumulate(optim.sgd(1 / 1024), 4), optim.average_params(0.999))
+    start = ws.TrainState.create({"w": ws.asarray(1.0)}, optimizer, dtype=dtype)
+    trainer = quiet(lambda model, x: (model["w"] * x).mean())
+    state, _ = trainer.fit(start, numbers(2048, 1, 1, -2048), epochs=1)
+    average = state.opt_state[1]["averaged_params"]["w"]
+    assert (average.dtype, state.opt_state[0]["total"]["w"].dtype) == (ws.float32, ws.float32)
+    assert float(average) == pytest.approx(1 - 0.001 * 0.5 / 1024, abs=6e-8)
+
+
+def test_a_statement_about_a_loss_needs_single_numbers():
+    with pytest.raises(ws.ShapeError, match=r"as_mean needs the weight as one number, got shape \(3,\)"):
+        nn.as_mean(1.0, ws.ones(3))

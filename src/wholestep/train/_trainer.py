@@ -224,7 +224,7 @@ class Trainer:
             "the seed's key": np.asarray(state.key).tolist(),
             "the length of the fit": schedule,
             "steps_per_call": self._steps_per_call,
-            "checkpoints": self._checkpoints and str(self._checkpoints.directory),
+            "whether there are checkpoints": self._checkpoints is not None,
             "checkpoint_every": self._checkpoint_every,
             "evaluations": [callback.every for callback in callbacks if isinstance(callback, Evaluation)],
         }

@@ -202,14 +202,14 @@ def reopened(given: State, load: Callable[[], State], device: str) -> State:
 
 
 def split_off(tensors: Mapping[str, Any], like: State) -> tuple[dict[str, Any], Callable[[State], State]]:
-    """A snapshot's tensors without those of windows, which `like` need not have, and a function that puts them back."""
+    """A snapshot's tensors without those of windows, which `like` need not have, and a way to put open ones back."""
     starts = {path: f"opt_state.{path}{WINDOW}." for path in accumulations(like.opt_state)}
     rest = {name: x for name, x in tensors.items() if not name.startswith(tuple(starts.values()))}
 
     def with_window(path: str, link: Mapping[str, Any]) -> Mapping[str, Any]:
         names = [name for name in tensors if name.startswith(starts[path])]
         window = {name.removeprefix(starts[path]): ws.asarray(tensors[name], copy=True) for name in names}
-        return {**link, WINDOW: window} if window else link
+        return {**link, WINDOW: window} if window and int(link["held"]) else link
 
     def put_back(state: State) -> State:
         result: State = state.replace(opt_state=map_accumulations(state.opt_state, with_window)) if starts else state
