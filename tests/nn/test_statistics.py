@@ -91,6 +91,18 @@ def test_so_is_one_whose_layer_has_no_weights_of_its_own(layer, run):
         run(plain_step)(start(layer))
 
 
+@pytest.mark.parametrize("gradients_are_compiled", [False, True])
+def test_so_is_one_that_takes_its_gradients_and_applies_them_in_two_calls(gradients_are_compiled, run):
+    def compiled(function):
+        return ws.jit(function, device="interpreter") if gradients_are_compiled else function
+
+    state, apply = start(), run(ws.TrainState.apply_gradients)
+    grads, model = compiled(ws.grad(keeping, has_aux=True))(state.model)
+    state = apply(state.replace(model=model), grads)
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        run(ws.TrainState.apply_gradients)(state, compiled(ws.grad(dropping))(state.model))
+
+
 def held_but_not_used(model):
     grads, _held = ws.grad(keeping, has_aux=True)(model)
     return descended(model, grads)

@@ -230,6 +230,8 @@ class _Tape(threading.local):
         self.tracing = False
         # Called with the nodes and the outputs of the `trace` that is under way, when it ends. Each may raise.
         self.checks: list[Callable[[Sequence[Node], Values], None]] = []
+        # The trees that the call being compiled was given, and the trees of placeholders that stand for them.
+        self.arguments: tuple[Sequence[Any], Sequence[Any]] = (), ()
         self.origin: Origin | None = None  # set while nodes are derived from another node
         self.phase = "forward"
         self.transforms: tuple[str, ...] = ()  # those that are open, outermost first
@@ -313,14 +315,14 @@ def trace(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> tu
     The graph's inputs are those captured values, followed by one for each of `types`.
     """
     arguments = [Value(*type_) for type_ in types]
-    outer, tape.checks = tape.checks, []
+    outer, tape.checks = (tape.checks, tape.arguments), []
     try:
         with tracing() as nodes:
             outputs = tuple(function(*arguments))
         for check in tape.checks:
             check(nodes, outputs)
     finally:
-        tape.checks = outer
+        tape.checks, tape.arguments = outer
     return cut(nodes, arguments, outputs)
 
 

@@ -13,7 +13,7 @@ from wholestep._array.conversion import range_error
 from wholestep._array.standins import Readable, Recorder, StandIn, derive, recording
 from wholestep._backends.interface import Backend, Executable, Storage
 from wholestep._base.errors import DTypeError, TraceError
-from wholestep._graph.core import Donated, Graph, Host, Type, Value, Values, trace, transform
+from wholestep._graph.core import Donated, Graph, Host, Type, Value, Values, tape, trace, transform
 from wholestep._graph.pruning import prune
 from wholestep._transforms.flat import Builder, Constant, Signature, UnknownLeaf, builder, flatten, is_number
 from wholestep._transforms.parameters import Place
@@ -111,6 +111,7 @@ def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced
             for position, (value, spec) in enumerate(zip(values, specs, strict=True))
         )
         arguments = {**call.arguments, **{place: form.tree(arrays) for place, form in call.signatures.items()}}
+        tape.arguments = [*call.arguments.values()], [*arguments.values()]
         observer.add_argument(call.function, call.name)
         for place, argument in arguments.items():
             observer.add_argument(argument, call.names[place])

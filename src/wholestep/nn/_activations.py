@@ -204,7 +204,7 @@ def softmax(input: ArrayLike, axis: int | None = None) -> ws.Array:
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1,))
 def _softmax(x: ws.Array, axis: int) -> ws.Array:
     weights = ws.exp(_below_peak(x, x.max(axis=axis, keepdims=True)))
-    return weights / weights.sum(axis=axis, keepdims=True)
+    return weights * (1 / weights.sum(axis=axis, keepdims=True))
 
 
 @_softmax.defjvp

@@ -18,7 +18,7 @@ Shapes: TypeAlias = dict[str, tuple[Any, ...]]  # by the name of a field
 
 _MODE = "There is no mode to set: model(x) is inference, and nn.apply(model, x, train=True, key=key) is training"
 _LEAVES = "Use ws.tree.leaves(model) or ws.tree.leaves_with_path(model); an optimiser takes the model itself"
-_DEVICE = "Choose the device with ws.jit(step, device=...), and the dtype with a layer's dtype="
+_DEVICE = "Choose the device with ws.jit(step, device=...), and the dtype with nn.cast(model, dtype)"
 # What to write in place of the members that PyTorch's modules have and these lack.
 _IN_PLACE_OF = {
     "training": "Ask nn.is_training()",
@@ -32,7 +32,7 @@ _IN_PLACE_OF = {
     "apply": "Give layers weight_init= and bias_init=, or change a model with nn.replace or ws.tree.map",
     **dict.fromkeys(("train", "eval"), _MODE),
     **dict.fromkeys(("parameters", "named_parameters"), _LEAVES),
-    **dict.fromkeys(("to", "cuda", "cpu"), _DEVICE),
+    **dict.fromkeys(("to", "cuda", "cpu", "half", "bfloat16", "float", "double"), _DEVICE),
 }
 
 

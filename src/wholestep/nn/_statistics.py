@@ -37,12 +37,13 @@ class Stateful(NamedTuple):
 class _History:
     """What has become of one layer's buffers, as they were at one time."""
 
+    buffers: list[weakref.ref[ws.Array]]  # the history is deleted with the first of them, whose id may be reused
     is_fresh: bool = False  # they are an update themselves, and the weights have not been trained since
     is_outdated: bool = False  # a pass that gave gradients to the weights has updated them
     steps: int = 0  # how often the weights beside them have been trained since
     weight_changes: int = 0
-    weight: weakref.ref[ws.Array] | None = None  # one of those that the last pass used
-    updates: list[weakref.ref[ws.Array]] = dataclasses.field(default_factory=list)  # the last pass's, and any alive
+    weight_hash: int | None = None  # of the smallest weight that the last pass used
+    updates: list[weakref.ref[ws.Array]] = dataclasses.field(default_factory=list)  # one array of each
     traced_updates: list[Value] = dataclasses.field(default_factory=list)  # shared with the histories of the updates
     has_escaped: bool = False  # an update is among what a traced function's results were computed from
 
@@ -77,11 +78,13 @@ def _scopes(path: str) -> Iterator[str]:
     yield ""
 
 
+def _key(buffers: Sequence[ws.Array]) -> tuple[int, ...]:
+    return tuple(map(id, buffers))
+
+
 def _history(buffers: Sequence[ws.Array]) -> _History:
-    if (key := tuple(map(id, buffers))) not in _histories:
-        _histories[key] = _History()
-        for buffer in buffers:
-            weakref.finalize(buffer, _histories.pop, key, None)
+    if (key := _key(buffers)) not in _histories:
+        _histories[key] = _History([weakref.ref(x, lambda _: _histories.pop(key, None)) for x in buffers])
     return _histories[key]
 
 
@@ -91,7 +94,7 @@ def note_pass(before: Sequence[Stateful], after: Sequence[Stateful], *, train: b
         is_trained = differentiating() and _are_differentiated(layer.weights.values())
         if all(old is new for old, new in zip(layer.buffers, updated, strict=False)):
             if is_trained and not train:  # the gradients that follow are for these buffers as they stand
-                _history(layer.buffers).is_outdated = False
+                _history(layer.buffers).is_outdated = _history(_given(layer.buffers)).is_outdated = False
             continue
         history, following = _history(layer.buffers), _history(updated)
         changed = [new for new in updated if not any(new is old for old in layer.buffers)]
@@ -111,10 +114,9 @@ def _are_differentiated(weights: Collection[ws.Array]) -> bool:
 
 
 def _count_weight_change(layer: Stateful, history: _History) -> None:
-    # Under a derivative the arrays are new each time, and their contents are not.
-    contents = next(iter(layer.weights.values()))._value.data
-    if history.weight is None or history.weight() is not contents:
-        history.weight, history.weight_changes = weakref.ref(contents), history.weight_changes + 1
+    weight_hash = hash(min(layer.weights.values(), key=lambda x: x.size)._value.host().tobytes())
+    history.weight_changes += weight_hash != history.weight_hash
+    history.weight_hash = weight_hash
     if history.weight_changes > _MAX_WEIGHT_CHANGES:
         raise _dropped(layer)
 
@@ -124,10 +126,12 @@ def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> Non
     if differentiating() or not _histories:  # an inner loop, as in meta-learning, trains no model that is kept
         return
     for layer in stateful(model):
-        if (history := _histories.get(tuple(map(id, layer.buffers)))) is None or layer.weights.keys().isdisjoint(
-            trained
-        ):
+        if layer.weights.keys().isdisjoint(trained):
             continue
+        if tape.tracing and _key(layer.buffers) not in _histories:  # the gradients come from outside the function
+            given = _history(_given(layer.buffers))
+            _history(layer.buffers).is_outdated = given.is_outdated and not given.is_fresh
+        history = _history(layer.buffers)
         if tape.tracing:
             if history.is_outdated and not history.is_fresh:
                 tape.checks.append(functools.partial(_judge_step, layer, history))
@@ -136,12 +140,16 @@ def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> Non
         elif history.is_outdated:
             history.steps += 1
             # While the caller holds an update, it may yet be put in. By the next step, it has not been.
-            if (
-                is_final
-                or history.steps > 1
-                or not (history.has_escaped or any(x() is not None for x in history.updates))
-            ):
+            is_held = history.has_escaped or any(update() is not None for update in history.updates)
+            if is_final or history.steps > 1 or not is_held:
                 raise _dropped(layer)
+
+
+def _given(buffers: Sequence[ws.Array]) -> list[ws.Array]:
+    """The buffers, with the caller's own array for each that is an argument of the function being compiled."""
+    given, placeholders = map(ws.tree.leaves, tape.arguments)
+    own = {id(x): array for x, array in zip(placeholders, given, strict=False) if isinstance(array, ws.Array)}
+    return [own.get(id(x), x) for x in buffers]
 
 
 def _judge_step(layer: Stateful, history: _History, nodes: Sequence[Node], outputs: Values) -> None:
@@ -165,8 +173,12 @@ def _judge_pass(layer: Stateful, history: _History, nodes: Sequence[Node], outpu
     # A weight that is being differentiated is an alias of the function's own.
     sources = {node.outputs[0]: node.inputs[0] for node in nodes if type(node.primitive) is Alias}
     originals = {sources[x._value] for x in layer.weights.values() if x._value in sources}
-    if originals and not history.is_fresh and {x._value for x in layer.buffers} <= results and not originals <= results:
+    if not originals or history.is_fresh:
+        return
+    if {x._value for x in layer.buffers} <= results and not originals <= results:
         raise _dropped(layer)
+    if not history.has_escaped:  # the function may return only the gradients, for its caller to apply
+        _history(_given(layer.buffers)).is_outdated = True
 
 
 def _live(nodes: Sequence[Node], outputs: Values) -> set[Value]:
