@@ -97,6 +97,14 @@ def remat(b):
     return b.let(f"ws.remat({name})({x})", before=text)
 
 
+def callback(b):
+    """The callback is exact, so it needs no tolerance of its own. No derivative enters it."""
+    x = b.floating([1, 2, 3])
+    function, shape = b.choice([("np.flip", x.shape), ("np.transpose", x.shape[::-1]), ("np.negative", x.shape)])
+    result = f"ws.ShapeDtypeStruct({shape}, {x.dtype!r})"
+    return b.let(f"ws.pure_callback({function}, {result}, ws.stop_gradient({x}))")
+
+
 def _counted(b, i, size):
     """An index along an axis of that size, which depends on the counter. Now and then it is out of range."""
     if b.chance(0.02):
@@ -127,6 +135,9 @@ def _write(b, x, i):
     source = x if b.chance(0.5) else b.choice([x, *(y for y in b.pool if (y.shape, y.dtype) == (x.shape, x.dtype))])
     here, there = _two_places(b, x.shape, i)
     read = f"{source}[{there}]"
+    if b.chance(0.04):
+        read = b.let(f"ws.stop_gradient({read})")
+        read = f"ws.pure_callback(np.negative, {read}, {read})"
     value = b.choice([read, f"{read} * 0.5 + 1", f"ws.tanh({read} * {x}[{here}])", f"{read}.mean()", f"{i}", "2.0"])
     return b.let(f"{x}.at[{here}].{b.choice(['set', 'set', 'add'])}({value})")
 
@@ -147,7 +158,8 @@ def _edit(b, x, i):
         here, there = (b.choice([f":{x.shape[0] // 2 + 1}", f"{x.shape[0] // 2}::-1"]) for _ in range(2))
         return b.let(f"{x}.at[{here}].set({_edits(b, b.let(f'{x}[{there}]'), i)})")
     if kind == "whole":
-        return b.let(b.choice([f"ws.where({i} % 2 == 0, {_write(b, x, i)}, {x})", f"ws.flip({x})", f"{x} * 0.9"]))
+        mask, sides = b.choice([f"{i} % 2 == 0", f"{x} > 0"]), b.rng.sample([_edit(b, x, i), x], 2)
+        return b.let(b.choice([f"ws.where({mask}, {sides[0]}, {sides[1]})"] * 3 + [f"ws.flip({x})", f"{x} * 0.9"]))
     if kind == "branch":
         inner = b.placeholder(x.shape, x.dtype)
         closes_over = b.chance(0.3)
@@ -199,4 +211,4 @@ def update_in_loop(b):
     return results[2]
 
 
-MOVES = [*moves.MOVES, scan, update_in_loop, cond, iterate, update, switch, update_in_loop, remat]
+MOVES = [*moves.MOVES, scan, update_in_loop, cond, iterate, update, switch, update_in_loop, remat, callback]

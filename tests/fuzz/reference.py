@@ -15,6 +15,7 @@ import numpy as np
 
 from wholestep._graph.contraction import Conv, Dot
 from wholestep._graph.core import Graph, Node, Primitive, Value, evaluate_graph
+from wholestep._graph.host import HostCall
 from wholestep._graph.indexing import Scatter
 from wholestep._graph.reduction import Cumulate, Reduce
 from wholestep._graph.scalar import Bitcast, Cast, Iota, Literal, Map, is_float
@@ -125,6 +126,9 @@ class _Noisy(Primitive):
         match primitive:
             case Bitcast():
                 return _wide(primitive.evaluate(inputs[0].astype(self.node.inputs[0].dtype)))
+            case HostCall():
+                narrow = (x.astype(value.dtype) for x, value in zip(inputs, self.node.inputs, strict=True))
+                return list(map(_wide, primitive.evaluate(*narrow)))
             case Literal() | Iota():
                 return _wide(primitive.evaluate())
             case Cast() if dtype == _FLOAT32:

@@ -69,6 +69,8 @@ UPDATES = {
     "nested scan": lambda b, i: ws.scan(lambda b, j: (b.at[i + j].set(b[j] * 2), None), b, ws.arange(3))[0],
     "nested scan that reads": lambda b, i: b.at[i].set(ws.fori_loop(0, 3, lambda j, x: x * b[i + j], b[0])),
     "while": until_sorted,
+    "where": lambda b, i: ws.where(i % 2 == 0, b.at[i].set(b[i - 1] * 2).T.at[1:3, i + 1].add(1.0).T, b),
+    "where, the other way": lambda b, i: ws.where(ws.arange(COLUMNS) < i, b, b.at[3].set(b[i]).at[i, 2].set(1.0)),
 }
 READS = {
     "row": lambda b, i: b[i],
@@ -135,7 +137,7 @@ def test_an_update_under_vmap(name, own_index, device):
     assert_small_and_right(function, np.stack([BUFFER, WEIGHTS]), np.int32([0, 3] if own_index else 1), device=device)
 
 
-@pytest.mark.parametrize("name", [name for name in UPDATES if name not in ("while", "map of the whole, read in part")])
+@pytest.mark.parametrize("name", [name for name in UPDATES if not name.startswith(("while", "where", "map of"))])
 def test_the_gradient_of_an_update(name, device):
     assert_small_and_right(ws.grad(lambda b: (looped(UPDATES[name])(b) * WEIGHTS).sum()), BUFFER, device=device)
 

@@ -1,8 +1,9 @@
 """Rewriting updates that are spelt as work on a whole array, so that they touch only the elements that change.
 
-There are two such spellings. The gradient of reading part of an array is zeros with that part filled in, and it is
-*added* to the array's gradient so far. And `x.at[0, :, i].set(v)` cuts out `x[0]`, scatters into that, and *sets* it
-back. Both become scatters into the array itself, which copy elision can then do in place.
+There are three such spellings. The gradient of reading part of an array is zeros with that part filled in, and it is
+*added* to the array's gradient so far. `x.at[0, :, i].set(v)` cuts out `x[0]`, scatters into that, and *sets* it back.
+And `where(p, x.at[i].set(v), x)` *chooses* between two whole arrays. Each becomes scatters into the array itself, which
+copy elision can then do in place.
 """
 
 import math
@@ -10,15 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from wholestep._compiler.editing import Editor
-from wholestep._compiler.index import constant
-from wholestep._compiler.primitives import Assemble, Region, Window, WindowScatter, new_axes
+from wholestep._compiler.places import Place
+from wholestep._compiler.primitives import Assemble, Window, WindowScatter
 from wholestep._graph.control import Cond, Loop, Scan
 from wholestep._graph.core import Graph, Node, Shape, Value
-from wholestep._graph.indexing import Scatter
+from wholestep._graph.indexing import Gather, Scatter
 from wholestep._graph.movement import Reshape
 from wholestep._graph.scalar import Literal, Map
 
-_ADD = Map("add")
+_ADD, _SELECT = Map("add"), Map("select")
 
 
 def narrow_updates(graph: Graph, in_loop: bool = False) -> Graph:
@@ -28,6 +29,8 @@ def narrow_updates(graph: Graph, in_loop: bool = False) -> Graph:
         # The last nodes come first, so that a sum or an assignment is seen whole before its parts are.
         graph = _edited(graph, filter(_is_gradient_sum, reversed(graph.nodes)), _Narrowing.narrow_sum)
     graph = _edited(graph, filter(_is_assignment, reversed(graph.nodes)), _Narrowing.narrow_assignment)
+    if any(isinstance(node.primitive, Scatter) for node in graph.nodes):
+        graph = _edited(graph, (node for node in graph.nodes if node.primitive == _SELECT), _Narrowing.narrow_choice)
 
     def with_narrowed_graphs(node: Node) -> Node:
         repeats = in_loop or isinstance(node.primitive, Loop)
@@ -55,54 +58,11 @@ def _is_assignment(node: Node) -> bool:
     return isinstance(node.primitive, WindowScatter) and node.primitive.mode == "set" and len(node.inputs) == 2
 
 
-class _Place(NamedTuple):
-    """Where the elements of a part lie in an array: behind `window`, once the array is reshaped to `shape`."""
-
-    shape: Shape
-    window: Window
-
-    @classmethod
-    def whole(cls, shape: Shape) -> "_Place":
-        return cls(shape, Region.dense(shape).window)
-
-    def within(self, inner: Window) -> "_Place":
-        """The place of a window on the part."""
-        axes = new_axes(inner.shape)
-        return _Place(self.shape, Window.of(axes, self.window.source(inner.source(axes))))
-
-    def before(self, view: Node) -> "_Place | None":
-        """The place of the input of `view`, if that node made the part by rearranging all of its input."""
-        if not isinstance(view.primitive, Window | Reshape) or view.inputs[0].size != view.outputs[0].size:
-            return None
-        source = view.inputs[0].shape
-        if isinstance(view.primitive, Reshape) and self == _Place.whole(self.shape):
-            return _Place.whole(source)
-        inverse = _inverse(view.primitive, source)
-        return self.within(inverse) if inverse else None
-
-
-def _inverse(view: Window | Reshape, source: Shape) -> Window | None:
-    """The window that undoes a view which only permutes or reverses axes, or adds or drops those of size 1."""
-    axes = new_axes(source)
-    point = [constant(0)] * len(view.shape)
-    old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (source, view.shape))
-    if isinstance(view, Reshape):
-        moves = [(a, b, 1, 0) for a, b in zip(old, new, strict=False)]
-    else:
-        moves = [(a, b, view.matrix[a][b], view.offsets[a]) for a in old for b in new if view.matrix[a][b]]
-    is_one_to_one = [a for a, *_ in moves] == old and sorted(b for _, b, *_ in moves) == new
-    if not is_one_to_one or any(source[a] != view.shape[b] for a, b, *_ in moves):
-        return None
-    for a, b, direction, start in moves:
-        point[b] = (axes[a] - start) * direction
-    return Window.of(axes, point)
-
-
 class _Term(NamedTuple):
     """One term of a sum. With a `node`, only what that scatter, loop or branch adds to `value` counts."""
 
     value: Value
-    place: _Place
+    place: Place
     node: Node | None = None
 
     @property
@@ -119,8 +79,8 @@ class _Narrowing(Editor):
         """Follow the assigned part back through scatters. If it was cut from the same place, scatter there instead."""
         assert isinstance(node.primitive, WindowScatter)
         array, part = node.inputs
-        place: _Place | None = _Place(array.shape, node.primitive.window)
-        scatters: list[tuple[Node, _Place]] = []
+        place: Place | None = Place(array.shape, node.primitive.window)
+        scatters: list[tuple[Node, Place]] = []
         while place and place.shape == array.shape and (source := self.producers.get(part)):
             if (source.primitive, source.inputs) == (place.window, (array,)):
                 for scatter, where in reversed(scatters):
@@ -135,12 +95,52 @@ class _Narrowing(Editor):
                 return
             part = source.inputs[0]
 
+    def narrow_choice(self, node: Node) -> None:
+        """If one side of a `select` only updates the other, choose between each update and what it would replace."""
+        mask, *sides = node.inputs
+        for new, old in (sides, sides[::-1]):
+            if not (scatters := self._scatters_between(old, new)):
+                continue
+            for scatter, place in reversed(scatters):
+                assert isinstance(scatter.primitive, Scatter)
+                _, updates, *indices = scatter.inputs
+                if scatter.primitive.mode == "set":
+                    nothing = self._read(old, place, indices, node)
+                else:  # Adding -0.0 changes no number, not even the sign of a zero.
+                    zero = self.apply(Literal.of(-0.0, old.dtype), beside=node)
+                    nothing = self.apply(Window(updates.shape, (), ()), zero, beside=node)
+                options = (updates, nothing) if new is sides[0] else (nothing, updates)
+                chosen = self.apply(_SELECT, self._read(mask, place, indices, node), *options, beside=node)
+                old = self._update(old, scatter.primitive.mode, place, (chosen, *indices), node)
+            self._define(node, old)
+            return
+
+    def _scatters_between(self, old: Value, new: Value) -> list[tuple[Node, Place]]:
+        """The scatters that make `new` from `old`, the last first, if nothing else uses their results."""
+        place: Place | None = Place.whole(old.shape)
+        scatters: list[tuple[Node, Place]] = []
+        is_shared = False
+        while place and new is not old and (source := self.producers.get(new)):
+            is_shared |= self.uses[new] > 1
+            if not isinstance(source.primitive, Scatter):
+                place = place.before(source)
+            elif is_shared:
+                return []
+            else:
+                scatters.append((source, place.scattered_by(source.primitive)))
+            new = source.inputs[0] if place else new
+        return scatters if new is old and place == Place.whole(old.shape) else []
+
+    def _read(self, array: Value, place: Place, indices: list[Value], beside: Node) -> Value:
+        part = self.apply(place.window, self._reshape(array, place.shape, beside), beside=beside)
+        return self.apply(Gather(), part, *indices, beside=beside) if indices else part
+
     def narrow_sum(self, node: Node) -> None:
         """If one side of an addition is mostly zeros, add its terms to the other side where they lie."""
         if node in self._absorbed:
             return
         for total, other in (node.inputs, node.inputs[::-1]):
-            if self._is_sparse(other, place := _Place.whole(total.shape)):
+            if self._is_sparse(other, place := Place.whole(total.shape)):
                 self._define(node, self._add_to(total, other, place, node))
                 return
 
@@ -164,10 +164,10 @@ class _Narrowing(Editor):
                 self._define(node, total)
                 return
 
-    def _is_sparse(self, value: Value, place: _Place) -> bool:
+    def _is_sparse(self, value: Value, place: Place) -> bool:
         return not any(term.is_dense for term in self._terms(value, place, set()))
 
-    def _terms(self, value: Value, place: _Place, visited: set[Node]) -> Iterator[_Term]:
+    def _terms(self, value: Value, place: Place, visited: set[Node]) -> Iterator[_Term]:
         """The terms that add up to a value, the latest first, without those that are zero."""
         stack = [(value, place)]
         while stack:
@@ -213,7 +213,7 @@ class _Narrowing(Editor):
         old, (new,) = self.inputs[scan.constants + result], node.outputs
         return node.inputs[1] if node.inputs[0] is old and self.uses[old] == self.uses[new] == 1 else None
 
-    def _add_to(self, total: Value, value: Value, place: _Place, beside: Node) -> Value:
+    def _add_to(self, total: Value, value: Value, place: Place, beside: Node) -> Value:
         """`total`, with `value` added at `place`, one term at a time."""
         for term in reversed(list(self._terms(value, place, self._absorbed))):
             node = self.producers[term.value] if term.node else None
@@ -221,7 +221,7 @@ class _Narrowing(Editor):
                 total = self._scatter(total, term.place, node)
             elif node and not self.depends_on(total, node):
                 total = self._add_inside(total, term, node)
-            elif term.place == _Place.whole(total.shape):
+            elif term.place == Place.whole(total.shape):
                 total = self.apply(_ADD, total, term.value, beside=beside)
             else:
                 total = self._update(total, "add", term.place, (term.value,), beside)
@@ -253,14 +253,13 @@ class _Narrowing(Editor):
         self.replace(node, Node(primitive.map_graphs(adding), tuple(inputs), outputs, node.origin))
         return result
 
-    def _scatter(self, array: Value, place: _Place, scatter: Node) -> Value:
+    def _scatter(self, array: Value, place: Place, scatter: Node) -> Value:
         """Make in `array` the updates that `scatter` makes in the part that lies at `place`."""
         primitive = scatter.primitive
         assert isinstance(primitive, Scatter)
-        place = place.within(primitive.window) if isinstance(primitive, WindowScatter) else place
-        return self._update(array, primitive.mode, place, scatter.inputs[1:], scatter)
+        return self._update(array, primitive.mode, place.scattered_by(primitive), scatter.inputs[1:], scatter)
 
-    def _update(self, array: Value, mode: str, place: _Place, operands: tuple[Value, ...], beside: Node) -> Value:
+    def _update(self, array: Value, mode: str, place: Place, operands: tuple[Value, ...], beside: Node) -> Value:
         reshaped = self._reshape(array, place.shape, beside)
         updated = self.apply(WindowScatter(mode, place.window), reshaped, *operands, beside=beside)
         return self._reshape(updated, array.shape, beside)

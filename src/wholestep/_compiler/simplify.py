@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from wholestep._compiler.narrowing import narrow_updates
 from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
+from wholestep._compiler.ranges import remove_needless_checks
 from wholestep._compiler.rewrites import Rewrite, checks, movement, trivial
 from wholestep._compiler.sequencing import sequence_host_calls
 from wholestep._compiler.target import Target
@@ -31,6 +32,7 @@ def simplify(graph: Graph, target: Target) -> Graph:
     graph = prune(apply_rewrites(graph, rewrites))
     graph = sequence_host_calls(graph)
     graph = eliminate_common_subexpressions(graph)
+    graph = remove_needless_checks(graph)
     graph = narrow_updates(graph)
     return _sum_pads(graph)
 
