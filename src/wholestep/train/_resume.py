@@ -8,7 +8,7 @@ from typing import Any
 
 from wholestep._base.errors import ArgumentError, NotFoundError, StateError
 from wholestep.train._callbacks import Callback
-from wholestep.train._changes import require_unchanged
+from wholestep.train._changes import Change, require_unchanged
 from wholestep.train._checkpoints import Checkpoints
 from wholestep.train._cursor import Cursor, Mark, is_resumable
 from wholestep.train._experiment import Experiment
@@ -98,28 +98,32 @@ def resume(
         ledger.totals = Totals.from_bookmark(saved)
 
     changes = ranks.from_leader(experiment.changes(info, saved) if ranks.leads else [])
-    if not (experiment.go_on_from(saved, handed_over=handed_over, ranks=ranks) or allowed is True):
-        refused = [change for change in changes if not change.is_among(allowed or ())]
-        names = list(dict.fromkeys(change.option for change in refused))
-        remedy = f"to go on under the new ones, pass Trainer(allow_changes={names})"
-        if refused:
-            ranks.stop_together()
-        require_unchanged(
-            "This fit", info, refused, f"Use the same settings to resume, or another folder. Or, {remedy}."
-        )
+    is_stage = experiment.go_on_from(saved, handed_over=handed_over, ranks=ranks)
+    names = () if isinstance(allowed, bool) else allowed
+    if not is_stage and allowed is not True:
+        _refuse([change for change in changes if not change.is_among(names)], info, ranks)
 
-    is_new_data = any(change.option == "data" for change in changes)
-    # A generator that cannot be replayed has no other way to start afresh.
-    is_new_data |= isinstance(cursor.source, Iterator) and cursor.mark is not None and "data" in _named(allowed)
-    if not (
-        (not is_new_data and _find_place(cursor, loop, saved, ranks, handed_over))
-        or loop._schedule.is_over(loop._place)
-    ):
+    # A generator that cannot be replayed has no other way to start afresh than to be called new.
+    is_called_new = "data" in names and isinstance(cursor.source, Iterator) and cursor.mark is not None
+    is_new_data = is_called_new or any(change.option == "data" for change in changes)
+    is_in_place = not is_new_data and _find_place(cursor, loop, saved, ranks, handed_over)
+    if not is_in_place and not loop._schedule.is_over(loop._place):
         _begin_pass_again(loop, ledger, cursor.source, warn=not is_new_data)
     for name, callback in _by_name(callbacks).items():
         if name in saved["callbacks"]:
             callback.load_state_dict(saved["callbacks"][name])
     return info
+
+
+def _refuse(changes: Sequence[Change], info: CheckpointInfo, ranks: Ranks) -> None:
+    if changes:
+        ranks.stop_together()
+        options = list(dict.fromkeys(change.option for change in changes))
+        remedy = (
+            "Use the same settings to resume, or another folder. "
+            f"To go on under the new settings, pass Trainer(allow_changes={options})."
+        )
+        require_unchanged("This fit", info, changes, remedy)
 
 
 def _find_place(cursor: Cursor, loop: Loop, saved: Mapping[str, Any], ranks: Ranks, handed_over: bool) -> bool:
@@ -153,10 +157,6 @@ def _begin_pass_again(loop: Loop, ledger: Ledger, source: Any, *, warn: bool) ->
     # A source without a length may be endless. Its count goes on, because a learning rate may follow that count.
     if loop._schedule.batches is None and isinstance(source, Sized):
         loop.batch, ledger.totals = 0, Totals()
-
-
-def _named(allowed: Sequence[str] | bool) -> Sequence[str]:
-    return () if isinstance(allowed, bool) else allowed
 
 
 def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:

@@ -49,7 +49,7 @@ class Settings:
             values[name] = value
         values |= dict(_model(state.model, "model")) | dict(_data(source)) | metadata_values(metadata)
         if int(state.step) == 0:
-            values["seed"] = f"{checksum(state.to_snapshot()['key'], _MAX_CHECKED_BYTES):08x}"
+            values["seed"] = f"{checksum(state.key, _MAX_CHECKED_BYTES):08x}"
         return cls(values, schedules, [schedule.last, schedule.max_steps])
 
     def changes_from(self, before: "Settings", *, stretched: bool) -> list[Change]:

@@ -110,6 +110,7 @@ def test_an_export_that_overflows_names_the_tensor_and_loses_no_training(nnue):
         ("--data cut.bf", "cut.bf, record 1 "),
         ("--data a.bf --validation bad.txt", "bad.txt, line 2"),
         ("--data a.bf --export no/net.bin", "there is no folder"),
+        ("--data a.bf --superbatches 1 --lr-schedule linear", "would learn nothing"),
         ("--data a.bf --export a.bf", "would replace a file of positions"),
         ("--data a.bf --validation b.bf --save ./b.bf", "--save b.bf would replace a file of positions"),
         ("--data a.bf --save net --export net", "--export net would replace the weights"),

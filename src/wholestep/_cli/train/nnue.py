@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from wholestep._base.errors import Error
+from wholestep._base.errors import ArgumentError, Error
 from wholestep._cli.train.options import command
 
 if TYPE_CHECKING:
@@ -86,6 +86,11 @@ def nnue(
     if export is not None and job.leads:
         values = (chess.FEATURES + 1) * hidden + (2 * hidden + 1) * buckets
         require_replaceable(export, "--export", "an exported network", lambda file: is_export(file, values))
+    if lr_schedule is not _Schedule.step and superbatches == 1 and lr_final == 0 < lr:
+        raise ArgumentError(
+            f"--lr-schedule {lr_schedule.value} trains the last superbatch at --lr-final, which is 0, so one "
+            "superbatch would learn nothing. Raise --superbatches or --lr-final."
+        )
     optimizer, loss_fn = recipe.optimizer(lr, clamp=clamp), recipe.loss_fn(wdl)
     rate = recipe.schedule(
         lr_schedule.value, start=lr, gamma=lr_gamma, step=lr_step, final=lr_final, superbatches=superbatches
