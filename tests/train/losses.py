@@ -29,7 +29,7 @@ def squared(model, x, y, **options):
 
 
 def penalty(model):
-    return 0.1 * ws.square(model.first.weight).sum()
+    return 0.1 * nn.mse_loss(model.first.weight, ws.zeros_like(model.first.weight), reduction="sum")
 
 
 def own_masked(model, x, y):

@@ -111,7 +111,7 @@ def read_formula(
     reader = _Reader(nodes, batch, functools.cache(sized))
     for node in nodes:
         for output in node.outputs:
-            if (denominator := stated.get(output)) is not None:
+            if (denominator := stated.get(output)) is not None and output in reader.from_batch:
                 weight, key = denominator
                 kind = Kind.SUM if weight is None else Kind.MEAN
                 reader.parts[output] = Term(output, kind, weight, key)

@@ -156,7 +156,7 @@ def accumulate_terms(state: State, weighed: Weighed, gradients: Mapping[int, Any
 
 def _apply(op: str, *operands: ws.Array) -> ws.Array:
     if op == "stop_gradient":
-        return ws.stop_gradient(operands[0])  # type: ignore[no-any-return]
+        return ws.stop_gradient(operands[0])
     dtype = ws.result_type(*operands)
     return ws.Array(build.apply(op, *(x.astype(dtype)._value for x in operands)))
 
@@ -166,7 +166,7 @@ def closed(state: State, device: str) -> State:
     if is_open(state):
         state = with_weighting(state)
         rate = float(next(iter(accumulations(state.opt_state).values()))[WINDOW][_RATE])
-        state = ws.jit(_close, device=device)(state, None if rate == _NO_RATE else np.float32(rate))
+        state = ws.jit(_close, device=device)(state, None if rate == _NO_RATE else ws.asarray(rate, dtype=ws.float32))
     return without_weighting(state)
 
 
