@@ -208,3 +208,12 @@ def test_a_few_additions_in_half_precision_are_rounded_once(device):
     x = ws.full(64, 256, dtype=ws.bfloat16)
     for found in (function(x), ws.jit(function, device=device)(x)):
         assert found.tolist() == [256, 256, 260, 256, 256, 258] + [256] * 58
+
+
+@pytest.mark.parametrize("name", ["row from the one before", "cache", "cond", "cond that reads", "switch"])
+def test_the_gradient_of_an_update_for_each_example(name, device):
+    def one(b, start):
+        return (looped(lambda b, i: UPDATES[name](b, i + start))(b) * WEIGHTS).sum()
+
+    function = ws.grad(lambda *xs: ws.vmap(one)(*xs).sum())
+    assert_small_and_right(function, np.stack([BUFFER, WEIGHTS]), np.int32([0, 3]), device=device)

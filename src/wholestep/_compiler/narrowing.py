@@ -58,6 +58,19 @@ def _is_assignment(node: Node) -> bool:
     return isinstance(node.primitive, WindowScatter) and node.primitive.mode == "set" and len(node.inputs) == 2
 
 
+def _later_versions(graph: Graph) -> set[Value]:
+    """The inputs, and what is made from one by additions, updates and views. Other totals are new arrays anyway."""
+    versions = set(graph.inputs)
+    for node in graph.nodes:
+        if node.primitive == _ADD or node.primitive.graphs:
+            sources = node.inputs
+        else:
+            sources = node.inputs[:1] if isinstance(node.primitive, Scatter | Window | Reshape) else ()
+        sizes = {x.size for x in sources if x in versions}
+        versions.update(y for y in node.outputs if y.size in sizes)
+    return versions
+
+
 class _Term(NamedTuple):
     """One term of a sum. With a `node`, only what that scatter, loop or branch adds to `value` counts."""
 
@@ -73,6 +86,7 @@ class _Term(NamedTuple):
 class _Narrowing(Editor):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
+        self._carried = _later_versions(graph)
         self._absorbed: set[Node] = set()  # These additions have become part of a larger sum.
 
     def narrow_assignment(self, node: Node) -> None:
@@ -136,11 +150,11 @@ class _Narrowing(Editor):
         return self.apply(Gather(), part, *indices, beside=beside) if indices else part
 
     def narrow_sum(self, node: Node) -> None:
-        """If one side of an addition is mostly zeros, add its terms to the other side where they lie."""
+        """If an addition has a carried total on one side and mostly zeros on the other, add each term where it lies."""
         if node in self._absorbed:
             return
         for total, other in (node.inputs, node.inputs[::-1]):
-            if self._is_sparse(other, place := Place.whole(total.shape)):
+            if total in self._carried and self._is_sparse(other, place := Place.whole(total.shape)):
                 self._define(node, self._add_to(total, other, place, node))
                 return
 
