@@ -18,6 +18,7 @@ QUICK = {
     "sorted scatter",
     "running totals",
     "branches",
+    "remat",
 }
 
 

@@ -51,6 +51,10 @@ def _recurrence(h, xs, w):
     return ws.value_and_grad(loss)(w)
 
 
+def _two_layers(w, x):
+    return ws.tanh(ws.tanh(x @ w) @ w)
+
+
 def _branches(x, flags):
     def turn(x, flag):
         return ws.cond(
@@ -106,6 +110,10 @@ CASES = {
     "sort": (lambda x: ws.argsort(x, axis=1), (whole(3, 37),)),
     "loop": (_recurrence, (real(4, 8), real(5, 4, 8), real(8, 8) / 3)),
     "branches": (_branches, (whole(6, 6), np.array([[1, 1], [0, 1], [1, 0], [0, 0]], bool))),
+    "remat": (
+        ws.grad(lambda w, x: ws.remat(_two_layers)(w, ws.remat(_two_layers)(w, x)).sum()),
+        (real(8, 8) / 3, real(5, 8)),
+    ),
     "random bits": (lambda key: ws.random.bits(key, (301,)), (np.array([1, 2], np.uint32),)),
 }
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wholestep as ws
-from tests.cpu.programs import arena_bytes, lowered
+from tests.cpu.programs import arena_bytes, lowered, small_integers, with_gradients
 from tests.transforms.slopes import normal
 from wholestep import nn, optim
 from wholestep._backends.gpu.target import GPU_TARGET
@@ -153,6 +153,23 @@ def test_what_where_does_not_choose_puts_no_nan_in_a_gradient():
         assert ws.jit(ws.grad(function))(np.float32([4, 0, -1])).tolist() == [0.25, 0, 0]
 
 
+def test_a_python_number_that_changes_is_not_frozen_into_the_body():
+    scale = {"by": 2.0}
+    block = ws.remat(lambda x, rate: ws.sin(x * rate) * scale["by"])
+    slope = ws.jit(ws.grad(lambda x, rate: block(x, rate).sum()))
+    for rate, scale["by"] in [(0.5, 2.0), (1.5, 3.0), (2.5, 4.0)]:
+        assert_allclose(slope(X, rate), np.cos(X * rate) * rate * scale["by"])
+
+
+def test_a_print_happens_once(capsys):
+    def noisy(x):
+        ws.debug_print("outside")
+        return ws.scan(lambda total, row: (ws.debug_print("inside") or ws.sin(total + row), None), x[0], x)[0]
+
+    ws.jit(ws.grad(lambda x: ws.remat(noisy)(x).sum()))(X)
+    assert capsys.readouterr().out.split() == ["outside", *["inside"] * len(X)]
+
+
 def test_python_arguments_stay_as_they_are():
     @functools.partial(ws.remat, static_argnums=1)
     def repeated(x, times, name):
@@ -255,6 +272,19 @@ def test_only_one_block_has_its_intermediate_values_in_memory(arrange, measure):
     # Each of the eight blocks keeps its input. One block's backward pass needs at most six wide arrays besides.
     assert size <= (8 + 6 * 4) * rows * width * 4
     assert size < 0.4 * measure(training_step(arrange, plain, rows, width))
+
+
+def test_recomputation_inside_row_block_stages_is_exact():
+    def function(wrap, first, second, x):
+        block = wrap(lambda h: h - nn.relu(h @ first) @ second % 3)
+        return block(block(x))
+
+    arrays = small_integers(16, 32), small_integers(32, 16), small_integers(2048, 16)
+    found, expected = (
+        ws.jit(with_gradients(functools.partial(function, wrap)), device=device)(*[np.sign(x) for x in arrays])
+        for wrap, device in [(ws.remat, "cpu"), (plain, "interpreter")]
+    )
+    assert_trees_close(found, expected, rtol=0)
 
 
 def test_without_prevent_cse_the_forward_pass_is_reused():
