@@ -50,6 +50,8 @@ def test_a_secret_is_redacted_in_every_spelling_and_the_rest_is_kept(template):
         ["--password=a b&c;d=e"],
         ["postgres://me:p@ss/w#rd@host/db"],
         [f"https://{RANDOM}:x-oauth-basic@host/repo"],
+        ["--api-keys", "ss word", "123456"],
+        [f"https://host/file?Signature={RANDOM}"],
         ["--key", RANDOM],
         ["--groq-key", RANDOM],
         [f"HF_TOKEN_WRITE={RANDOM}"],
@@ -71,6 +73,7 @@ def test_no_part_of_an_awkward_secret_is_left(arguments):
         "--pass 2 --two-pass data.csv --no-password data.csv --use-auth-token --epochs 3 --auth false --author me",
         f"--revision {RANDOM} --resume runs/{RANDOM}/last.ckpt --model sk-learn-forest-with-a-long-name-v2",
         "https://host:8080/@me/data?rev=3 ssh://git@host/repo git@host:me/repo.git image:v1@sha256:ab12 me@a.example",
+        "--signature serving_default --sig 1e-3 --low-pass butterworth --space-token '|'",
         "token data.txt --prompt 'The next token: a word' --secret-sharing shamir",
     ],
 )

@@ -157,3 +157,38 @@ def test_a_signal_ends_a_run_that_another_thread_started():
     with script(code) as process:
         assert eventually(process.poll) == -signal.SIGTERM
     assert (track.get_run("latest").status, track.get_run("latest").summary) == ("killed", {"x": 1})
+
+
+def test_a_later_failure_of_the_process_touches_only_the_runs_that_are_still_in_use(tmp_path):
+    (tmp_path / "program.py").write_text(f"""{PRELUDE}
+pool = futures.ThreadPoolExecutor(1)
+handed_on = pool.submit(track.start, "test", name="handed on", monitor=False).result()
+handed_on.log({{"x": 0}})
+list(pool.map(train, ["first", "raises", "last"]))
+""")
+    subprocess.run([sys.executable, tmp_path / "program.py"], capture_output=True, timeout=200)
+    statuses = {record.name: record.status for record in track.runs()}
+    assert statuses.pop("last", "finished") == "finished"  # it may have been cancelled before it began
+    assert statuses == {"handed on": "failed", "first": "finished", "raises": "failed"}
+
+
+def test_an_idle_worker_obeys_a_sigterm_that_did_not_interrupt_its_wait(tmp_path):
+    # A signal that another thread receives leaves the main thread waiting, as does one that comes just before the wait.
+    stop_later = """
+        import os, signal
+        def stop_later(name):
+            train(name)
+            stop = lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+            (timer := threading.Timer(1, stop)).start()
+            return os.getpid()
+    """
+    main = """
+        pool = multiprocessing.get_context("fork").Pool(1)
+        pid = pool.apply(stop_later, ["idle"])
+        while track.get_run("idle").status == "running":
+            time.sleep(0.05)
+        for child in multiprocessing.active_children():
+            child.kill()
+        os._exit(0)  # the worker died holding the pool's queue, so the pool cannot be closed
+    """
+    assert run_program(tmp_path, main, stop_later)["idle"][1] == 99

@@ -130,11 +130,10 @@ def _read_once(folder: Path, query: Callable[[sqlite3.Connection], _Result]) -> 
 
 def _open_view(folder: Path, stack: contextlib.ExitStack) -> sqlite3.Connection:
     """Begin a read by the cheapest way that is safe. `stack` takes what must last as long as the connection."""
-    if not (folder / _LOG).exists():
-        stack.enter_context(_unchanged(lambda: _state_at_rest(folder)))
-        if (folder / _LOG).exists():
-            raise _ChangedError("it keeps changing")
-        if (folder / DATABASE).stat().st_size % _PAGE_SIZE:
+    size, _, has_log = state = _file_state(folder)
+    if not has_log:
+        stack.enter_context(_unchanged(state, lambda: _file_state(folder)))
+        if size % _PAGE_SIZE:
             raise ValueError("the file is cut short")
         return _begin(_connect(folder, "immutable=1&mode=ro"))
     if (folder / _LOG_INDEX).exists() and (writer := locks.recorded_holder(folder / LOCK)) and writer.is_local:
@@ -158,16 +157,15 @@ def _private_copy(folder: Path, stack: contextlib.ExitStack) -> Path:
     The log is copied last. Unless it began again meanwhile, it holds every page that changed during the first copy.
     """
     copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="wholestep-run-")))
-    with _unchanged(lambda: _log_header(folder)):
+    with _unchanged(_log_header(folder), lambda: _log_header(folder)):
         shutil.copyfile(folder / DATABASE, copy / DATABASE)
         shutil.copyfile(folder / _LOG, copy / _LOG)
     return copy
 
 
 @contextlib.contextmanager
-def _unchanged(state: Callable[[], object]) -> Iterator[None]:
-    """Raise _ChangedError, in place of the block's result or its error, if `state()` differs afterwards."""
-    before = state()
+def _unchanged(before: object, state: Callable[[], object]) -> Iterator[None]:
+    """Raise _ChangedError, in place of the block's result or its error, unless `state()` is still `before`."""
     try:
         yield
     except Exception:
@@ -179,9 +177,10 @@ def _unchanged(state: Callable[[], object]) -> Iterator[None]:
     raise _ChangedError("it keeps changing")
 
 
-def _state_at_rest(folder: Path) -> object:
-    status = (folder / DATABASE).stat()
-    return status.st_size, status.st_mtime_ns, (folder / _LOG).exists()
+def _file_state(folder: Path) -> tuple[int, int, bool]:
+    """The database's size and time stamp, and whether it has a log. Listings call this often, so it avoids pathlib."""
+    status = os.stat(f"{folder}/{DATABASE}")
+    return status.st_size, status.st_mtime_ns, os.access(f"{folder}/{_LOG}", os.F_OK)
 
 
 def _log_header(folder: Path) -> bytes:

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
@@ -25,9 +26,12 @@ _SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
 # Only the main thread may set a handler. Other threads ask it to with this signal, which does nothing by default.
 _REQUEST_HANDLERS = signal.SIGURG
 _SECONDS_TO_DIE = 5.0
+_WAKE_SECONDS = 0.5
 
 
 class OpenRun(Protocol):
+    _last_logger: threading.Thread
+
     @property
     def step(self) -> int | None: ...
     def _end(self, status: Ending, error: str | None, timeout: float | None = None) -> None: ...
@@ -41,15 +45,24 @@ class _Origin:
         self.thread = threading.current_thread()
         self.task = _tasks.current()
         self.earlier_error = getattr(sys, "last_value", None)
-        self.is_superseded = False  # its task has ended, and a later one has started another run
-        self.thread_failure: tuple[Outcome, int | None] | None = None  # with the run's step at that time
+        self.thread_failure: Outcome | None = None
+        self._superseded_at: tuple[int | None] | None = None  # the run's step when a later task started another run
 
-    def failure(self, run: OpenRun) -> Outcome | None:
+    def note_later_run(self, run: OpenRun) -> None:
+        if self.task and self.task.has_ended():
+            self._superseded_at = (run.step,)
+
+    def outcome(self, run: OpenRun) -> Outcome | None:
+        """How the work ended, if it has. Whatever happens to the process after that is not the run's doing."""
+        if run._last_logger is not self.thread:
+            return None  # the run was handed on
         if self.task and self.task.has_ended() and self.task.failure:
             return "failed", self.task.failure
-        # A run that has been logged to since its thread failed was handed on to another.
-        if self.thread_failure and self.thread_failure[1] == run.step:
-            return self.thread_failure[0]
+        if self.thread is not threading.main_thread() and not self.thread.is_alive():
+            return self.thread_failure or ("finished", None)
+        # Later tasks may go on with a run that an earlier task, or the pool's initializer, started.
+        if self.task and self.task.has_ended() and (self._superseded_at == (run.step,) or self.task.is_worker_idle()):
+            return "finished", None
         return None
 
     def is_cut_off(self) -> bool:
@@ -60,22 +73,23 @@ class _Origin:
 
 
 _open: dict[OpenRun, _Origin] = {}
-_is_worker_exiting = False
 
 
 def register(run: OpenRun) -> None:
-    for origin in list(_open.values()):
-        origin.is_superseded = origin.task is not None and origin.task.has_ended()
-    _open[run] = _Origin()
+    for earlier, origin in list(_open.items()):
+        origin.note_later_run(earlier)
+    _open[run] = origin = _Origin()
     _uncaught.watch()
     _watch_worker(os.getpid())
     if threading.current_thread() is threading.main_thread():
         _set_handlers()
+        if origin.task:
+            _idle_watcher(os.getpid())
         return
     if getattr(threading.excepthook, "func", None) is not _on_thread_error:
         threading.excepthook = functools.partial(_on_thread_error, threading.excepthook)
-    if signal.getsignal(_REQUEST_HANDLERS) is _set_handlers and signal.SIG_DFL in map(signal.getsignal, _SIGNALS):
-        signal.pthread_kill(threading.main_thread().ident or 0, _REQUEST_HANDLERS)
+    if signal.SIG_DFL in map(signal.getsignal, _SIGNALS):
+        _interrupt_main_thread()
 
 
 def unregister(run: OpenRun) -> None:
@@ -111,28 +125,51 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if signal.getsignal(number) is not _on_signal:
         return  # called by a handler that replaced this one, so the program means to decide for itself
     try:
-        # A pool ends its workers with SIGTERM even when all their tasks are done.
-        is_idle = _tasks.is_idle_worker() or _is_worker_exiting
         for run, origin in list(_open.items()):
-            is_done = origin.is_superseded or (is_idle and origin.task is not None and origin.task.has_ended())
-            by_signal: Outcome = ("finished", None) if is_done else ("killed", signal.Signals(number).name)
-            run._end(*(origin.failure(run) or by_signal), _SECONDS_TO_DIE)
+            # A pool ends its workers with SIGTERM even when all their tasks are done.
+            run._end(*(origin.outcome(run) or ("killed", signal.Signals(number).name)), _SECONDS_TO_DIE)
     finally:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         os._exit(128 + number)  # a container's first process is not killed by a default action
 
 
+@functools.cache
+def _idle_watcher(pid: int) -> threading.Thread:
+    thread = threading.Thread(target=_wake_idle_worker, name="wholestep-track-waker", daemon=True)
+    thread.start()
+    return thread
+
+
+def _wake_idle_worker() -> None:
+    """Interrupt an idle worker's wait now and then, so that Python runs any handler that is due.
+
+    A pool sends SIGTERM just as its worker begins to wait for the next task. If the signal comes an instant before the
+    wait, nothing would run its handler, and the pool would wait for the worker for ever.
+    """
+    main = threading.main_thread()
+    while True:
+        time.sleep(_WAKE_SECONDS)
+        tasks = [origin.task for origin in list(_open.values()) if origin.task and origin.thread is main]
+        if tasks and tasks[-1].is_worker_idle():
+            _interrupt_main_thread()
+
+
+def _interrupt_main_thread() -> None:
+    if signal.getsignal(_REQUEST_HANDLERS) is _set_handlers:
+        signal.pthread_kill(threading.main_thread().ident or 0, _REQUEST_HANDLERS)
+
+
 def _on_thread_error(usual_hook: Callable[[threading.ExceptHookArgs], object], fault: threading.ExceptHookArgs) -> None:
-    for run, origin in list(_open.items()):
-        if origin.thread is fault.thread and (outcome := ending_for(fault.exc_value))[0] != "finished":
-            origin.thread_failure = outcome, run.step
+    for origin in list(_open.values()):
+        if origin.thread is fault.thread:
+            origin.thread_failure = ending_for(fault.exc_value)
     usual_hook(fault)
 
 
 def _on_exit() -> None:
     for run, origin in list(_open.items()):
-        outcome = origin.failure(run) or ending_for(_uncaught.ending_process(origin.earlier_error))
+        outcome = origin.outcome(run) or ending_for(_uncaught.ending_process(origin.earlier_error))
         if outcome[0] == "finished" and origin.is_cut_off():
             outcome = "killed", f"The process exited while the run's thread, {origin.thread.name}, was still at work."
         run._end(*outcome)
@@ -156,8 +193,6 @@ def _watch_worker(pid: int) -> None:
 
 
 def _on_worker_exit() -> None:
-    global _is_worker_exiting
-    _is_worker_exiting = True
     _uncaught.note(sys.exception())
     if threading.main_thread().is_alive():
         # Before Python 3.12.4, finalizers run before the worker waits for its threads, which may still log.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from wholestep._base.errors import FormatError, NotFoundError
-from wholestep._base.locks import holder_of, recorded_holder
+from wholestep._base.locks import holder_of
 from wholestep.track import _database, _metrics, _provenance, _secrets, _series, _store, _values
 from wholestep.track._media import Image, Table
 from wholestep.track._metrics import SYSTEM_PREFIX, Goal, Metric
@@ -99,7 +99,7 @@ class Follower:
         """The run as it stands. One that cannot be read has the status "damaged"."""
         try:
             # A writer may end during the read, or begin during it. Only a run that had none at either time has crashed.
-            had_writer = recorded_holder(self._lock) is not None and holder_of(self._lock) is not None
+            had_writer = _is_claimed(self._lock) and holder_of(self._lock) is not None
             record = _database.read(self._folder, self._record)
             if record.status != "running":
                 return record
@@ -225,6 +225,14 @@ def read_info(db: sqlite3.Connection) -> dict[str, Any]:
     if info["status"] not in _STATUSES or not all(map(_provenance.is_whole, info["provenance"])):
         raise ValueError("its status or provenance is garbled")
     return info | _secrets.redact_info(info)
+
+
+def _is_claimed(lock: Path) -> bool:
+    """A quick look that spares finished runs the full one: a lock file is empty once it has been released."""
+    try:
+        return lock.stat().st_size > 0
+    except FileNotFoundError:
+        return False
 
 
 def _all_runs() -> list[RunRecord]:

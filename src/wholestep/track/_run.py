@@ -5,6 +5,7 @@ import math
 import os
 import sqlite3
 import struct
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -40,6 +41,7 @@ class Run:
         self._buffers: dict[str, bytearray] = {}
         self._refusal: str | None = None
         self._pid = os.getpid()
+        self._last_logger = threading.current_thread()
         try:
             writer.start()
         except (OSError, sqlite3.Error) as error:
@@ -97,7 +99,7 @@ class Run:
             ]
         except (KeyError, AttributeError, struct.error):
             points = [(buffer, pack(step, now, number)) for buffer, number in self._admit(values)]
-        self._writer.step = step
+        self._writer.step, self._last_logger = step, threading.current_thread()
         for buffer, point in points:
             buffer += point
 
@@ -230,10 +232,10 @@ class Run:
         return (self.step or 0) if step is None else _values.step_number(step)
 
     def _end(self, status: Ending, error: str | None, timeout: float | None = None) -> None:
-        """End the run. A second call, as from a signal during the first, only waits for the writer."""
+        """End the run. A second call, as from a signal during the first, does only what is still undone."""
         if self._pid != os.getpid():
             return
-        if self._refusal is None:
+        if self.status == "running":
             self._refusal = f"Run {self.id} has ended ({status}). Call track.resume({self.id!r}) to add to it."
             error = _secrets.redact_here(error)
             self._writer.update({"status": status, "error": error, "updated": time.time(), "step": self.step})

@@ -19,7 +19,7 @@ _ALWAYS_SECRET = re.compile(
     r"(passw(o|or|ord|d)?|passwords|passphrase|passcode|secrets?|credentials?|creds|authorization|cookies?|"
     r"(api|access|secret|private)keys?)$"
 )
-_SECRET_WORDS = frozenset(["pass", "pw", "pwd", "auth", "oauth", "bearer", "jwt", "pat", "sig", "signature", "dsn"])
+_SECRET_WORDS = frozenset(["pass", "pw", "pwd", "auth", "oauth", "bearer", "jwt", "pat", "sig", "dsn"])
 _SECRET_KEY_KINDS = frozenset(
     "access account admin anthropic api app auth aws azure client comet deploy encryption hf hmac kaggle licence "  # noqa: SIM905
     "license master openai private sas secret service shared signing storage subscription wandb".split()
@@ -29,6 +29,7 @@ _ORDINARY_TOKEN_KINDS = frozenset(
     "newline next num oov pad padding per placeholder prefix sep separator sos special start stop suffix "
     "target unk unknown video".split()
 )
+_ORDINARY_PASS_KINDS = frozenset(["backward", "band", "first", "forward", "high", "low", "multi", "second", "two"])
 # Words that may follow the one that matters, as in `password_value`.
 _TRAILING_WORDS = frozenset(["b64", "base64", "hash", "header", "hex", "json", "str", "string", "value"])
 _PLAIN_VALUES = frozenset(["", "true", "false", "yes", "no", "on", "off", "none", "null", "auto", "0", "1", REDACTED])
@@ -69,11 +70,19 @@ class _Suspicion(enum.Enum):
 
 def redact_command(arguments: Sequence[str]) -> list[str]:
     """A command line without its secrets, in every spelling of an option."""
-    return [_redact_argument(*pair) for pair in zip(["", *arguments], arguments, strict=False)]
+    redacted, option = [], ""
+    for argument in arguments:
+        redacted.append(_redact_argument(option, argument))
+        # An option such as `--api-keys` takes several values.
+        if redacted[-1] != REDACTED or not option.endswith(("keys", "tokens", "passwords", "secrets")):
+            option = argument
+    return redacted
 
 
 def redact_settings(value: Any, name: str = "") -> Any:
     """A copy of a value made of JSON's types, without its secrets. `name` is the key that it is stored under."""
+    if isinstance(value, float | None):
+        return value
     if isinstance(value, dict):
         is_all_secret = _suspicion(name) is _Suspicion.ALWAYS
         return {key: redact_settings(item, name if is_all_secret else key) for key, item in value.items()}
@@ -198,7 +207,9 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if suspicion is _Suspicion.IF_RANDOM:
         return _looks_random(value)
-    is_plain = re.fullmatch(rf"[-+]?[0-9]{{1,{_MAX_PLAIN_DIGITS}}}(\.[0-9]+)?|<.*>|\[\w+\]|[.~]?/.*", value)
+    is_plain = re.fullmatch(
+        rf"[-+]?[0-9]{{1,{_MAX_PLAIN_DIGITS}}}(\.[0-9]+)?(e-?[0-9]+)?|.{{1,3}}|<.*>|\[\w+\]|[.~]?/.*", value
+    )
     return suspicion is _Suspicion.ALWAYS or not is_plain
 
 
@@ -215,10 +226,10 @@ def _suspicion(name: str) -> _Suspicion:
     if last.endswith("token") or last == "tok":
         is_ordinary = (last.removesuffix("token") or kind) in _ORDINARY_TOKEN_KINDS
         return _Suspicion.IF_RANDOM if is_ordinary else _Suspicion.UNLESS_PLAIN
-    if last in _SECRET_WORDS and kind not in ("two", "multi", "single", "first", "second", "forward", "backward"):
+    if (last in _SECRET_WORDS and kind not in _ORDINARY_PASS_KINDS) or (kind, last) == ("amz", "signature"):
         return _Suspicion.UNLESS_PLAIN
     # A word in the middle, as in `HF_TOKEN_WRITE`, is also that of `token_file` and `token_dropout`.
-    is_mentioned = last.endswith(("key", "tokens")) or any(
+    is_mentioned = last.endswith(("key", "tokens", "signature")) or any(
         word == "token" or _ALWAYS_SECRET.search(word) for word in words
     )
     return _Suspicion.IF_RANDOM if is_mentioned or "api key" in " ".join(words) else _Suspicion.NONE
@@ -231,7 +242,7 @@ def _words(name: str) -> list[str]:
 def _looks_random(text: str) -> bool:
     """Whether text holds a long unbroken run of letters and digits, and is no path."""
     runs = re.findall(
-        rf"[A-Za-z0-9+]{{{_MIN_RANDOM_LENGTH},}}|[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}", text
+        rf"[A-Za-z0-9+%]{{{_MIN_RANDOM_LENGTH},}}|[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}", text
     )
     return not text.startswith(("/", "./", "~/")) and any(map(_is_mixed, runs))
 

@@ -5,12 +5,13 @@ its last instruction, which is a return only if the function did not raise.
 """
 
 import dis
+import itertools
 import sys
 import threading
-from collections.abc import Iterator
 from types import FrameType
 
 _POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.", "joblib.")
+_WORKER_MODULES = ("multiprocessing.process", "threading")
 
 
 class Task:
@@ -20,12 +21,15 @@ class Task:
         self.failure: str | None = None
         self._frame: FrameType | None = frame
         self._thread = threading.get_ident()
+        # A pool of one job may make the call in the program's own thread.
+        callers = itertools.takewhile(_is_plumbing, _stack(frame.f_back))
+        self._is_in_worker = any(_module(caller) in _WORKER_MODULES for caller in callers)
 
     def has_ended(self) -> bool:
         """Whether the call is over. If it is, this lets go of its frame, which keeps its local variables alive."""
         if (frame := self._frame) is None:
             return True
-        if frame in _stack(self._thread):
+        if frame in _stack(sys._current_frames().get(self._thread)):
             return False
         code = frame.f_code
         if not dis.opname[code.co_code[frame.f_lasti]].startswith("RETURN_"):
@@ -36,34 +40,42 @@ class Task:
         self._frame = None
         return True
 
+    def is_worker_idle(self) -> bool:
+        """Whether the worker that made the call is between two tasks, or is exiting."""
+        frames = _stack(sys._current_frames().get(self._thread))
+        outermost = max((depth for depth, frame in enumerate(frames) if _is_of_a_pool(frame)), default=0)
+        return self._is_in_worker and all(map(_is_plumbing, frames[:outermost]))
+
 
 def current() -> Task | None:
     """The task that this thread is running for a pool, if there is one."""
-    for frame in _stack(threading.get_ident()):
-        if frame.f_back and _is_of_a_pool(frame.f_back) and not _is_of_a_pool(frame):
+    for frame, caller in itertools.pairwise(_stack(sys._getframe())):
+        if _module(frame) in _WORKER_MODULES:
+            break  # the frames beyond are those of the parent that this process was forked from
+        if _is_of_a_pool(caller) and not _is_of_a_pool(frame):
             return Task(frame)
     return None
 
 
-def is_idle_worker() -> bool:
-    """For a signal handler: whether this process is a pool's worker that was interrupted between two tasks."""
-    modules = [_module(frame) for frame in _stack(threading.get_ident())]
-    pools = [depth for depth, module in enumerate(modules) if module.startswith(_POOL_MODULES)]
-    is_worker = any(module == "multiprocessing.process" for module in modules) and bool(pools)
-    waiting = (__package__ or "", "multiprocessing.", *_POOL_MODULES)
-    return is_worker and all(module.startswith(waiting) for module in modules[: pools[-1]])
-
-
-def _stack(thread: int) -> Iterator[FrameType]:
-    """A thread's frames, from the innermost outwards."""
-    frame = sys._current_frames().get(thread)
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    """A frame and its callers, from the innermost outwards."""
+    frames = []
     while frame is not None:
-        yield frame
+        frames.append(frame)
         frame = frame.f_back
+    return frames
 
 
 def _is_of_a_pool(frame: FrameType) -> bool:
     return _module(frame).startswith(_POOL_MODULES)
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    """Whether a frame is not the program's own. This package's signal handler runs on top of what it interrupts."""
+    module = _module(frame)
+    return module.partition(".")[0] in sys.stdlib_module_names or module.startswith(
+        ("wholestep.track.", *_POOL_MODULES)
+    )
 
 
 def _module(frame: FrameType) -> str:
