@@ -41,6 +41,11 @@ def own_guarded(model, x, y):
     return ws.where(count > 0, entropy(model, x, y, reduction="none").sum() / ws.where(count > 0, count, 1), 0)
 
 
+def task_weighted(model, x, y):
+    scales = model.last.bias[:2]
+    return (ws.exp(-scales) * ws.stack([entropy(model, x, y), squared(model, x, y)]) + scales).sum()
+
+
 def stated(model, x, y):
     count = (y >= 0).sum()
     return nn.as_mean(entropy(model, x, y, reduction="none").mean() * (len(x) / ws.maximum(count, 1)), count)
@@ -68,6 +73,7 @@ SIMPLE = {
 COMPOUND = {
     "two denominators": lambda *batch: entropy(*batch, weight=CLASS_WEIGHTS) + 0.5 * squared(*batch),
     "stacked": lambda *batch: ws.stack([entropy(*batch), squared(*batch)]).mean(),
+    "learned task weights": task_weighted,
     "ignored and own mean": lambda model, x, y: entropy(model, x, y) + ws.abs(model(x)).mean() + penalty(model),
     "penalised sum": lambda model, *batch: squared(model, *batch, reduction="sum") + penalty(model),
     "root": lambda *batch: ws.sqrt(squared(*batch)),

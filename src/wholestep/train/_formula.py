@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import wholestep as ws
 from wholestep._base.errors import TraceError
 from wholestep._graph.batching import dependents
 from wholestep._graph.call import Call
@@ -18,7 +19,7 @@ from wholestep._graph.core import Alias, Node, StopGradient, Value, Values, repl
 from wholestep._graph.custom import Custom
 from wholestep._graph.movement import Concat, Reshape
 from wholestep._graph.reduction import Reduce
-from wholestep._graph.scalar import Cast, Map, is_float
+from wholestep._graph.scalar import Cast, Literal, Map, is_float
 from wholestep.nn._denominators import Denominator
 
 T = TypeVar("T")
@@ -128,6 +129,10 @@ class _Reader:
         outside = {x for node in nodes for x in node.inputs if x not in self._makers and x not in self.from_batch}
         self._from_model = dependents(nodes, [x for x in outside if x.data is None and is_float(x.dtype)])
         self._sized = sized
+        self._stacked: set[Value] = set()
+        for node in nodes:
+            if not self.from_batch.isdisjoint(node.inputs) and self._gives_stack(node):
+                self._stacked.update(node.outputs)
 
     def part(self, value: Value) -> _Part:
         return self.parts.get(value) or Term(value, Kind.OPAQUE if value in self.from_batch else Kind.FIXED)
@@ -135,7 +140,7 @@ class _Reader:
     def read(self, node: Node, output: Value) -> _Part | None:
         primitive = node.primitive
         if isinstance(primitive, Reduce) and primitive.op == "add":
-            parts = [self.part(x) for x in self._stacked(node.inputs[0])]
+            parts = self._elements(node.inputs[0])
             if any(map(_is_known, parts)):
                 return functools.reduce(lambda total, part: _operation("add", [total, part]), parts)
             return Term(output, Kind.REDUCED, count=None if output in self._from_model else output)
@@ -150,6 +155,8 @@ class _Reader:
             return dataclasses.replace(parts[0], value=output) if isinstance(parts[0], Term) else parts[0]
         if primitive.op == "select":
             return _guarded(parts[1:], output)
+        if primitive.op == "add" and self._is_rounding(node.inputs[1]):
+            return dataclasses.replace(parts[0], value=output) if isinstance(parts[0], Term) else parts[0]
         terms = [part for part in parts if isinstance(part, Term)]
         if len(terms) == len(parts) and (term := self._combined(primitive.op, terms, output)):
             return term
@@ -157,14 +164,33 @@ class _Reader:
             return _operation(primitive.op, parts)
         return None
 
-    def _stacked(self, value: Value) -> Values:
-        """The numbers that `ws.stack` made a vector of, if it did."""
+    def _is_rounding(self, value: Value) -> bool:
+        """Whether this is the correction, chosen against -0.0, with which `ws.mean` makes up for rounding."""
         maker = self._makers.get(value)
-        if maker is None or not isinstance(maker.primitive, Concat):
+        otherwise = self._makers.get(maker.inputs[2]) if maker and maker.primitive == Map("select") else None
+        return otherwise is not None and otherwise.primitive == Literal.of(-0.0, value.dtype)
+
+    def _elements(self, vector: Value) -> list[_Part]:
+        """The parts of a vector that comes from `ws.stack` of numbers and then arithmetic. Any other has none."""
+        if vector not in self._stacked:
             return []
-        pieces = [self._makers.get(x) for x in maker.inputs]
-        numbers = [x.inputs[0] for x in pieces if x and isinstance(x.primitive, Reshape) and not x.inputs[0].shape]
-        return numbers if len(numbers) == len(pieces) else []
+        maker = self._makers[vector]
+        if isinstance(maker.primitive, Concat):
+            return [self.part(self._makers[piece].inputs[0]) for piece in maker.inputs]
+        assert isinstance(maker.primitive, Map)
+        columns = [
+            self._elements(x) or [Term(number._value, Kind.FIXED) for number in ws.unstack(ws.Array(x))]
+            for x in maker.inputs
+        ]
+        return [_operation(maker.primitive.op, operands) for operands in zip(*columns, strict=True)]
+
+    def _gives_stack(self, node: Node) -> bool:
+        if isinstance(node.primitive, Concat) and node.outputs[0].ndim == 1:
+            pieces = [self._makers.get(x) for x in node.inputs]
+            return all(x and isinstance(x.primitive, Reshape) and not x.inputs[0].shape for x in pieces)
+        if not isinstance(node.primitive, Map) or not all(is_float(x.dtype) for x in (*node.inputs, *node.outputs)):
+            return False
+        return all(x in self._stacked for x in node.inputs if x in self.from_batch)
 
     def _combined(self, op: str, terms: Sequence[Term], output: Value) -> Term | None:
         """The result of an operation as one term, where it is one."""

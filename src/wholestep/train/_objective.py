@@ -1,6 +1,6 @@
 """From a `loss_fn` to a step: what it may return, and its gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import wholestep as ws
@@ -57,14 +57,14 @@ def _window_gradient(
         return {0: loss}, (loss, rest, None)
 
     values, pullback, (loss, rest, weighed) = ws.vjp(terms, state.model, has_aux=True)
-    gradients = {
-        place: pullback({other: ws.ones_like(value) if other == place else None for other in values})[0]
-        for place, value in values.items()
-    }
+
+    def gradient_of(factors: Mapping[int, ws.Array]) -> Any:
+        return pullback({place: factors.get(place) for place in values})[0]
+
     if weighed is None:
-        return state, loss, rest, gradients[0]
+        return state, loss, rest, gradient_of({0: ws.ones(())})
     scales.accumulated_by_term = True
-    state, grads = _window.accumulate_terms(state, weighed, gradients)
+    state, grads = _window.accumulate_terms(state, weighed, values, gradient_of)
     return state, loss, rest, grads
 
 

@@ -6,7 +6,7 @@ describes. The trainer keeps its own arrays there too, so that checkpoints hold 
 
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -112,10 +112,13 @@ def out_of_proportion(step: int) -> StateError:
     )
 
 
-def accumulate_terms(state: State, weighed: Weighed, gradients: Mapping[int, Any]) -> tuple[State, Any]:
+def accumulate_terms(
+    state: State, weighed: Weighed, learned: Collection[int], gradient_of: Callable[[Mapping[int, ws.Array]], Any]
+) -> tuple[State, Any]:
     """The state with a batch added to each term's totals, and the gradient of the window so far as one batch.
 
-    `gradients` has that of each term that depends on the model, by its place in the formula.
+    `learned` has the places of the terms that depend on the model. `gradient_of(factors)` is the gradient of the sum
+    of some of them, each times its factor.
     """
     link = next(iter(accumulations(state.opt_state).values()))
     window, code = link[WINDOW], weighed.formula.code
@@ -138,12 +141,14 @@ def accumulate_terms(state: State, weighed: Weighed, gradients: Mapping[int, Any
         values.append(add(f"{prefix}.{place}.value", value, weight) / divisors[-1])
     slopes = ws.grad(lambda terms: evaluate(code, terms, _apply))(values)
 
-    whole: dict[str, Any] = {}
-    for place, gradient in gradients.items():
-        for path, x in trained(gradient).items():
+    # The model does not change within a window, so neither does the gradient of a term that is the same for any batch.
+    grads = gradient_of({place: slopes[place] for place in learned if place not in weighed.varying})
+    whole = trained(grads)
+    for place in (place for place in weighed.varying if place in learned):
+        factor = ws.where(totals[f"{prefix}.{place}.weight"] == 0, 0, slopes[place] / divisors[place])
+        for path, x in trained(gradient_of({place: ws.ones(())})).items():
             total = add(f"{prefix}.{place}.gradient.{path}", x, weighed.weights[place])
-            factor = ws.where(totals[f"{prefix}.{place}.weight"] == 0, 0, slopes[place] / divisors[place])
-            whole[path] = whole.get(path, 0) + total * factor.astype(total.dtype)
+            whole[path] = whole[path] + total * factor.astype(total.dtype)
 
     # Earlier gradients of weight 0 make this one the window's.
     earlier = ws.where(goes_on, 0, ws.asarray(UNWEIGHTED, dtype=ws.float32))
@@ -151,7 +156,7 @@ def accumulate_terms(state: State, weighed: Weighed, gradients: Mapping[int, Any
     state = _with_windows(
         state, lambda other: {**control, **totals} if other["held"] is link["held"] else other[WINDOW]
     )
-    return state, only(next(iter(gradients.values())), whole)
+    return state, only(grads, whole)
 
 
 def _apply(op: str, *operands: ws.Array) -> ws.Array:
