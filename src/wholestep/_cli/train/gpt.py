@@ -10,7 +10,7 @@ from wholestep._base.errors import ArgumentError
 from wholestep._cli.train.options import command
 
 if TYPE_CHECKING:
-    from wholestep._cli.train.job import Job
+    from wholestep._cli.train.job import TrainingJob
 
 app = typer.Typer()
 
@@ -22,7 +22,7 @@ _CHECKPOINT_EVERY = 250
 
 @command(app)
 def gpt(
-    job: "Job",
+    job: "TrainingJob",
     data: Annotated[Path, typer.Option(metavar="FILE.txt", help="The text. Its last tenth is held out.")],
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps of training.")] = 2000,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Windows of 64 characters in a step.")] = _BATCH,

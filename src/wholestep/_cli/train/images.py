@@ -10,7 +10,7 @@ from wholestep._cli.train.options import command
 
 if TYPE_CHECKING:
     import wholestep as ws
-    from wholestep._cli.train.job import Job
+    from wholestep._cli.train.job import TrainingJob
     from wholestep.train import Loop
 
 app = typer.Typer()
@@ -45,7 +45,7 @@ _Classes = Annotated[
 
 @command(app)
 def cnn(
-    job: "Job",
+    job: "TrainingJob",
     data: _Data = "sample",
     epochs: _Epochs = 5,
     batch_size: _Batch = _CNN_BATCH,
@@ -72,7 +72,7 @@ def cnn(
 
 @command(app)
 def mlp(
-    job: "Job",
+    job: "TrainingJob",
     data: _Data = "sample",
     epochs: _Epochs = 200,
     batch_size: _Batch = None,
@@ -99,7 +99,7 @@ def mlp(
 
 @command(app)
 def linear(
-    job: "Job",
+    job: "TrainingJob",
     data: _Data = "sample",
     epochs: _Epochs = 200,
     batch_size: _Batch = None,
@@ -135,7 +135,14 @@ def example(name: str, device: str) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _train(
-    job: "Job", name: str, data: str, epochs: int, batch_size: int | None, lr: float, eval_every: int, **reading: Any
+    job: "TrainingJob",
+    name: str,
+    data: str,
+    epochs: int,
+    batch_size: int | None,
+    lr: float,
+    eval_every: int,
+    **reading: Any,
 ) -> None:
     import wholestep as ws
     from wholestep._cli.train.reading import describe, read
@@ -177,7 +184,7 @@ def _model(name: str, shape: Any, classes: int) -> "ws.nn.Module":
     return {"cnn": images.CNN, "mlp": images.MLP, "linear": images.Linear}[name](shape, classes)
 
 
-def _batches(job: "Job", train: Any, batch_size: int) -> Any:
+def _batches(job: "TrainingJob", train: Any, batch_size: int) -> Any:
     import wholestep as ws
     from wholestep.train._devices import is_gpu
 

@@ -28,7 +28,7 @@ _CHECKPOINTS_KEPT = 3
 
 
 @contextlib.contextmanager
-def running(model: str, options: Options, *, parallel: bool) -> Iterator["Job"]:
+def running(model: str, options: Options, *, parallel: bool) -> Iterator["TrainingJob"]:
     """Check the shared options, and yield the job. Its run ends as the block does."""
     if options.checkpoint_every is not None and options.checkpoint_dir is None:
         raise ArgumentError("--checkpoint-every needs somewhere to save. Pass --checkpoint-dir too.")
@@ -39,7 +39,7 @@ def running(model: str, options: Options, *, parallel: bool) -> Iterator["Job"]:
         if options.save is not None and ranks.leads:
             _make_room_to_save(options.save, options.checkpoint_dir)
         ws.random.seed(options.seed)
-        yield Job(model, options, ranks, stack)
+        yield TrainingJob(model, options, ranks, stack)
 
 
 def _make_room_to_save(path: Path, checkpoint_dir: Path | None) -> None:
@@ -50,7 +50,7 @@ def _make_room_to_save(path: Path, checkpoint_dir: Path | None) -> None:
     require_writable(path, "--save")
 
 
-class Job:
+class TrainingJob:
     """One `wholestep train`. A command calls `start`, trains (as a rule with `trainer`), and calls `finish`."""
 
     def __init__(self, model: str, options: Options, ranks: _ranks.Ranks, stack: contextlib.ExitStack) -> None:

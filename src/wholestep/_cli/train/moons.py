@@ -10,7 +10,7 @@ from wholestep._cli.train.options import command
 
 if TYPE_CHECKING:
     import wholestep as ws
-    from wholestep._cli.train.job import Job
+    from wholestep._cli.train.job import TrainingJob
     from wholestep._graph.core import Host
 
 app = typer.Typer()
@@ -23,7 +23,7 @@ _LOSS_ROWS, _BOUNDARY_ROWS = 12, 22
 
 @command(app, checkpoints=False, parallel=False)
 def moons(
-    job: "Job",
+    job: "TrainingJob",
     steps: Annotated[int, typer.Option(min=1, max=10**8, metavar="N", help="Updates in all.")] = 2000,
     batch_size: Annotated[int, typer.Option(min=1, max=_POINTS, metavar="N", help="Points in a step.")] = 10,
     lr: Annotated[
@@ -68,7 +68,7 @@ def _weights(session: "ws.Session") -> dict[str, "ws.Array"]:
     return {str(parameter.label): parameter.value for parameter in session.parameters}
 
 
-def _train(job: "Job", session: "ws.Session", steps: int, steps_an_epoch: float) -> "Host":
+def _train(job: "TrainingJob", session: "ws.Session", steps: int, steps_an_epoch: float) -> "Host":
     import numpy as np
 
     losses = np.empty(steps, np.float32)

@@ -13,7 +13,7 @@ from wholestep._base.errors import ArgumentError, Error
 from wholestep._cli.train.options import command
 
 if TYPE_CHECKING:
-    from wholestep._cli.train.job import Job
+    from wholestep._cli.train.job import TrainingJob
     from wholestep.recipes.nnue import NNUE
     from wholestep.train import Loop
 
@@ -50,7 +50,7 @@ def _count(text: str, *names: str, most: int | None = None) -> Any:
 
 @command(app)
 def nnue(
-    job: "Job",
+    job: "TrainingJob",
     data: Annotated[
         list[Path], typer.Option(metavar="FILE...", help="Positions, in bulletformat or as `FEN | score | result`.")
     ],
