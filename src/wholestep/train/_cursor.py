@@ -30,6 +30,15 @@ def is_resumable(source: Any) -> bool:
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 
 
+def is_small(position: Any) -> bool:
+    """Whether a cursor's position takes next to no time or memory to keep."""
+    return position is None or isinstance(position, Mark) or _is_flat(position)
+
+
+def _is_flat(state: Any) -> bool:
+    return type(state) is dict and _SCALARS.issuperset(map(type, state.values()))
+
+
 class Start(NamedTuple):
     """How a pass began."""
 
@@ -73,8 +82,7 @@ class Cursor:
         if not is_resumable(self.source):
             return self.mark
         state = self.source.state_dict()
-        flat = type(state) is dict and _SCALARS.issuperset(map(type, state.values()))
-        return dict(state) if flat else copy.deepcopy(state)
+        return dict(state) if _is_flat(state) else copy.deepcopy(state)
 
     def replay(self, saved: Mark, ranks: Ranks) -> bool:
         """Go on from `saved`, and say whether that was possible. If not, the next pass is a whole one."""

@@ -15,18 +15,37 @@ import numpy as np
 
 import wholestep as ws
 from wholestep._base.errors import ArgumentError, DTypeError, Error
-from wholestep.data._batches import Pass
+from wholestep.data._batches import Batches, Pass
 from wholestep.train._agreement import Checksum
 from wholestep.train._batch import Batch, as_batch, as_stack, stacked
-from wholestep.train._cursor import Cursor, is_resumable
+from wholestep.train._cursor import Cursor, is_resumable, is_small
 from wholestep.train._ranks import Ranks
 from wholestep.train._schedule import Place, Schedule
 
 _END = object()
+# A nested state_dict may hold a buffer of examples, so it is not copied after every batch of a call.
+_STEPS_BETWEEN_LARGE_POSITIONS = 64
 
 
 class OutOfDataError(Error, RuntimeError):
     """A source gave no batches, or a stream ended before the last superbatch."""
+
+
+@dataclasses.dataclass
+class Waypoints:
+    """The cursor's positions inside one call, at which a signal may cut it short."""
+
+    stacked: int = 0  # the steps that `data.batches` gave at once
+    recorded: dict[int, Any] = dataclasses.field(default_factory=dict)  # by the number of steps before each
+
+    def has(self, steps: int) -> bool:
+        return steps < self.stacked or steps in self.recorded
+
+    def position(self, steps: int) -> Any:
+        if steps >= self.stacked:
+            return self.recorded[steps]
+        later = self.recorded[self.stacked]
+        return {**later, "batch": later["batch"] - (self.stacked - steps)}
 
 
 class Call(NamedTuple):
@@ -36,6 +55,7 @@ class Call(NamedTuple):
     position: Any  # the cursor's, after them
     ends_epoch: bool
     checksum: int  # of the batches, where there are other ranks to compare them with
+    waypoints: Waypoints
 
     @property
     def nbytes(self) -> int:
@@ -74,7 +94,7 @@ class Feed:
         schedule, stream, start = self.schedule, self.cursor.next_pass(), place
         while not schedule.is_over(place):
             wanted = self._call_length(place)
-            batches = self._take(stream, wanted)
+            batches = self._take(stream, wanted, waypoints := Waypoints())
             steps = sum([batch.steps for batch in batches])
             # A source that an earlier fit left after the last batch of a pass has only the empty rest of it to give.
             if place is start and not (steps or place.batch or schedule.batches) and is_resumable(self.source):
@@ -89,7 +109,7 @@ class Feed:
             elif schedule.is_over(place) and self._may_look_ahead and next(stream, _END) is _END:
                 ends_epoch, position = True, self.cursor.position()
             if batches or ends_epoch:
-                yield Call(self._prepare(batches), position, ends_epoch, self._checksum(batches))
+                yield Call(self._prepare(batches), position, ends_epoch, self._checksum(batches), waypoints)
             if ends_epoch:
                 place = Place(place.step, place.epoch + 1, 0)
                 if schedule.batches is None and not schedule.is_over(place):
@@ -107,15 +127,22 @@ class Feed:
             limits.append(self.schedule.batches - place.batch)
         return min(limits)
 
-    def _take(self, stream: Iterator[Any], count: int) -> list[Batch]:
+    def _take(self, stream: Iterator[Any], count: int, waypoints: Waypoints) -> list[Batch]:
         """The next `count` batches, or as many as there are. Those that one call can take come as stacks."""
         # The host runs the all-reduce of each step, so ranks cannot take several steps in one native call.
         stacks = count > 1 and self.ranks.size == 1
-        batches = []
+        batches, steps = [], 0
         if stacks and isinstance(stream, Pass):
             arrays, steps = stream.stack(count)
-            batches, count = [as_stack(arrays, steps)] if steps else [], count - steps
-        rest = [as_batch(item, copy=self._may_reuse_memory) for item in itertools.islice(stream, count)]
+            batches = [as_stack(arrays, steps)] if steps else []
+            if isinstance(self.source, Batches):
+                waypoints.stacked, waypoints.recorded[steps] = steps, self.cursor.position()
+        rest, due = [], 0
+        for number, item in enumerate(itertools.islice(stream, count - steps), steps + 1):
+            rest.append(as_batch(item, copy=self._may_reuse_memory))
+            if due <= number < count:
+                waypoints.recorded[number] = position = self.cursor.position()
+                due = number + (1 if is_small(position) else _STEPS_BETWEEN_LARGE_POSITIONS)
         return batches + (stacked(rest) if stacks else rest)
 
     @functools.cached_property

@@ -127,9 +127,7 @@ class Fit:
                 loop._state = loop.state.reset_metrics()
                 loop._work_before_epoch = loop._work
             loop.losses, loop._rates, loop.results = [], [], {}
-            for batch in call.batches:
-                for piece in self.steps.pieces(batch):
-                    self._step(piece)
+            call = self._take_steps(call)
             for callback in self._all_callbacks:
                 if callback.every is None or loop.step % callback.every == 0:
                     callback.on_batch_end(loop)
@@ -142,18 +140,31 @@ class Fit:
             self.saver.check()
         self._idle_since = time.perf_counter()
 
-    def _step(self, batch: Batch) -> None:
+    def _take_steps(self, call: Call) -> Call:
+        """Take the steps of a call, and return the call as it was run: after a signal, a long one is cut short."""
+        done, total = 0, sum([batch.steps for batch in call.batches])
+        for piece in (piece for batch in call.batches for piece in self.steps.pieces(batch)):
+            start = 0
+            while start < piece.steps:
+                stops = done > 0 and self._must_cut_short(total - done)
+                if stops and call.waypoints.has(done):
+                    return call._replace(position=call.waypoints.position(done), ends_epoch=False)
+                count = 1 if stops or piece.steps == 1 else self.steps.steps_at_once(piece.steps - start)
+                self._step(piece, range(start, start + count))
+                start, done = start + count, done + count
+        return call
+
+    def _step(self, batch: Batch, span: range) -> None:
         loop, ledger = self.loop, self.ledger
         rates = None
         if loop._rate_function is not None:
-            rates = [loop._host_rate(number, loop.epoch) for number in range(loop.batch, loop.batch + batch.steps)]
-        compiles = self.steps.is_new(batch)
+            rates = [loop._host_rate(number, loop.epoch) for number in range(loop.batch, loop.batch + len(span))]
         try:
-            loop._state, rows, description = self.steps.run(loop._state, batch, rates)
+            loop._state, rows, description, compiled = self.steps.run(loop._state, batch, span, rates)
         except BoundsError as error:
-            if batch.steps > 1:  # the state is as it was before the call, so find the last good step by doing each
-                for number in range(batch.steps):
-                    self._step(batch.part(number, 1))
+            if len(span) > 1:  # the state is as it was before the call, so find the last good step by doing each
+                for number in span:
+                    self._step(batch.part(number, 1), range(1))
             error.state = loop.state
             error.add_note(f"This was in step {loop.step + 1:,}. The error's `state` is that before it.")
             raise error from None
@@ -168,11 +179,11 @@ class Fit:
             ledger.totals.add(description.formula, examples, row[2:])
             loop.losses.append(row[0])
             loop._rates.append(row[1])
-        loop.batch += batch.steps
-        examples *= batch.steps
+        loop.batch += len(span)
+        examples *= len(span)
         now, work = time.perf_counter(), loop._work
-        if not compiles:
-            loop._work = Work(work.steps + batch.steps, work.examples + examples, work.seconds + now - self._idle_since)
+        if not compiled:
+            loop._work = Work(work.steps + len(span), work.examples + examples, work.seconds + now - self._idle_since)
         self._idle_since = now
 
     def _end_epoch(self) -> None:
@@ -209,6 +220,11 @@ class Fit:
     def _must_stop(self) -> bool:
         """Ranks decide together, since one may get a signal a step later than another."""
         return self.feed.ranks.highest(self._interrupts.received or int(self.loop._stopping)) > 0
+
+    def _must_cut_short(self, steps_left: int) -> bool:
+        return (
+            self.feed.ranks.highest(int(self._interrupts.received > 0 and self.steps.would_take_long(steps_left))) > 0
+        )
 
     def _interrupted_alone(self) -> bool:
         return self._interrupts.received > 0 and self.feed.ranks.size == 1

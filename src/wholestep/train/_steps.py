@@ -1,6 +1,7 @@
 """The compiled programs of a trainer: one step, and several steps in a loop."""
 
 import math
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,18 @@ import numpy as np
 
 import wholestep as ws
 from wholestep.train._batch import Batch
+from wholestep.train._devices import is_gpu
 from wholestep.train._ranks import Ranks
+from wholestep.train._sliced import scan_between
 from wholestep.train._state import TrainState
 from wholestep.train._traced import TracedStep
 from wholestep.train._weighing import Description, Descriptions
 from wholestep.train._window import out_of_proportion, window_layout
 
 _EXACT_LENGTHS = 4
+# A signal is obeyed between native calls, so each runs for about this long at most. A GPU is given longer, because it
+# can run part of a stack only by waiting for the host after each step.
+_SECONDS_PER_RUN, _SECONDS_PER_GPU_RUN = 0.5, 5.0
 _RATIO_TOLERANCE = 1e-4  # float32 sums of class weights round
 
 
@@ -22,6 +28,7 @@ class Outcome(NamedTuple):
     state: TrainState
     rows: list[list[float]]  # for each step: the loss, the rate, and then the value and weight of each of its terms
     description: Description
+    compiled: bool  # whether this was the first batch of its kind, whose call includes a compile
 
 
 class _StateGrewError(Exception):
@@ -33,12 +40,13 @@ class Steps:
 
     def __init__(self, step: Callable[..., Any], device: str, ranks: Ranks, batch_axis: int | None) -> None:
         self._step = TracedStep(step, ranks, batch_axis)
-        self._device = device
+        self._device, self._is_gpu = device, is_gpu(device)
         self._descriptions = Descriptions()
         self._ratios: dict[str, list[float]] = {}  # by formula, of the weights that must stay in proportion
         self._programs: dict[Hashable, Callable[..., Any]] = {}
         self._lengths: set[int] = set()  # the numbers of steps that have a program
         self._seen: set[Hashable] = set()
+        self._seconds_per_step: float | None = None
 
     def pieces(self, batch: Batch) -> Iterator[Batch]:
         """A stack, cut into the lengths that will be compiled.
@@ -55,21 +63,36 @@ class Steps:
             yield batch.part(start, steps)
             start += steps
 
-    def is_new(self, batch: Batch) -> bool:
-        """Whether this is the first batch of its kind, whose call includes a compile."""
-        known = len(self._seen)
-        self._seen.add((batch.steps, batch.signature))
-        return len(self._seen) > known
+    def steps_at_once(self, wanted: int) -> int:
+        """How many of the steps to run in one native call. The answer depends on timing, and changes no result."""
+        if self._seconds_per_step is None:
+            return wanted if self._is_gpu else 1
+        seconds = _SECONDS_PER_GPU_RUN if self._is_gpu else _SECONDS_PER_RUN
+        return wanted if wanted * self._seconds_per_step <= seconds else max(1, int(seconds / self._seconds_per_step))
 
-    def run(self, state: TrainState, batch: Batch, rates: Sequence[float] | None) -> Outcome:
-        """`state` is donated."""
-        form = batch.steps, batch.structure, rates is not None
+    def would_take_long(self, steps: int) -> bool:
+        return steps * (self._seconds_per_step or 0.0) > _SECONDS_PER_RUN
+
+    def run(self, state: TrainState, batch: Batch, span: range, rates: Sequence[float] | None) -> Outcome:
+        """Take the steps of a stack that are in `span`, with a rate for each or for none. `state` is donated."""
+        has_span = batch.steps > 1 and (len(span) < batch.steps or not self._is_gpu)
+        form = batch.steps, batch.structure, rates is not None, has_span
+        compiled, began = (form, batch.signature) not in self._seen, time.perf_counter()
         if (program := self._programs.get(form)) is None:
             program = self._programs[form] = _program(self._step, self._device, *form)
             self._lengths.add(batch.steps)
-        controls = () if rates is None else (np.array(rates if batch.steps > 1 else rates[0], np.float32),)
+        controls: list[Any] = [np.array([span.start, span.stop], np.int32)] if has_span else []
+        if rates is not None:
+            controls.append(np.zeros(batch.steps, np.float32))
+            controls[-1][span.start : span.stop] = rates
+            controls[-1] = controls[-1].reshape(-1 if batch.steps > 1 else ())
         state, report, text = program(state, *batch.leaves, *controls)
-        return Outcome(state, report.tolist(), self._descriptions[text])
+        rows = report.tolist() if len(span) == batch.steps else np.asarray(report)[span.start : span.stop].tolist()
+        if compiled:
+            self._seen.add((form, batch.signature))
+        else:
+            self._seconds_per_step = (time.perf_counter() - began) / len(span)
+        return Outcome(state, rows, self._descriptions[text], compiled)
 
     def require_proportion(self, description: Description, row: Sequence[float], step: int) -> None:
         """One gradient stands for several terms only while their weights keep their ratios."""
@@ -81,10 +104,12 @@ class Steps:
                 raise out_of_proportion(step)
 
 
-def _program(step: TracedStep, device: str, steps: int, structure: Any, takes_rate: bool) -> Callable[..., Any]:
-    """A function of the state, the batch's leaves and any rate. Flat arguments are the quickest."""
+def _program(
+    step: TracedStep, device: str, steps: int, structure: Any, takes_rate: bool, has_span: bool
+) -> Callable[..., Any]:
+    """A function of the state, the batch's leaves, any span and any rate. Flat arguments are the quickest."""
 
-    def loop(state: TrainState, stacks: Any) -> tuple[TrainState, ws.Array, str]:
+    def loop(state: TrainState, stacks: Any, *span: ws.Array) -> tuple[TrainState, ws.Array, str]:
         texts = []
 
         def body(before: TrainState, x: Any) -> tuple[TrainState, ws.Array]:
@@ -94,7 +119,7 @@ def _program(step: TracedStep, device: str, steps: int, structure: Any, takes_ra
                 raise _StateGrewError
             return after, report
 
-        state, reports = ws.scan(body, state, stacks)
+        state, reports = scan_between(span[0], span[1], body, state, stacks) if span else ws.scan(body, state, stacks)
         return state, reports, texts[-1]
 
     def train_step(state: TrainState, *arrays: Any) -> tuple[TrainState, ws.Array, str]:
@@ -103,9 +128,14 @@ def _program(step: TracedStep, device: str, steps: int, structure: Any, takes_ra
         if steps == 1:
             state, report, text = step(state, *given)
             return state, report[None], text
+        span = ws.unstack(arrays[structure.num_leaves]) if has_span else ()
         try:
-            return loop(state, given)
+            return loop(state, given, *span)
         except _StateGrewError:
+            if span:
+                state, first, _ = step(state, *ws.tree.map(lambda x: x[span[0]], given))
+                state, rest, text = loop(state, given, span[0] + 1, span[1])
+                return state, rest.at[span[0]].set(first), text
             state, first, _ = step(state, *ws.tree.map(lambda x: x[0], given))
             state, rest, text = loop(state, ws.tree.map(lambda x: x[1:], given))
             return state, ws.concat([first[None], rest]), text
