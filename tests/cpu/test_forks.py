@@ -15,18 +15,19 @@ reached, forked = threading.Event(), threading.Event()
 x = np.ones((64, 64), np.float32)
 
 def pause_in(function, file, seconds):
-    "A profile function that holds this thread inside a function, until the fork or for that long."
-    def profile(frame, event, _):
+    "Hold this thread as it enters a function, until the fork or for that long."
+    def watch(frame, event, _):
         code = frame.f_code
         if event == "call" and code.co_name == function and file in code.co_filename and not reached.is_set():
             reached.set()
             forked.wait(seconds)
-    sys.setprofile(profile)
+    sys.settrace(watch)
 
 def fork_during(work, *where):
     thread = threading.Thread(target=lambda: (pause_in(*where), work()))
     thread.start()
-    assert reached.wait(60)
+    while not reached.wait(0.01):
+        assert thread.is_alive()
     if (child := os.fork()) == 0:
         faulthandler.dump_traceback_later(60, exit=True)
         print(work(), flush=True)

@@ -74,7 +74,7 @@ def test_a_step_uploads_its_batch_and_nothing_comes_back_until_it_is_read(webgpu
     assert (read.downloads, read.downloaded_bytes) == (1, 4)
 
 
-def test_launches_are_counted_for_each_kernel_and_each_turn_of_a_loop(webgpu):
+def test_launches_are_counted_for_each_kernel_and_each_iteration_of_a_loop(webgpu):
     def launches(function, *arguments):
         before = ws.transfer_counts(webgpu)
         ws.jit(function, device=webgpu)(*arguments)
@@ -83,7 +83,7 @@ def test_launches_are_counted_for_each_kernel_and_each_turn_of_a_loop(webgpu):
     assert launches(lambda x: ws.tanh(x * 2 + 1), whole(99)) == 1
     assert launches(lambda a, b: nn.relu(a @ b + 1), whole(9, 8), whole(8, 7)) == 1
     assert launches(lambda x: x - x.max(1, keepdims=True), whole(9, 80)) == 1
-    # One launch fills the carry and one clears the counter. Each turn then updates both.
+    # One launch fills the carry and one clears the counter. Each iteration then updates both.
     loop = lambda x, n: ws.scan(lambda x, _: (x * x, None), x, None, length=n)[0]  # noqa: E731
     assert launches(lambda x: loop(x, 30), whole(5)) - launches(lambda x: loop(x, 20), whole(5)) == 2 * 10
 
@@ -167,6 +167,32 @@ def test_memory_is_given_back_with_the_last_reference(webgpu, memory):
     del function, result
     gc.collect()
     assert memory.used == used
+
+
+def test_programs_for_many_shapes_share_their_scratch_memory_and_their_slots(webgpu, memory):
+    used, function = memory.used, ws.jit(lambda x, w: ((x @ x.T) @ x @ w).max(), device=webgpu)
+    w, held = ws.device_put(np.ones((4, 2000), np.float32), webgpu), []
+    for rows in (200, 170, 180, 190):
+        assert function(np.ones((rows, 4), np.float32), w).item() == 16 * rows
+        held.append(memory.used - used)
+    assert held == [held[0]] * 4 and held[0] >= 4 * 200 * 200
+
+
+def test_a_long_loop_is_submitted_in_parts_with_the_same_result(webgpu, monkeypatch):
+    monkeypatch.setattr("wholestep._backends.webgpu.executable.MAX_LAUNCHES", 7)
+    rows, before = np.arange(55, dtype=np.int32).reshape(11, 5), ws.transfer_counts(webgpu)
+
+    def fold(rows):
+        return ws.scan(lambda total, row: ws.scan(lambda c, x: (c * 3 + x, c), total % 1009, row), 1, rows)
+
+    for found, expected in zip(ws.jit(fold, device=webgpu)(rows), fold(ws.asarray(rows)), strict=True):
+        assert_array_equal(found, expected)
+    assert (ws.transfer_counts(webgpu) - before).submissions > 11
+
+
+def test_a_callback_takes_and_gives_an_array_of_many_pages(webgpu_within):
+    device, x = webgpu_within(AdapterLimits(page=4096)), np.arange(3001, dtype=np.int16)
+    assert_array_equal(ws.jit(lambda x: ws.pure_callback(np.flip, x, x + 1) * 2, device=device)(x), 2 * (x + 1)[::-1])
 
 
 def test_a_program_that_cannot_fit_is_refused_with_its_sizes(webgpu, memory, monkeypatch):

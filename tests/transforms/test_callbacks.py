@@ -284,3 +284,11 @@ def test_a_callback_has_only_the_derivative_that_it_is_given(maybe_jit):
     for sine in (forward, reverse):
         assert_allclose(maybe_jit(ws.vmap(ws.grad(sine)))(X), np.cos(X), atol=1e-6)
     assert_allclose(maybe_jit(ws.vmap(ws.grad(ws.grad(forward))))(X), -np.sin(X), atol=1e-6)
+
+
+def test_a_bad_index_ends_a_while_loop_that_would_otherwise_never_end(device):
+    def function(x):
+        return ws.while_loop(lambda i: x[i] > 0, lambda i: i + 1, 0)
+
+    with pytest.raises(ws.BoundsError, match=rf"Index 3 .*test_callbacks\.py:{function.__code__.co_firstlineno + 1}\."):
+        ws.jit(function, device=device)(X)

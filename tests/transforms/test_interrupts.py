@@ -158,4 +158,4 @@ ws.jit(spin, device="cpu")(1.0)
             assert process.wait(60) == -signal.SIGTERM
         finally:
             process.kill()
-    assert [run.status for run in ws.track.runs(project="loops")] == ["killed"]
+    assert [run.status for run in ws.track.runs()] == ["killed"]

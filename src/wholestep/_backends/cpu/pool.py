@@ -39,7 +39,7 @@ _SPINS = 200  # some microseconds
 _YIELDS = 1500  # about a millisecond, which covers the gap between two steps
 
 _pools: dict[int, np.ndarray] = {}
-_lock = new_lock(reentrant=False)
+_lock = new_lock()
 
 
 def mode_functions(processor: Processor) -> str:

@@ -28,7 +28,7 @@ class GpuBackend(Backend):
     def __init__(self, name: str) -> None:
         self.name = name
         self._counts = dict(vars(TransferCounts()))
-        self._counting = new_lock(reentrant=False)
+        self._counting = new_lock()
 
     def count(self, **increments: int) -> None:
         """Add to fields of `TransferCounts`, from any thread."""
