@@ -238,7 +238,7 @@ def test_a_fault_is_traced_to_the_line_that_made_the_formula(device):
     root.sum()
     with pytest.raises(ws.NonFiniteError) as caught, ws.debug(nans=True):
         s.refresh(steps=3)
-    assert "backward pass of refresh, at turn 0 of a loop, the gradient of sqrt" in str(caught.value)
+    assert "backward pass of refresh, at iteration 0 of a loop, the gradient of sqrt" in str(caught.value)
     assert "    root = w.sqrt()\n" in str(caught.value)
     assert w.value.tolist() == [1, 0] and int(s.step.value) == 0
 

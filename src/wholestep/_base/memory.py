@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 LINE = 64
-WORTH_ALIGNING = 16 * 2**10  # bytes; aligning costs a microsecond, which a smaller array would not repay
+# Aligning costs a microsecond, which an array of fewer bytes than this would not repay.
+WORTH_ALIGNING = 16 * 2**10
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:

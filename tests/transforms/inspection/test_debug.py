@@ -98,7 +98,7 @@ def test_a_fault_in_a_loop_gives_the_turn():
     def countdown(x):
         return ws.scan(lambda left, _: (left - 1, 1 / left), x, length=1000)
 
-    assert "of countdown, at turn 3 of a loop, div gave inf." in fault(countdown, ws.asarray(3.0))
+    assert "of countdown, at iteration 3 of a loop, div gave inf." in fault(countdown, ws.asarray(3.0))
 
 
 def test_an_argument_that_is_not_finite_is_named():

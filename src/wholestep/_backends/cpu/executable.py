@@ -23,7 +23,8 @@ from wholestep._graph.core import DType, Graph, Host, Shape, evaluate
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)  # releases the GIL
 _NO_ARENA = Arena(0)
-_MAX_TABLES = 64  # of one program; each is for one arena, and arenas come and go
+# A program has a table for each arena that it has run in. Arenas come and go, so old tables are dropped.
+_MAX_TABLES = 64
 
 # A table begins with the five arguments of the program, its status, and the two values that a failed guard reports.
 _STATUS, _REPORT, _HEADER_WORDS = 5, slice(6, 8), 8

@@ -12,8 +12,9 @@ from wholestep._backends.interface import Storage
 from wholestep._base.settings import get_num_threads
 from wholestep._graph.core import DType, Graph, Host, Shape
 
-_GUARD = 256  # bytes
-_POISON = 0xFF  # as a float it is NaN, so a stray load spoils the result
+_GUARD_BYTES = 256
+# Memory that is filled with this byte holds NaNs, so a stray load spoils the result.
+_POISON = 0xFF
 
 
 class GuardedExecutable(CpuExecutable):
@@ -45,9 +46,13 @@ class GuardedExecutable(CpuExecutable):
             raise table.reentry.errors.pop()
         for place in places:
             memory = arena.memory[shared:].reshape(threads, local) if place.is_local else arena.memory[None]
-            blocks += [row[place.offset - _GUARD :][: place.bytes + 2 * _GUARD] for row in memory if place.bytes]
+            blocks += [
+                row[place.offset - _GUARD_BYTES :][: place.bytes + 2 * _GUARD_BYTES] for row in memory if place.bytes
+            ]
         for block in blocks:
-            assert (block[:_GUARD] == _POISON).all() and (block[-_GUARD:] == _POISON).all(), "a store left its buffer"
+            assert (block[:_GUARD_BYTES] == _POISON).all() and (block[-_GUARD_BYTES:] == _POISON).all(), (
+                "a store left its buffer"
+            )
         for position, host in enumerate(hosts):
             if failed or position not in self._outputs:
                 assert arrays[position].tobytes() == host.tobytes(), "an input was written"
@@ -58,15 +63,15 @@ class GuardedExecutable(CpuExecutable):
 
 
 def _surrounded(shape: Shape, dtype: DType) -> tuple[Host, Host]:
-    block = np.full(int(np.prod(shape)) * dtype.itemsize + 2 * _GUARD, _POISON, np.uint8)
-    return block, np.ndarray(shape, dtype, block, _GUARD)
+    block = np.full(int(np.prod(shape)) * dtype.itemsize + 2 * _GUARD_BYTES, _POISON, np.uint8)
+    return block, np.ndarray(shape, dtype, block, _GUARD_BYTES)
 
 
 def _apart(places: Sequence[Place]) -> list[Place]:
     """The same buffers with none reused, and an empty one at each end to leave room for the last guard."""
-    ends = {False: _GUARD, True: _GUARD}
+    ends = {False: _GUARD_BYTES, True: _GUARD_BYTES}
     spread = []
     for place in places:
         spread.append(place._replace(offset=ends[place.is_local]))
-        ends[place.is_local] += -(-place.bytes // _GUARD) * _GUARD + _GUARD
+        ends[place.is_local] += -(-place.bytes // _GUARD_BYTES) * _GUARD_BYTES + _GUARD_BYTES
     return [*spread, *(Place(end, 0, is_local) for is_local, end in ends.items())]

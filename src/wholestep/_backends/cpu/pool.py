@@ -20,23 +20,19 @@ from wholestep._backends.cpu import native
 from wholestep._backends.cpu.processor import Processor, host
 from wholestep._base.forks import new_lock
 
-# Offsets in bytes. Whatever different threads write lies on different cache lines.
-_RUN, _THREADS, _STARTED, _BUSY, _SLEEPERS, _STATE, _JOB, _MUTEX, _CONDITION, _RANGES = (
-    0,
-    8,
-    16,
-    128,
-    256,
-    384,
-    392,
-    512,
-    640,
-    768,
-)
+# The offsets of a pool's fields, in bytes. Whatever different threads write lies on different cache lines.
+_RUN, _THREADS, _STARTED = 0, 8, 16
+_BUSY = 128
+_SLEEPERS = 256
+_STATE, _JOB = 384, 392
+_MUTEX, _CONDITION = 512, 640
+_RANGES = 768
 _RANGE_BYTES = 128
 _OPEN = 1 << 31
-_SPINS = 200  # some microseconds
-_YIELDS = 1500  # about a millisecond, which covers the gap between two steps
+# A waiting thread spins for some microseconds. It then yields for about a millisecond, which covers the gap between
+# two steps.
+_SPINS = 200
+_YIELDS = 1500
 
 _pools: dict[int, np.ndarray] = {}
 _lock = new_lock()
@@ -152,9 +148,9 @@ done:
   ret void
 }}
 
-define internal void @pause(i64 %turns) nounwind {{
+define internal void @pause(i64 %attempts) nounwind {{
 entry:
-  %early = icmp ult i64 %turns, {_SPINS}
+  %early = icmp ult i64 %attempts, {_SPINS}
   br i1 %early, label %spin, label %yield
 spin:
   call void @relax()
@@ -219,14 +215,14 @@ help:
   atomicrmw sub ptr %state, i64 {_OPEN} seq_cst
   br label %check
 check:
-  %turns = phi i64 [0, %help], [%later, %wait]
+  %attempts = phi i64 [0, %help], [%later, %wait]
   %now = load atomic i64, ptr %state acquire, align 8
   %inside = and i64 %now, {_OPEN - 1}
   %finished = icmp eq i64 %inside, 0
   br i1 %finished, label %done, label %wait
 wait:
-  call void @pause(i64 %turns)
-  %later = add i64 %turns, 1
+  call void @pause(i64 %attempts)
+  %later = add i64 %attempts, 1
   br label %check
 done:
   store atomic i64 0, ptr %busy release, align 8
@@ -246,7 +242,7 @@ entry:
   br label %look
 look:
   %seen = phi i64 [0, %entry], [%seen, %join], [%job, %perform], [%job, %missed], [%seen, %wait], [%seen, %woken]
-  %turns = phi i64 [0, %entry], [0, %join], [0, %perform], [0, %missed], [%later, %wait], [0, %woken]
+  %attempts = phi i64 [0, %entry], [0, %join], [0, %perform], [0, %missed], [%later, %wait], [0, %woken]
   %now = load atomic i64, ptr %state monotonic, align 8
   %job = lshr i64 %now, 32
   %new = icmp ne i64 %job, %seen
@@ -267,11 +263,11 @@ perform:
   atomicrmw sub ptr %state, i64 1 release
   br label %look
 idle:
-  %patient = icmp ult i64 %turns, {_SPINS + _YIELDS}
+  %patient = icmp ult i64 %attempts, {_SPINS + _YIELDS}
   br i1 %patient, label %wait, label %doze
 wait:
-  call void @pause(i64 %turns)
-  %later = add i64 %turns, 1
+  call void @pause(i64 %attempts)
+  %later = add i64 %attempts, 1
   br label %look
 doze: ; either this thread sees the new job, or the caller sees this thread among the sleepers
   call i32 @pthread_mutex_lock(ptr %mutex)
@@ -334,7 +330,7 @@ def _library() -> native.Library:
 
 
 def _forget_workers() -> None:
-    """A forked child has none of the threads."""
+    """A forked child has none of its parent's threads, so it starts pools of its own."""
     _pools.clear()
 
 

@@ -15,7 +15,8 @@ from wholestep._backends.gpu.counters import GpuBackend
 from wholestep._backends.interface import DeviceArray, Storage
 from wholestep._graph.core import DType, Host, Shape
 
-CALLS_AHEAD = 4  # that the host may queue before it waits for the GPU
+# The host may queue this many calls before it waits for the GPU.
+CALLS_AHEAD = 4
 UPLOAD_SLOTS, UPLOAD_SLOT_BYTES = 8, 4 << 20
 _TABLE_SLOT_BYTES = 64 << 10
 

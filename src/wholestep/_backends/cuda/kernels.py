@@ -14,7 +14,8 @@ from wholestep._backends.gpu.driving import Stretch
 from wholestep._backends.gpu.program import Launch
 from wholestep._compiler.plan import Step, all_steps
 
-MAX_NODES = 2048  # of a loop written out in one graph: each node takes time to build, and device memory
+# A loop is written out to at most this many nodes in one graph, since each takes time to build, and device memory.
+MAX_NODES = 2048
 
 
 class Kernels:

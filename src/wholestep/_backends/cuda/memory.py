@@ -12,7 +12,8 @@ from wholestep._backends.cuda.driver import Gpu, call
 from wholestep._base.errors import DeviceMemoryError
 from wholestep._base.forks import new_lock
 
-ALIGNMENT = 256  # that of the driver's allocations, which every buffer placed inside one keeps
+# The driver aligns its allocations to this many bytes, and the buffers inside one are aligned likewise.
+ALIGNMENT = 256
 
 
 class Block:

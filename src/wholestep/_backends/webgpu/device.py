@@ -16,8 +16,9 @@ from wholestep._graph.core import Host
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _READABLE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-_PIECE = 2**25  # bytes moved to or from the host at once, since each piece needs a second copy while it travels
-_MOST_AHEAD = 64  # submissions that the host may queue before it waits
+# An array moves to or from the host in pieces, since each piece needs a second copy while it travels.
+_PIECE_BYTES = 2**25
+_MAX_SUBMISSIONS_AHEAD = 64
 
 Place: TypeAlias = tuple[int, int]  # the page and the offset at which an array starts in some memory
 
@@ -168,7 +169,7 @@ class Device:
 
     def _keep_pace(self) -> None:
         """Queued work holds memory, so a host that reads nothing must not get ever further ahead."""
-        if self._submissions_ahead >= _MOST_AHEAD or self._bytes_ahead >= 8 * _PIECE:
+        if self._submissions_ahead >= _MAX_SUBMISSIONS_AHEAD or self._bytes_ahead >= 8 * _PIECE_BYTES:
             self.wait()
 
     def encoder(self) -> Any:
@@ -193,8 +194,8 @@ class Device:
         first, start = place
         for number, skipped in enumerate(range(0, size, self.limits.page), first):
             length = min(self.limits.page, size + -size % 4 - skipped)
-            for offset in range(0, length, _PIECE):
-                yield memory.pages[number], start + offset, skipped + offset, min(_PIECE, length - offset)
+            for offset in range(0, length, _PIECE_BYTES):
+                yield memory.pages[number], start + offset, skipped + offset, min(_PIECE_BYTES, length - offset)
 
     def _no_room(self, purpose: str, size: int | None) -> DeviceMemoryError:
         wanted = f"it has no room for {purpose}" if size is None else f"{size:,} bytes are needed for {purpose}"

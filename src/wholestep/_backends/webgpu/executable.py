@@ -23,7 +23,8 @@ from wholestep._backends.webgpu.workspace import Slot, Workspace, Workspaces, sl
 from wholestep._compiler.expr import Buffer
 from wholestep._graph.core import Type
 
-MAX_LAUNCHES = 2048  # of a loop written out in one command buffer
+# A loop is written out to at most this many launches in one command buffer.
+MAX_LAUNCHES = 2048
 _MAX_SLOT_BYTES = 2**22
 
 

@@ -102,23 +102,29 @@ class Stepper:
         whole = scan.constants + scan.carries
         constants, carries, xs = operands[: scan.constants], operands[scan.constants : whole], operands[whole:]
         ys = [np.empty(*y.type) for y in node.outputs[scan.carries :]]
-        for turn in range(scan.length)[:: -1 if scan.reverse else 1]:
+        for iteration in range(scan.length)[:: -1 if scan.reverse else 1]:
             slices = [
-                _Known(f"{x.name}[{turn}]", x.data[turn, ...], None if x.blame is None else x.blame[turn, ...])
+                _Known(
+                    f"{x.name}[{iteration}]",
+                    x.data[iteration, ...],
+                    None if x.blame is None else x.blame[iteration, ...],
+                )
                 for x in xs
             ]
-            results = self._graph(scan.body, [*constants, *carries, *slices], f"{where}, at turn {turn} of a loop")
+            results = self._graph(
+                scan.body, [*constants, *carries, *slices], f"{where}, at iteration {iteration} of a loop"
+            )
             self._settle(results)
             carries = results[: scan.carries]
             for y, result in zip(ys, results[scan.carries :], strict=True):
-                y[turn] = result.data
+                y[iteration] = result.data
         return [*carries, *(_Known(self._made(node, operands, y), y) for y in ys)]
 
     def _while(self, loop: While, operands: list[_Known], where: str) -> list[_Known]:
         constants, carries, iteration = operands[: loop.constants], operands[loop.constants :], 0
         self._settle(carries[:1])
         while carries[0].data:
-            carries = self._graph(loop.body, [*constants, *carries], f"{where}, at turn {iteration} of a loop")
+            carries = self._graph(loop.body, [*constants, *carries], f"{where}, at iteration {iteration} of a loop")
             self._settle(carries)
             iteration += 1
         return carries
