@@ -9,7 +9,8 @@ from wholestep._compiler.expr import Buffer
 from wholestep._compiler.plan import CallHost, Guard, Kernel, Step, holds
 
 _Item = TypeVar("_Item")
-_MAX_SEARCH = 64  # giving up on a longer search only loses a merge, and keeps the pass linear
+# Giving up on a longer search only loses a merge, and keeps the pass linear.
+_MAX_VERTICES_SEARCHED = 64
 
 
 class Vertex(Generic[_Item]):
@@ -39,11 +40,12 @@ class Dependencies(Generic[_Item]):
     def __init__(self, guarded: Collection[Buffer] = ()) -> None:
         self._guarded = guarded
         self._vertices: list[Vertex[_Item]] = []
-        self._barrier_ranks: dict[object, int] = {}  # the rank of the first kernel behind each barrier
-        self._last_host_call: list[Vertex[_Item]] = []  # none or one
+        self._barrier_ranks: dict[object, int] = {}  # Each barrier has the rank of the first kernel behind it.
+        self._last_host_call: list[Vertex[_Item]] = []  # It is empty until there is one.
         self._guards_since: list[Vertex[_Item]] = []
         self._writer: dict[Buffer, Vertex[_Item]] = {}
-        self.readers: dict[Buffer, list[Vertex[_Item]]] = collections.defaultdict(list)  # since the last write
+        # These are the steps that have read each buffer since it was last written.
+        self.readers: dict[Buffer, list[Vertex[_Item]]] = collections.defaultdict(list)
 
     def add(self, step: Step, item: _Item) -> Vertex[_Item]:
         rank = len(self._vertices)
@@ -122,7 +124,7 @@ def _has_detour(start: Vertex[_Item], end: Vertex[_Item]) -> bool:
     while frontier:
         found = frontier.pop().after - seen
         seen |= found
-        if end in found or len(seen) > _MAX_SEARCH:
+        if end in found or len(seen) > _MAX_VERTICES_SEARCHED:
             return True
         frontier += found
     return False
@@ -134,19 +136,19 @@ def _sort(
     waits: Sequence[tuple[Vertex[_Item], Collection[Vertex[_Item]]]],
 ) -> list[Vertex[_Item]]:
     needs = {vertex: len(vertex.before) for vertex in vertices}
-    wishes = dict.fromkeys(vertices, 0)
+    unmet_waits = dict.fromkeys(vertices, 0)
     waiters = collections.defaultdict(list)
     for vertex, others in waits:
         for other in others:
-            wishes[vertex] += 1
+            unmet_waits[vertex] += 1
             waiters[other].append(vertex)
-    # A vertex with unmet wishes sorts behind every other, and is pushed again when they are met.
+    # A vertex that still waits sorts behind every other, and is pushed again when its wait is over.
     heap: list[tuple[bool, int, int]] = []
     by_rank = {vertex.rank: vertex for vertex in vertices}
 
     def offer(vertex: Vertex[_Item]) -> None:
         if needs[vertex] == 0:
-            heapq.heappush(heap, (wishes[vertex] > 0, key(vertex), vertex.rank))
+            heapq.heappush(heap, (unmet_waits[vertex] > 0, key(vertex), vertex.rank))
 
     for vertex in vertices:
         offer(vertex)
@@ -160,8 +162,8 @@ def _sort(
             needs[after] -= 1
             offer(after)
         for waiter in waiters[vertex]:
-            wishes[waiter] -= 1
-            if not wishes[waiter]:
+            unmet_waits[waiter] -= 1
+            if not unmet_waits[waiter]:
                 offer(waiter)
     assert len(order) == len(vertices), "the steps depend on each other in a circle"
     return order

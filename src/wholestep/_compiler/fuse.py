@@ -14,11 +14,18 @@ from wholestep._compiler.expr import Buffer, Expr, walk
 from wholestep._compiler.index import Load, Reduction, volume
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Step, unique
 
-_MAX_EXPRESSIONS = 400
-_MAX_STORES = 16
-_MAX_ROW = 4096  # elements that stay in the nearest cache between the passes over a row
-_MIN_ROWS = 16  # fewer rows than this leave threads idle, unless the work is too small to share anyway
-_NEIGHBOURHOOD = 8  # a distant sibling would keep its result alive for a long time
+# Larger kernels run out of registers and take long to compile.
+_MAX_EXPRESSIONS_PER_KERNEL = 400
+_MAX_STORES_PER_KERNEL = 16
+# A row of this size stays in the nearest cache between the passes over it.
+_MAX_ROW_ELEMENTS = 4096
+# Fewer rows than this leave threads idle, unless the work is too small to share anyway.
+_MIN_ROWS = 16
+# Siblings are kernels that read the same buffer. Merging a distant one would keep its result alive for a long time.
+_MAX_STEPS_BETWEEN_SIBLINGS = 8
+_MAX_SIBLINGS_PER_BUFFER = 3
+# A contraction's innermost axis is split only into multiples of this, which fill the widest vectors.
+_WIDEST_VECTOR_LANES = 16
 
 
 def fuse(steps: Sequence[Step], keep: Collection[Buffer], guarded: Collection[Buffer] = ()) -> list[Step]:
@@ -41,8 +48,8 @@ def fuse(steps: Sequence[Step], keep: Collection[Buffer], guarded: Collection[Bu
             siblings = [
                 reader
                 for buffer in step.reads
-                for reader in graph.readers[buffer][-3:]
-                if vertex.rank - reader.rank <= _NEIGHBOURHOOD
+                for reader in graph.readers[buffer][-_MAX_SIBLINGS_PER_BUFFER:]
+                if vertex.rank - reader.rank <= _MAX_STEPS_BETWEEN_SIBLINGS
             ]
             graph.merge(vertex, list(vertex.before), join)
             graph.merge(vertex, siblings, join)
@@ -72,11 +79,12 @@ def preliminaries(steps: Sequence[Step]) -> set[Step]:
 
 
 def _join(first: Step, second: Step) -> Kernel | None:
+    """One kernel that does the work of both, in the loops of the first, or None if there is no good one."""
     if not (isinstance(first, MapReduce | Contraction) and isinstance(second, MapReduce)):
         return None
     if (
-        len(first.expressions) + len(second.expressions) > _MAX_EXPRESSIONS
-        or len(first.stores) + len(second.stores) > _MAX_STORES
+        len(first.expressions) + len(second.expressions) > _MAX_EXPRESSIONS_PER_KERNEL
+        or len(first.stores) + len(second.stores) > _MAX_STORES_PER_KERNEL
         or not {*first.reads, *first.writes}.isdisjoint(second.writes)
     ):
         return None
@@ -89,8 +97,9 @@ def _join(first: Step, second: Step) -> Kernel | None:
     forwarded = {load: stored.get(load) for load in tail.loads if load.buffer in head.writes}
     if None in forwarded.values() or not _fits(head, tail, set(forwarded)):
         return None
-    if isinstance(head, Contraction) and head.axes[-1].size < first.axes[-1].size and head.axes[-1].size % 16:
-        return None  # the split would leave vectors part empty
+    splits_vectors = isinstance(head, Contraction) and head.axes[-1].size < first.axes[-1].size
+    if splits_vectors and head.axes[-1].size % _WIDEST_VECTOR_LANES:
+        return None
     extra = tuple(axis for axis in tail.axes if axis not in head.axes)
     tail = tail.substitute({load: stored[load] for load in forwarded})
     stores = (*head.stores, *(dataclasses.replace(store, inner=extra + store.inner) for store in tail.stores))
@@ -101,7 +110,7 @@ def _join(first: Step, second: Step) -> Kernel | None:
 
 def _align_passed(first: Kernel, second: Kernel, load: Load) -> tuple[Replacements, Replacements] | None:
     if not load.index.axes <= {*second.axes, *(axis for store in second.stores for axis in store.inner)}:
-        return None  # the second kernel reduces over what the first one stores
+        return None  # The second kernel reduces over what the first one stores.
     alignments = (align(store.index, load.index) for store in first.stores if store.buffer is load.buffer)
     return next(filter(None, alignments), None)
 
@@ -134,7 +143,11 @@ def _fits(head: Kernel, tail: Kernel, forwarded: set[Load]) -> bool:
         return False
     passes = [volume(extra), *(r.count for r in reductions if not forwarded.isdisjoint(walk([r])))]
     row, rows = max(passes), volume(head.axes)
-    return row * rows <= _MAX_ROW or row == 1 or (row <= _MAX_ROW and rows >= _MIN_ROWS and _is_rowwise(head))
+    return (
+        row * rows <= _MAX_ROW_ELEMENTS
+        or row == 1
+        or (row <= _MAX_ROW_ELEMENTS and rows >= _MIN_ROWS and _is_rowwise(head))
+    )
 
 
 def _is_rowwise(kernel: Kernel) -> bool:

@@ -17,12 +17,19 @@ _MAX_SAVED_SHARE = 1 / 8
 
 @dataclasses.dataclass(frozen=True)
 class SplitDerivative:
-    forward: Graph  # from (*captured, *inputs) to the outputs; its nodes also compute the residuals
-    captured: Values  # what custom rules took from outside
-    residuals: Values  # the values of `forward` that the backward half needs
-    _views: Graph  # from the residuals to the leading inputs of `_transposed`
+    """The forward and backward halves of a graph's reverse derivative.
+
+    `forward` takes (*captured, *inputs) to the outputs, where `captured` is what custom rules took from outside. The
+    `residuals` are the values inside it that the backward half needs. `_views` makes the leading inputs of
+    `_transposed` from them, and `_found` marks the inputs whose cotangent is not zero.
+    """
+
+    forward: Graph
+    captured: Values
+    residuals: Values
+    _views: Graph
     _transposed: Graph
-    _found: Flags  # the inputs whose cotangent is not zero
+    _found: Flags
 
     def computing(self, inputs: Values, outputs: Values) -> Graph:
         """The part of the forward half that computes some of its values."""

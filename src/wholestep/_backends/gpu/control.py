@@ -73,7 +73,7 @@ def as_jobs(plan: Plan) -> Program:
                     jobs.append(step.with_bodies([convert(body, None) for body in step.bodies]))
                 case Branch(flag, if_true, if_false):
                     for body, runs in ((if_true, _only(flag)), (if_false, op("not", _only(flag)))):
-                        if taken is not None:  # one flag stands for all the branches round it, however many
+                        if taken is not None:  # One flag stands for all the enclosing branches.
                             both = Buffer(flag.dtype, 1)
                             jobs.append(Job(_assign(both, [op("and", taken, runs)])))
                             runs = _only(both)

@@ -17,16 +17,22 @@ from wholestep._compiler.loops import For, If, Let, Statement, Variable, Write
 from wholestep._compiler.plan import Guard, Kernel, Repeat, Step, all_steps, unique
 from wholestep._graph.core import Host
 
-STATUS_WORDS = 5  # the failed guard's number from 1, or 0; then its least and its greatest value, low word first
+# The first word is the number of the failed guard, counted from 1, or else 0. Its least and its greatest value follow,
+# in two words each, with the low word first.
+STATUS_WORDS = 5
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """What a schedule may ask of a device. The defaults are WebGPU's, which every GPU meets."""
+    """What a schedule may ask of a device. The defaults are WebGPU's, which every GPU meets.
 
-    threads: int = 256  # in a workgroup; a power of two
-    shared_bytes: int = 16384  # of workgroup memory
-    groups: int = 65535  # along each axis of the grid
+    A workgroup has at most `threads` threads, which is a power of two, and `shared_bytes` of workgroup memory. The grid
+    has at most `groups` workgroups along each axis.
+    """
+
+    threads: int = 256
+    shared_bytes: int = 16384
+    groups: int = 65535
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +56,12 @@ class Launch(Step):
     `condition` is the same for every thread, and nothing that it loads is written by this launch.
     """
 
-    kernel: Kernel  # what it computes
+    kernel: Kernel  # This is what the launch computes.
     group: Axis
     thread: Axis
     grid: tuple[int, int]
     body: tuple[Statement, ...]
-    shared: tuple[Buffer, ...] = ()  # workgroup memory, whose contents are undefined at first
+    shared: tuple[Buffer, ...] = ()  # These lie in workgroup memory, and their contents are undefined at first.
     condition: Expr | None = None
 
     @functools.cached_property
