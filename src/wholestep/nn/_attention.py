@@ -58,7 +58,7 @@ def scaled_dot_product_attention(
     return cast(mixed, ws.result_type(*dtypes))
 
 
-def _weights(
+def masked_scores(
     name: str, q: ws.Array, k: ws.Array, masks: Sequence[ws.Array], is_causal: bool, scale: float | None
 ) -> ws.Array:
     scores = (q @ k.mT) * (
@@ -78,6 +78,13 @@ def _weights(
     if is_causal:
         queries, keys = (ws.arange(size, dtype=ws.int32) for size in scores.shape[-2:])
         scores = ws.where(keys <= queries[:, None], scores, -math.inf)
+    return scores
+
+
+def _weights(
+    name: str, q: ws.Array, k: ws.Array, masks: Sequence[ws.Array], is_causal: bool, scale: float | None
+) -> ws.Array:
+    scores = masked_scores(name, q, k, masks, is_causal, scale)
     if not masks:
         return softmax(scores, -1)
     is_blind = (scores == -math.inf).all(axis=-1, keepdims=True)

@@ -1,8 +1,8 @@
 """Recurrent layers. Each direction of each layer is one matmul over all the inputs, then one `scan`."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
@@ -16,11 +16,67 @@ from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 from wholestep.nn._scope import create_or_defer, require_built
 
-_State: TypeAlias = tuple[ws.Array, ...]  # the hidden state first
+State: TypeAlias = tuple[ws.Array, ...]  # the hidden state first
+Advance: TypeAlias = Callable[[State, ws.Array, ws.Array], State]  # given two projections, each [batch, gates, hidden]
+
+
+class Direction(NamedTuple):
+    """One direction of one layer."""
+
+    advance: Advance
+    weight_ih: ws.Array
+    weight_hh: ws.Array
+    bias_ih: ws.Array | None = None
+    bias_hh: ws.Array | None = None
+
+    def sweep(self, x: ws.Array, start: State, reverse: bool) -> tuple[State, ws.Array]:
+        # Widened outside the loop, so that the gradients of all times add up in float32.
+        weight_ih, weight_hh, bias_ih, bias_hh = ws.tree.map(_arguments.widened, self[1:])
+        hidden = start[-1].shape[-1]
+
+        def project(values: ws.Array, weight: ws.Array, bias: ws.Array | None) -> ws.Array:
+            return linear(values, weight, bias).reshape(*values.shape[:-1], len(weight) // hidden, hidden)
+
+        def step(state: State, from_input: ws.Array) -> tuple[State, ws.Array]:
+            state = self.advance(state, from_input, project(state[0], weight_hh, bias_hh))
+            return state, state[0]
+
+        return ws.scan(step, start, project(x, weight_ih, bias_ih), reverse=reverse)
+
+
+def run_layers(
+    layers: Sequence[Sequence[Direction]],
+    x: ws.Array,
+    starts: Sequence[ws.Array],
+    between: Callable[[ws.Array], ws.Array],
+) -> tuple[ws.Array, State]:
+    """The outputs and the final states for `[time, batch, features]`. `between` is applied between layers."""
+    finals: list[State] = []
+    for depth, directions in enumerate(layers):
+        x, outputs = between(x) if depth else x, []
+        for direction in directions:
+            final, output = direction.sweep(x, tuple(start[len(finals)] for start in starts), reverse=bool(outputs))
+            finals.append(final)
+            outputs.append(output)
+        x = ws.concat(outputs, axis=-1) if len(outputs) > 1 else outputs[0]
+    return x, tuple(ws.stack(parts) for parts in zip(*finals, strict=True))
+
+
+def advance_gru(state: State, from_input: ws.Array, from_hidden: ws.Array) -> State:
+    reset, keep = ws.unstack(sigmoid(from_input[:, :2] + from_hidden[:, :2]), axis=1)
+    new = ws.tanh(from_input[:, 2] + reset * from_hidden[:, 2])
+    return (new + keep * (state[0] - new),)
+
+
+def advance_lstm(state: State, from_input: ws.Array, from_hidden: ws.Array) -> State:
+    admit, keep, new, emit = ws.unstack(from_input + from_hidden, axis=1)
+    cell = sigmoid(keep) * state[1] + sigmoid(admit) * ws.tanh(new)
+    return sigmoid(emit) * ws.tanh(cell), cell
 
 
 class _Recurrent(Module):
     _gates: ClassVar[int]
+    _advance: ClassVar[Advance]
     _state_names: ClassVar[tuple[str, ...]]
     weight_ih_l0: ws.Array
 
@@ -72,12 +128,7 @@ class _Recurrent(Module):
     def _suffixes(self, depth: int) -> list[str]:
         return [f"_l{depth}", f"_l{depth}_reverse"] if self.bidirectional else [f"_l{depth}"]
 
-    @staticmethod
-    def _advance(state: _State, from_input: ws.Array, from_hidden: ws.Array) -> _State:
-        """The next state, given the two projections, each [batch, gates, hidden]."""
-        raise NotImplementedError
-
-    def _run(self, input: ArrayLike, initial: Sequence[ArrayLike] | None) -> tuple[ws.Array, _State]:
+    def _run(self, input: ArrayLike, initial: Sequence[ArrayLike] | None) -> tuple[ws.Array, State]:
         x = self._checked(input)
         is_batched = x.ndim == 3
         x = x[:, None] if not is_batched else x.swapaxes(0, 1) if self.batch_first else x  # [time, batch, features]
@@ -90,35 +141,18 @@ class _Recurrent(Module):
             starts = [
                 _arguments.shaped(type(self).__name__, *pair, outer_shape, x.dtype).reshape(shape) for pair in named
             ]
-        finals: list[_State] = []
-        for depth in range(self.num_layers):
-            if depth and (key := key_if_dropping(self, self.dropout)) is not None:
-                x = drop(x, self.dropout, key=key)
-            outputs = []
-            for suffix in self._suffixes(depth):
-                final, output = self._sweep(x, tuple(start[len(finals)] for start in starts), suffix)
-                finals.append(final)
-                outputs.append(output)
-            x = ws.concat(outputs, axis=-1) if self.bidirectional else outputs[0]
+        layers = [[self._direction(suffix) for suffix in self._suffixes(depth)] for depth in range(self.num_layers)]
+        x, states = run_layers(layers, x, starts, self._dropped)
         x = x[:, 0] if not is_batched else x.swapaxes(0, 1) if self.batch_first else x
-        dtype, states = self.weight_ih_l0.dtype, (ws.stack(parts) for parts in zip(*finals, strict=True))
+        dtype = self.weight_ih_l0.dtype
         return _arguments.cast(x, dtype), tuple(_arguments.cast(state, dtype).reshape(outer_shape) for state in states)
 
-    def _sweep(self, x: ws.Array, start: _State, suffix: str) -> tuple[_State, ws.Array]:
-        # Widened outside the loop, so that the gradients of all times add up in float32.
-        fields = {kind: (f"weight_{kind}{suffix}", f"bias_{kind}{suffix}") for kind in ("ih", "hh")}
-        weights = {kind: [getattr(self, name, None) for name in names] for kind, names in fields.items()}
-        weights = ws.tree.map(_arguments.widened, weights)
+    def _direction(self, suffix: str) -> Direction:
+        weights: list[Any] = [getattr(self, name + suffix, None) for name in Direction._fields[1:]]
+        return Direction(type(self)._advance, *weights)
 
-        def project(values: ws.Array, kind: str) -> ws.Array:
-            y = linear(values, *weights[kind])
-            return y.reshape(*y.shape[:-1], self._gates, self.hidden_size)
-
-        def step(state: _State, from_input: ws.Array) -> tuple[_State, ws.Array]:
-            state = self._advance(state, from_input, project(state[0], "hh"))
-            return state, state[0]
-
-        return ws.scan(step, start, project(x, "ih"), reverse=suffix.endswith("_reverse"))
+    def _dropped(self, x: ws.Array) -> ws.Array:
+        return x if (key := key_if_dropping(self, self.dropout)) is None else drop(x, self.dropout, key=key)
 
     def _checked(self, input: ArrayLike) -> ws.Array:
         name, x = type(self).__name__, ws.asarray(input)
@@ -140,18 +174,12 @@ class GRU(_Recurrent):
     `dropout` applies between layers. `input_size` may be None, for `nn.build` to infer.
     """
 
-    _gates, _state_names = 3, ("h_0",)
+    _gates, _state_names, _advance = 3, ("h_0",), advance_gru
 
     def __call__(self, input: ArrayLike, hx: ArrayLike | None = None) -> tuple[ws.Array, ws.Array]:
         """The last layer's output at each time, and the final state `[layers * directions, batch, hidden]`."""
         output, (hidden,) = self._run(input, None if hx is None else (hx,))
         return output, hidden
-
-    @staticmethod
-    def _advance(state: _State, from_input: ws.Array, from_hidden: ws.Array) -> _State:
-        reset, keep = ws.unstack(sigmoid(from_input[:, :2] + from_hidden[:, :2]), axis=1)
-        new = ws.tanh(from_input[:, 2] + reset * from_hidden[:, 2])
-        return (new + keep * (state[0] - new),)
 
 
 class LSTM(_Recurrent):
@@ -160,7 +188,7 @@ class LSTM(_Recurrent):
     `dropout` applies between layers. `input_size` may be None, for `nn.build` to infer.
     """
 
-    _gates, _state_names = 4, ("h_0", "c_0")
+    _gates, _state_names, _advance = 4, ("h_0", "c_0"), advance_lstm
 
     def __call__(
         self, input: ArrayLike, hx: tuple[ArrayLike, ArrayLike] | None = None
@@ -170,9 +198,3 @@ class LSTM(_Recurrent):
             raise ArgumentError(f"LSTM takes its state as a pair (h_0, c_0), got a {type(hx).__name__}.")
         output, (hidden, cell) = self._run(input, hx)
         return output, (hidden, cell)
-
-    @staticmethod
-    def _advance(state: _State, from_input: ws.Array, from_hidden: ws.Array) -> _State:
-        admit, keep, new, emit = ws.unstack(from_input + from_hidden, axis=1)
-        cell = sigmoid(keep) * state[1] + sigmoid(admit) * ws.tanh(new)
-        return sigmoid(emit) * ws.tanh(cell), cell
