@@ -14,7 +14,7 @@ SNAPSHOT = Path(__file__).with_name("surface.txt")
 def public_modules(package=wholestep):
     yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if not found.name.startswith("_"):
+        if not found.name.startswith("_") and found.name != "torch":  # that extra has a test of its own
             yield from public_modules(importlib.import_module(f"{package.__name__}.{found.name}"))
 
 

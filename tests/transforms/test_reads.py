@@ -112,6 +112,7 @@ NUMBERS = {
     "inner jit": ("b = 1.5\ng = ws.jit(lambda x: x * b)\nf = lambda x: g(x) + 1", "b = v"),
     "backward rule": ("b = 1.5\ng = ws.custom_vjp(lambda x: x)\ng.defvjp(lambda x: (x, None), lambda _, t: (t * b,))\n"
                       "f = ws.grad(lambda x: ws.sum(g(x)))", "b = v"),
+    "tuple": ("t = (0.5, 1.5)\nf = lambda x: x * t[1]", "t = (0.5, v)"),
     "arithmetic": ("b = 1.5\nf = lambda x: x * (1 - 0.9 ** b / 3) + min(1e9, b)", "b = v"),
     "int": ("n = 1\nf = lambda x: x * 10**-n", "n = int(v)"),
     "NumPy scalar": ("b = np.float32(1.5)\nf = lambda x: x * np.exp(-b)", "b = np.float32(v)"),
@@ -126,7 +127,6 @@ NUMBERS = {
 READ_OUT = {
     "math": ("b = 1.5\nf = lambda x: x * math.cos(b)", "b = v"),
     "new object": ("c = argparse.Namespace(b=1.5)\nf = lambda x: x * c.b", "c = argparse.Namespace(b=v)"),
-    "tuple": ("t = (0.5, 1.5)\nf = lambda x: x * t[1]", "t = (0.5, v)"),
     "NumPy on an array": ("t = np.ones(3, np.float32)\nf = lambda x: x * t.mean()", "t[0] = v"),
     "NumPy on a large array": ("t = np.ones(99999, np.float32)\nf = lambda x: x * np.max(t)", "t[-1] = v"),
     "array in a tuple": ("t = (np.ones(3, np.float32),)\nf = lambda x: x * t[0]", "t[0][0] = v"),

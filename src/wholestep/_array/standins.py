@@ -8,6 +8,7 @@ Any other use, such as `float(x)` or `if x > 0`, lets the value leak into the tr
 trace then holds only for calls in which it has the same value. In `if x > 0` it is the comparison that is pinned.
 """
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -43,6 +44,9 @@ class Recorder:
     numbers: list[Any] = dataclasses.field(default_factory=list)
     earlier_numbers: list[Any] = dataclasses.field(default_factory=list)
 
+    constants: set[int] = dataclasses.field(default_factory=set)
+    _made: dict[Any, "StandIn"] = dataclasses.field(default_factory=dict)  # so that equal steps run once
+
     def add(self, function: Callable[..., Any], operands: tuple[int, ...], result: Any) -> "StandIn":
         self.steps.append(Step(function, operands))
         self.results.append(result)
@@ -50,8 +54,21 @@ class Recorder:
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> "StandIn":
         result = function(*map(peek, operands))
-        own = [x if is_stand_in(x) else self.add(_constant(plain(x)), (), plain(x)) for x in operands]
-        return self.add(function, tuple(x._step for x in own), result)
+        step = Step(function, tuple((x if is_stand_in(x) else self._constant(peek(x)))._step for x in operands))
+        if step not in self._made or not isinstance(result, SCALARS):
+            self._made[step] = self.add(*step, result)
+        return self._made[step]
+
+    def derived(self, function: Callable[[Any], Any], step: int) -> int:
+        """Add a step that applies a function to the result of another."""
+        self.add(function, (step,), function(self.results[step]))
+        return len(self.steps) - 1
+
+    def _constant(self, value: Any) -> "StandIn":
+        if (key := (type(value), repr(value))) not in self._made:
+            self.constants.add(len(self.steps))
+            self._made[key] = self.add(lambda: value, (), value)
+        return self._made[key]
 
     def pin(self, step: int) -> None:
         if step not in self.pinned:
@@ -166,6 +183,18 @@ def plain(x: Any) -> Any:
     return peek(x)
 
 
+def scrubbed(thing: Any, depth: int = 4) -> Any:
+    """`thing` with values in the place of its stand-ins. Lists and dicts are changed in place."""
+    if depth and type(thing) is tuple:
+        items = tuple(scrubbed(item, depth - 1) for item in thing)
+        return thing if all(map(operator.is_, items, thing)) else items
+    if depth and isinstance(thing, list | dict | collections.deque):
+        for key, item in list(thing.items() if isinstance(thing, dict) else enumerate(thing)):
+            if (clean := scrubbed(item, depth - 1)) is not item:
+                thing[key] = clean
+    return peek(thing)
+
+
 def derive(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, which is a stand-in if an operand is. The function must have no side effects."""
     if not any(map(is_stand_in, operands)):
@@ -200,6 +229,8 @@ class Readable:
 
 def kind_of(result: Any) -> Any:
     """What a step's result must have in common with the traced one."""
+    if type(result) is tuple:
+        return tuple, len(result)
     return (type(result), result.shape, result.dtype) if hasattr(result, "shape") else type(result)
 
 
@@ -210,10 +241,6 @@ def _are_scalars(operands: tuple[Any, ...]) -> bool:
 def _is_fixed_index(part: Any) -> bool:
     limits = (part.start, part.stop, part.step) if type(part) is slice else (part,)
     return all(x is None or x is Ellipsis or type(x) is int for x in limits)
-
-
-def _constant(value: Any) -> Callable[[], Any]:
-    return lambda: value
 
 
 def _first(items: list[Any]) -> Any:

@@ -1,11 +1,12 @@
 """What runs in Python before each call of a compiled program: the arithmetic on stand-ins that its trace recorded."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from wholestep._array.standins import Recorder, kind_of
+from wholestep._array.standins import SCALARS, Recorder, kind_of
 from wholestep._graph.core import Host
 from wholestep._transforms.placement import dense
 from wholestep._transforms.reads.watch import have_same_bits, is_same
@@ -14,34 +15,56 @@ ARGUMENTS = 0  # the step whose result is the contents of the call's arrays
 
 
 class Prologue:
-    def __init__(self, recorder: Recorder, inputs: Sequence[int]) -> None:
-        """`inputs` are the steps whose results the graph takes."""
+    def __init__(self, recorder: Recorder, inputs: Sequence[int], without: Collection[int] = ()) -> None:
+        """`inputs` are the steps whose results the graph takes. Those in `without` are the graph's to compute."""
         # Reading an argument and making an input are of use only to other steps and to the graph. The rest are also
         # there to be checked, since the function may have looked at their types.
-        optional = {*recorder.inputs.values(), *(i for i, s in enumerate(recorder.steps) if ARGUMENTS in s.operands)}
-        needed = {*inputs, *recorder.pinned, *set(range(len(recorder.steps))) - optional}
+        readers = (position for position, step in enumerate(recorder.steps) if ARGUMENTS in step.operands)
+        optional = {*recorder.inputs.values(), *recorder.constants, *readers}
+        needed = {*inputs, *recorder.pinned, *set(range(len(recorder.steps))) - optional}.difference(without)
         for position in reversed(range(len(recorder.steps))):
             if position in needed:
                 needed.update(recorder.steps[position].operands)
-        self._steps = [
+        self._constants = {position: recorder.results[position] for position in needed & recorder.constants}
+        steps = [
             (position, *recorder.steps[position], kind_of(recorder.results[position]))
-            for position in sorted(needed - {ARGUMENTS})
+            for position in sorted(needed - {ARGUMENTS} - recorder.constants)
         ]
-        self._pinned, self._inputs = list(recorder.pinned.items()), inputs
+        self._sources, self._steps = [s for s in steps if not s[2]], [s for s in steps if s[2]]
+        self._readers = [function for _, function, _, _ in self._sources]
+        self._pinned = [(position, value) for position, value in recorder.pinned.items() if position in needed]
+        self._inputs = inputs
+        # A number cannot change, so while the variables hold the same ones, the last answer is still right.
+        has_only_numbers = all(isinstance(recorder.results[step[0]], (*SCALARS, tuple)) for step in self._sources)
+        self._can_remember = has_only_numbers and ARGUMENTS not in needed
+        self._last: tuple[list[Any], list[Host] | None] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._steps)
+        return bool(self._sources or self._steps)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Host] | None:
         """The graph's further inputs, or None if the trace does not hold for this call."""
-        results: dict[int, Any] = {ARGUMENTS: arguments}
         try:
-            for position, function, operands, kind in self._steps:
-                results[position] = result = function(*[results[operand] for operand in operands])
-                if type(result) is not kind and kind_of(result) != kind:
-                    return None
+            sources = list(map(operator.call, self._readers))
+            if (last := self._last) and all(map(operator.is_, sources, last[0])):
+                return last[1]
+            inputs = self._run(arguments, sources)
         except Exception:  # tracing again raises it at the user's line
             return None
+        if self._can_remember:
+            self._last = sources, inputs
+        return inputs
+
+    def _run(self, arguments: Sequence[Any], sources: list[Any]) -> list[Host] | None:
+        results: dict[int, Any] = {ARGUMENTS: arguments, **self._constants}
+        for (position, _, _, kind), result in zip(self._sources, sources, strict=True):
+            results[position] = result
+            if type(result) is not kind and kind_of(result) != kind:
+                return None
+        for position, function, operands, kind in self._steps:
+            results[position] = result = function(*[results[operand] for operand in operands])
+            if type(result) is not kind and kind_of(result) != kind:
+                return None
         for position, value in self._pinned:
             if not (have_same_bits if isinstance(value, np.ndarray) else is_same)(results[position], value):
                 return None

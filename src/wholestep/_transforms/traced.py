@@ -21,6 +21,7 @@ from wholestep._transforms.placement import dense, moved
 from wholestep._transforms.prologue import Prologue
 from wholestep._transforms.reads.observer import Observer
 from wholestep._transforms.reads.substitutes import Substitutes
+from wholestep._transforms.reads.walk import Walk
 from wholestep._transforms.reads.watch import Location, Watch
 
 
@@ -101,7 +102,7 @@ def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced
     recorder = Recorder(earlier_numbers=history.numbers)
     contents = recorder.add(list, (), call.inputs)  # the step `ARGUMENTS`
     substitutes = Substitutes(recorder, enabled=stand_ins)
-    observer = Observer(call.name, substitutes, history.known)
+    observer = Observer(call.name, substitutes, history.known, Walk(substitutes.offer))
     specs = [spec for signature in call.signatures.values() for spec in signature.specs]
     results = []
 

@@ -35,15 +35,25 @@ class TracedCall:
     input_names: list[str]  # such as "state.model.l1.weight", or CAPTURED
 
 
+@runtime_checkable
+class Recorded(Protocol):
+    """A compiled function that makes its own graph, as a PyTorch step does."""
+
+    def _traced_call(self, /, *args: Any, **kwargs: Any) -> TracedCall: ...
+
+
 def traced_call(operation: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedCall:
     """What `function(*args, **kwargs)` would compile and run. A plain function is taken as `jit` would take it."""
     if tape.nodes is not None:
         raise TraceError(
             f"{operation} cannot be called under jit or grad. Call it from outside, on the whole function."
         )
-    if isinstance(function, types.MethodType) and isinstance(function.__func__, Jitted):
+    if isinstance(function, types.MethodType) and isinstance(function.__func__, Jitted | Recorded):
         function, args = function.__func__, (function.__self__, *args)
-    elif isinstance(function, Staged):
+    if isinstance(function, Recorded):
+        call = function._traced_call(*args, **kwargs)
+        return dataclasses.replace(call, graph=_with_updates(call.graph))
+    if isinstance(function, Staged):
         function, args, kwargs = function._stage(*args, **kwargs)
     elif not callable(function):
         raise DTypeError(
@@ -51,16 +61,17 @@ def traced_call(operation: str, function: Any, args: Sequence[Any], kwargs: Mapp
             f"It got a {type(function).__name__}."
         )
     jitted = function if isinstance(function, Jitted) else Jitted(function, None, (), ())
-    backend, graph, donated, inputs = jitted._lower(*args, **kwargs)
-    names = []
+    traced, backend, _, given, further = jitted._prepare(args, dict(kwargs))
+    names = [CAPTURED] * len(traced.constants)
     arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     for place, argument in arguments:
         if place not in jitted._parameters.static:
             signature, name = flatten(argument).signature, jitted._parameters.name(place)
             leaves = zip(signature.paths, signature.leaves, strict=True)
             names += [f"{name}.{path}" if path else name for path, leaf in leaves if not isinstance(leaf, Constant)]
-    names = [CAPTURED] * (len(inputs) - len(names)) + names
-    return TracedCall(jitted.__name__, backend, _with_updates(graph), donated, inputs, names)
+    names += [CAPTURED] * len(further)
+    inputs = (*traced.constants_on(backend), *given, *further)
+    return TracedCall(jitted.__name__, backend, _with_updates(traced.graph), traced.donated, inputs, names)
 
 
 def place_of(origin: Origin) -> str:

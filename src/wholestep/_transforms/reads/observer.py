@@ -48,11 +48,11 @@ _USER, _DATA, _MUTED, _LIBRARY = "user", "data", "muted", "library"
 
 
 class Observer(Observing):
-    def __init__(self, name: str, substitutes: Substitutes, known: Collection[Location]) -> None:
+    def __init__(self, name: str, substitutes: Substitutes, known: Collection[Location], walk: Walk) -> None:
         """`known` has the locations that earlier traces read."""
         self._name, self._substitutes = name, substitutes
         self._before = {location.key: current_value(location) for location in known}
-        self._walk = Walk(substitutes.offer)
+        self._walk = walk
         self._history: list[Callable[[Walk], None]] = []  # all that the walk was given, to give to the second one
         self._seen: set[tuple[types.CodeType, int]] = set()
         self._nested: set[types.CodeType] = set()  # of the functions that the trace may have made
@@ -229,7 +229,9 @@ def _referrers(code: types.CodeType) -> list[Any]:
 
 def _settled(before: Contents, after: Contents) -> Contents:
     """A container that the function adds to is a log or a cache. Any other change must be seen by its next call."""
-    return after._replace(holds=functools.partial(after.holds, True)) if after.size > before.size else before
+    if after.size > before.size:
+        return after._replace(holds=functools.partial(after.holds, True), is_quick=False)
+    return before if before.holds() else before._replace(is_quick=False)
 
 
 def _was_overwritten(before: Any, after: Any) -> bool:

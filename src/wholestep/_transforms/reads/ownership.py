@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-_LIBRARIES = frozenset(["wholestep", "numpy", "optree", "ml_dtypes", "lazy_loader", "llvmlite"])
+_LIBRARIES = frozenset(["wholestep", "numpy", "optree", "ml_dtypes", "lazy_loader", "llvmlite", "torch"])
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 

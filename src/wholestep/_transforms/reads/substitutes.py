@@ -5,16 +5,18 @@ with a copy before each call would be slow.
 """
 
 import operator
-from collections.abc import Hashable, Iterable
+import os
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from wholestep._array import standins
 from wholestep._array.array import Array
 from wholestep._array.conversion import convert
-from wholestep._array.standins import Readable, Recorder, StandIn, as_input, derive, peek, plain
+from wholestep._array.standins import Readable, Recorder, StandIn, as_input, derive, peek, plain, scrubbed
 from wholestep._graph.core import Host, Value
-from wholestep._transforms.reads.watch import Location, current_value
+from wholestep._transforms.reads.watch import MISSING, Location, current_value
 
 _MAX_COMPARED_BYTES = 1 << 16
 
@@ -30,7 +32,9 @@ class Substitutes:
     def __init__(self, recorder: Recorder, *, enabled: bool) -> None:
         self._recorder, self._enabled = recorder, enabled
         self._placed: dict[Hashable, _Placed] = {}
-        self.used_up: str | None = None  # the name of a location that the function both used and changed
+        self._originals: list[tuple[Location, Any]] = []
+        self.overwritten: str | None = None  # the name of a location that the function changed
+        self.used_up: str | None = None  # the name of one that it both used and changed
 
     @property
     def locations(self) -> list[Location]:
@@ -41,8 +45,16 @@ class Substitutes:
             value = peek(current_value(location))
             if self._enabled and location.write and location.key not in self._placed and can_vary(value):
                 source = self._recorder.add(location.read, (), value)
-                substitute = _array_for(source) if type(value) is Array else source
+                substitute = (
+                    _array_for(source)
+                    if type(value) is Array
+                    else _tuple_for(source)
+                    if type(value) is tuple
+                    else source
+                )
                 self._placed[location.key] = _Placed(location, value, source, substitute)
+                self._originals.append((location, value))
+                _open.add(self)
                 location.write(substitute)
 
     def offer(self, location: Location, value: Any) -> bool:
@@ -54,18 +66,50 @@ class Substitutes:
     def covers(self, location: Location, value: Any) -> bool:
         return location.key in self._placed
 
+    def withdraw(self, locations: Iterable[Location]) -> None:
+        """Take some stand-ins out early, so that their locations can be changed."""
+        self._take_out([self._placed.pop(at.key) for at in locations if at.key in self._placed])
+
+    def place_again(self, locations: Sequence[Location]) -> list[StandIn]:
+        self.place(locations)
+        return [self._placed[at.key].source for at in locations if at.key in self._placed]
+
+    def undo(self) -> None:
+        """Give each location the value that it had before its first stand-in."""
+        for location, original in reversed(self._originals):
+            assert location.write is not None
+            location.write(original)
+
     def restore(self) -> None:
-        for location, original, source, substitute in self._placed.values():
+        _open.discard(self)
+        self._take_out(self._placed.values())
+
+    def _take_out(self, placed: Iterable[_Placed]) -> None:
+        for location, original, source, substitute in placed:
             assert location.write is not None
             if (now := current_value(location)) is substitute:
                 location.write(original)
             elif now is original:
                 plain(source)  # it was put back early, and the function may have read it after that
             else:
-                if type(now) is StandIn:
-                    location.write(peek(now))
+                if now is not MISSING:
+                    location.write(scrubbed(now))
+                self.overwritten = location.name
                 if self._recorder.is_used(source._step):
                     self.used_up = location.name
+
+
+_open: set[Substitutes] = set()  # those that have stand-ins in place
+
+
+def _restore_in_child() -> None:
+    """The thread that was tracing does not exist in a forked child, so it cannot take its stand-ins out."""
+    for substitutes in list(_open):
+        if substitutes._recorder is not standins.current.recorder:
+            substitutes.restore()
+
+
+os.register_at_fork(after_in_child=_restore_in_child)
 
 
 def can_vary(value: Any) -> bool:
@@ -74,7 +118,15 @@ def can_vary(value: Any) -> bool:
         return isinstance(value._value.data, np.ndarray) or hasattr(value._value.data, "backend")
     if type(value) in (np.ndarray, np.memmap):
         return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
+    return _is_number(value) or (type(value) is tuple and bool(value) and all(map(_is_number, value)))
+
+
+def _is_number(value: Any) -> bool:
     return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
+
+
+def _tuple_for(source: StandIn) -> tuple[Any, ...]:
+    return tuple(derive(operator.getitem, source, position) for position in range(len(source)))
 
 
 def _array_for(source: StandIn) -> Array:

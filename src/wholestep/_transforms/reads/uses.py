@@ -66,10 +66,12 @@ _LOOKAHEAD = 4  # tokens
 
 
 @functools.lru_cache(maxsize=4096)
-def uses_of(code: types.CodeType) -> CodeUses:
-    """Those of the functions, classes and comprehensions inside it are included."""
+def uses_of(code: types.CodeType, includes_writes: bool = False) -> CodeUses:
+    """Those of the functions, classes and comprehensions inside it are included. With `includes_writes`, so is what it
+    only assigns to.
+    """
     uses = CodeUses()
-    _add(uses, code, frozenset(code.co_freevars))
+    _add(uses, code, frozenset(code.co_freevars), includes_writes)
     return uses
 
 
@@ -78,9 +80,11 @@ def parameters_of(code: types.CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
-def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str]) -> None:
+def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str], includes_writes: bool) -> None:
     """`free` names the variables that come from outside the outermost function."""
     tokens = [_Token("other"), *_tokens(code), *[_Token("other")] * _LOOKAHEAD]
+    if includes_writes:
+        tokens = [part for token in tokens for part in _as_loads(token, code)]
     position = 0
     while position < len(tokens):
         kind, name = tokens[position]
@@ -113,7 +117,7 @@ def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str]) -> None:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             uses.nested.add(inner)
-            _add(uses, inner, free.intersection(inner.co_freevars))
+            _add(uses, inner, free.intersection(inner.co_freevars), includes_writes)
 
 
 def _follow(use: Use, tokens: list[_Token], position: int) -> tuple[Use | None, int]:
@@ -134,6 +138,16 @@ def _follow(use: Use, tokens: list[_Token], position: int) -> tuple[Use | None, 
             return None, position + 2
         else:
             return None if token.kind == "store attribute" else use, position
+
+
+def _as_loads(token: _Token, code: types.CodeType) -> list[_Token]:
+    """An instruction that assigns, as one that reads the same place. `copy` is part of an assignment such as `+=`."""
+    if token.kind == "store":
+        is_cell = token.value in (*code.co_freevars, *code.co_cellvars)
+        return [_Token("cell" if is_cell else "global", token.value), _Token("other")]
+    if token.kind == "store attribute":
+        return [_Token("attribute", token.value), _Token("other")]
+    return [_Token("other")] if token.kind in ("store item", "copy") else [token]
 
 
 def _is_counting(tokens: list[_Token], position: int) -> bool:

@@ -42,6 +42,7 @@ from wholestep._transforms.reads.watch import (
     Location,
     array_contents,
     current_value,
+    keys,
     length,
     members,
 )
@@ -60,6 +61,8 @@ _MAX_SEPARATE_ITEMS = 256
 
 
 class Walk:
+    includes_writes = False  # whether a location that code only assigns to counts too
+
     def __init__(self, substitute: Substitute) -> None:
         self.values: dict[Hashable, tuple[Location, Any]] = {}
         self.contents: dict[Hashable, Contents] = {}
@@ -79,7 +82,7 @@ class Walk:
 
     def add_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
         """Take in code that ran. Without its global `namespace`, only the attributes that it names count."""
-        uses = uses_of(code)
+        uses = uses_of(code, self.includes_writes)
         self._add_unknown(uses.unknown)
         if namespace is not None:
             self._ran.add(code)
@@ -138,7 +141,7 @@ class Walk:
         if isinstance(thing, np.ndarray):
             return self._array(thing, use, name)
         for attribute, inner in use.attributes.items():
-            if not (isinstance(thing, _CONTAINERS) and attribute in _WRITERS):
+            if self.includes_writes or not (isinstance(thing, _CONTAINERS) and attribute in _WRITERS):
                 self._attribute(thing, attribute, inner, name, must_exist=is_guess and not inner.optional)
         if use.reflected and not isinstance(thing, types.ModuleType if is_guess else ()):
             self._every_attribute(thing, name)
@@ -160,12 +163,8 @@ class Walk:
                 self._add_unknown(inner)
 
     def _item(self, container: Any, key: Any, use: Use, name: str) -> None:
-        if isinstance(container, dict):
-            read, write = partial(dict.get, container, key, MISSING), partial(dict.__setitem__, container, key)
-            self._read(Location((id(container), key), name, read, write), use)
-        elif isinstance(key, int):
-            read, write = partial(list.__getitem__, container, key), partial(list.__setitem__, container, key)
-            self._read(Location((id(container), key % max(len(container), 1)), name, read, write), use)
+        if isinstance(container, dict) or isinstance(key, int):
+            self._read(item_location(container, key, name), use)
 
     def _array(self, thing: Any, use: Use, name: str) -> None:
         if _reads_contents(use) and id(thing) not in self.contents:
@@ -239,7 +238,7 @@ class Walk:
             if isinstance(attribute, str) and not attribute.startswith("__"):
                 self._attribute(thing, attribute, ESCAPES, name)
         if kind.__dictoffset__ and not isinstance(thing, Record | type):
-            self.contents[id(thing), "attributes"] = members(name, fields_of(thing).keys())
+            self.contents[id(thing), "attributes"] = keys(name, fields_of(thing))
 
     def _own_property(self, thing: Any, getter: types.FunctionType) -> None:
         """Our own code is not observed, so what one of our properties reads is taken from its bytecode."""
@@ -290,8 +289,8 @@ class Walk:
         if not isinstance(thing, tuple | frozenset):
             if isinstance(thing, dict | list) and len(thing) <= _MAX_SEPARATE_ITEMS:
                 for key in list(thing if is_dict else range(len(thing))):
-                    self._item(thing, key, ESCAPES, f"{name}[{key!r:.40}]")
-                self.contents[id(thing)] = members(name, thing) if is_dict else length(name, thing)
+                    self._item(thing, key, ESCAPES, f"{name}[{key!r:.40}]" if isinstance(key, str | int) else name)
+                self.contents[id(thing)] = keys(name, thing) if isinstance(thing, dict) else length(name, thing)
                 return
             self.contents[id(thing)] = members(name, thing)
         if is_dict:
@@ -308,8 +307,18 @@ class Walk:
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             read, write = partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents")
             location = Location((id(cell), "cell"), variable, read, write)
-            if (use := uses_of(code).cells.get(variable)) and current_value(location) is not MISSING:
+            if (use := uses_of(code, self.includes_writes).cells.get(variable)) and current_value(
+                location
+            ) is not MISSING:
                 self._read(location, use)
+
+
+def item_location(container: Any, key: Any, name: str) -> Location:
+    if isinstance(container, dict):
+        read, write = partial(dict.get, container, key, MISSING), partial(dict.__setitem__, container, key)
+        return Location((id(container), id(key) if hasattr(key, "shape") else key), name, read, write)
+    read, write = partial(list.__getitem__, container, key), partial(list.__setitem__, container, key)
+    return Location((id(container), key % max(len(container), 1)), name, read, write)
 
 
 def _reads_contents(use: Use) -> bool:

@@ -33,7 +33,8 @@ class Contents(NamedTuple):
     name: str
     holds: Callable[..., bool]  # that of a container takes `may_grow`
     size: int = 0  # the length of a container
-    array: Any = object()
+    subject: Any = MISSING  # the container or the array
+    is_quick: bool = False  # its length, and a dict's keys, are all that it checks
 
 
 class Change(NamedTuple):
@@ -49,7 +50,11 @@ class Watch:
         self._locations, self._values = list(values), list(values.values())
         self._readers = [location.read for location in values]
         self._contents = [*contents, *([] if volatile is None else [Contents(volatile, lambda: False)])]
-        self._checks = [check.holds for check in self._contents]
+        self._checks = [check.holds for check in self._contents if not check.is_quick]
+        quick = [check for check in self._contents if check.is_quick]
+        self._containers, self._lengths = [check.subject for check in quick], [check.size for check in quick]
+        self._dicts = [x for x in self._containers if isinstance(x, dict) and len(x) > 1]
+        self._keys = list(map(list, self._dicts))
 
     @property
     def locations(self) -> list[Location]:
@@ -58,10 +63,15 @@ class Watch:
     def holds(self) -> bool:
         try:
             if all(map(operator.is_, map(operator.call, self._readers), self._values)):
+                if self._containers and not self._containers_hold():
+                    return False
                 return all(map(operator.call, self._checks))
         except Exception:  # a variable was deleted, or a list has become shorter
             return False
         return not self.changes()
+
+    def _containers_hold(self) -> bool:
+        return list(map(len, self._containers)) == self._lengths and list(map(list, self._dicts)) == self._keys
 
     def changes(self) -> list[Change]:
         """What differs now. A location that was bound to an equal number or string has not changed."""
@@ -73,8 +83,10 @@ class Watch:
                 found.append(Change(location.name, location, old, new))
         for check in self._contents:
             if not check.holds():
-                held_by = (at for at, x in zip(self._locations, self._values, strict=True) if x is check.array)
-                found += [Change(check.name, at, check.array, check.array) for at in held_by] or [Change(check.name)]
+                held_by = (at for at, x in zip(self._locations, self._values, strict=True) if x is check.subject)
+                found += [Change(check.name, at, check.subject, check.subject) for at in held_by] or [
+                    Change(check.name)
+                ]
         return found
 
 
@@ -106,7 +118,7 @@ def is_traced(value: Any) -> bool:
 
 
 def array_contents(name: str, array: Host) -> Contents:
-    return Contents(name, functools.partial(have_same_bits, array, array.copy()), array=array)
+    return Contents(name, functools.partial(have_same_bits, array, array.copy()), subject=array)
 
 
 def have_same_bits(a: Host, b: Host) -> bool:
@@ -129,9 +141,18 @@ def members(name: str, collection: Collection[Any]) -> Contents:
             return False
         return all(map(operator.is_, collection, copy)) or all(map(is_same, collection, copy))
 
-    return Contents(name, holds, len(copy))
+    return Contents(name, holds, len(copy), collection)
+
+
+def keys(name: str, mapping: dict[Any, Any]) -> Contents:
+    """For a dict that has a location for each item."""
+    return members(name, mapping)._replace(is_quick=True)
 
 
 def length(name: str, collection: Collection[Any]) -> Contents:
     size = len(collection)
-    return Contents(name, lambda may_grow=False: len(collection) >= size if may_grow else len(collection) == size, size)
+
+    def holds(may_grow: bool = False) -> bool:
+        return len(collection) >= size if may_grow else len(collection) == size
+
+    return Contents(name, holds, size, collection, is_quick=True)

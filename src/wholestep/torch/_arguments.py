@@ -1,0 +1,94 @@
+"""The arguments of a step, as a signature, a list of tensors and a list of numbers."""
+
+import dataclasses
+import enum
+import operator
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from wholestep.torch import _private
+from wholestep.torch._tensors import Unsupported
+
+_FORM = operator.attrgetter("shape", "dtype", "is_cpu", "is_leaf", "requires_grad")
+_SETTINGS = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, np.generic)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Identity:
+    """An argument such as a model, which a signature knows by identity. What it holds is watched like a global."""
+
+    thing: Any
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and other.thing is self.thing
+
+
+class Arguments:
+    __slots__ = ("args", "kwargs", "numbers", "objects", "signature", "tensors")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raises `Unsupported`."""
+        self.args, self.kwargs = args, kwargs
+        self.tensors: list[torch.Tensor] = []
+        self.numbers: list[Any] = []  # those that are arguments themselves. One inside a container is structure
+        self.objects: list[Any] = []
+        parts: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
+        for x in (*args, *kwargs.values()):
+            if is_number(x):
+                self.numbers.append(x)
+                parts.append(type(x))
+            else:
+                parts.append(self._form(x))
+        if _private.autocast_is_on():
+            parts.append((torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")))
+        if torch.is_inference_mode_enabled():
+            parts.append("inference")
+        self.signature = tuple(parts)
+
+    def _form(self, x: Any) -> Any:
+        if type(x) is torch.Tensor:
+            for position, earlier in enumerate(self.tensors):
+                if earlier is x:
+                    return position
+            if x.layout is not torch.strided or x.is_nested:
+                raise Unsupported("is given a sparse or nested tensor")
+            self.tensors.append(x)
+            form = _FORM(x)
+            if form[-1] and form[-2]:  # it is a leaf that requires a gradient
+                return form, x.stride(), x.grad is None, *map(_Identity, _private.hooks_of(x))
+            return form, x.stride()
+        if isinstance(x, _SETTINGS):
+            return type(x), repr(x)
+        if isinstance(x, tuple | list):
+            return type(x), *map(self._form, x)
+        if isinstance(x, Mapping) and not isinstance(x, torch.nn.Module):
+            return type(x), *x, *map(self._form, x.values())
+        if isinstance(x, types.SimpleNamespace) or (dataclasses.is_dataclass(x) and _holds_only_data(x)):
+            return type(x), self._form(_fields(x))
+        if isinstance(x, np.ndarray):
+            raise Unsupported("is given a NumPy array. Convert that with torch.from_numpy before the call")
+        self.objects.append(x)
+        return _Identity(x)
+
+
+def is_number(x: Any) -> bool:
+    return type(x) is float or type(x) is int or type(x) is np.float64
+
+
+def _fields(x: Any) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else vars(x)
+    return {name: getattr(x, name) for name in names}
+
+
+def _holds_only_data(x: Any) -> bool:
+    """Whether a dataclass is a batch, which is new on each call, and not something like a trainer."""
+    kinds = (torch.Tensor, tuple, list, Mapping, *_SETTINGS)
+    values = [] if isinstance(x, type | torch.nn.Module) else list(_fields(x).values())
+    return bool(values) and all(isinstance(v, kinds) or dataclasses.is_dataclass(v) for v in values)

@@ -1,0 +1,125 @@
+"""From a captured call to a step that can repeat it."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+import wholestep as ws
+from wholestep._array.standins import StandIn
+from wholestep._graph.core import Graph, Value, tape, trace
+from wholestep._graph.pruning import prune
+from wholestep._transforms.placement import dense
+from wholestep._transforms.prologue import Prologue
+from wholestep._transforms.reads.watch import Watch
+from wholestep.torch._arguments import Arguments
+from wholestep.torch._capture import Capture
+from wholestep.torch._inputs import Inputs
+from wholestep.torch._outputs import Outputs
+from wholestep.torch._recording import Recording, Ref
+from wholestep.torch._step import Step, TensorWatch
+from wholestep.torch._tensors import Unsupported
+from wholestep.torch._translation import Translation
+
+
+def build_step(name: str, captured: Capture) -> Step:
+    """Raises `Unsupported`."""
+    _require_repeatable(captured)
+    recording, inputs = captured.recording, Inputs(captured)
+    outputs, translation = Outputs(captured, inputs), Translation(recording, inputs.ref)
+    known = {id(holder.before.tensor) for holder in inputs.holders}
+    if any(id(leaf) not in known and inputs.is_fixed(recording.ref(leaf).storage) for leaf in recording.accumulated):
+        raise Unsupported("stores the gradient of a tensor that none of its variables leads to")
+    graph, taken, updated = _traced(recording, translation, outputs)
+    storages, numbers, keys = translation.storage_inputs, translation.number_inputs, translation.key_inputs
+    if captured.observer.reseeds and keys:
+        raise Unsupported("sets the state of a random number generator")
+    changed = [before.tensor for before in inputs.fixed if recording.position_of(before.data) in updated]
+    trains = bool(recording.accumulated) or any(tensor.requires_grad for tensor in changed)
+    if outputs.needs_graph and not trains and (updated or keys or outputs.effects):
+        raise Unsupported(
+            "leaves the backward pass to its caller. Compile the whole step, or call it under torch.no_grad()"
+        )
+
+    # The program takes the fixed tensors and the constants, then the movable tensors, the numbers and the keys.
+    movable = {x: at for x in taken if x in storages and (at := inputs.movable_at(storages[x])) is not None}
+    given_numbers, given_keys = [x for x in taken if x in numbers], [x for x in taken if x in keys]
+    fixed = [x for x in taken if x not in movable and x not in numbers and x not in keys]
+    order = [*fixed, *movable, *given_numbers, *given_keys]
+    position = {storages[x]: at for at, x in enumerate(order) if x in storages}
+    named = dict(zip(taken, graph.inputs, strict=True))
+    arrays = [recording.numbers.derived(functools.partial(np.array, dtype=x.dtype), numbers[x]) for x in given_numbers]
+    return Step(
+        name=name,
+        graph=prune(dataclasses.replace(graph, inputs=tuple(named[x] for x in order))),
+        input_names=[inputs.name_of(storages[x]) if x in storages else "a number or a constant" for x in order],
+        donated={output: position[storage] for output, storage in enumerate(updated)},
+        watch=_watch(captured, inputs),
+        tensors=TensorWatch(inputs.fixed),
+        same_arguments=inputs.same_arguments,
+        prologue=Prologue(recording.numbers, arrays, without=recording.numbers.from_tensors),
+        fixed=[inputs.memory(storages[x]) if x in storages else dense(x.host()) for x in fixed],
+        movables=inputs.movables,
+        read=list(movable.values()),
+        written=[at for x, at in movable.items() if storages[x] in updated],
+        written_addresses=frozenset(recording.address_of(storage) for storage in updated if inputs.is_fixed(storage)),
+        generators=[keys[x] for x in given_keys],
+        changed=changed,
+        makers=outputs.makers,
+        needs_graph=[] if trains else outputs.needs_graph,
+        effects=outputs.effects,
+        result=outputs.result,
+        substituted=captured.substitutes.locations,
+    )
+
+
+def _require_repeatable(captured: Capture) -> None:
+    recording, observer = captured.recording, captured.observer
+    if recording.problems:
+        raise min(recording.problems, key=lambda problem: problem.may_pass)
+    if source := observer.draws:
+        raise Unsupported(f"draws random numbers from {source}. Draw them with torch, or outside the function")
+    if used_up := captured.substitutes.overwritten or observer.used_up:
+        raise Unsupported(f"changes {used_up}, which a compiled step would not do")
+    if any(recording.numbers.is_used(number._step) for number in observer.late):
+        raise Unsupported("uses an optimiser's settings after its scheduler has stepped. Step the scheduler last")
+    for check in observer.walk.contents.values():
+        if not check.holds():
+            reason = f"changes {check.name}, which a compiled step would not do"
+            raise Unsupported(reason, may_pass=isinstance(check.subject, dict | set))
+    before, after = captured.arguments, Arguments(captured.arguments.args, captured.arguments.kwargs)
+    if list(map(id, after.tensors)) != list(map(id, before.tensors)):
+        raise Unsupported("changes a container that it is given")
+
+
+def _traced(recording: Recording, translation: Translation, outputs: Outputs) -> tuple[Graph, list[Value], list[int]]:
+    """The graph, the placeholders and constants behind its inputs, and the storages from outside that it updates."""
+    updated: list[int] = []
+
+    def program() -> list[Value]:
+        outer = tape.origin
+        try:
+            translation.run()
+            updated.extend(sorted(s for s in translation.written if recording.storages[s].outside is not None))
+            arrays = [*map(translation.memory_of, updated), *(_array(translation, x) for x in outputs.sources)]
+            return [*(x._value for x in arrays), *translation.assumptions()]
+        finally:
+            tape.origin = outer
+
+    graph, taken = trace(program, [])
+    # A storage that is overwritten without being read is still an input, whose memory its output takes.
+    read = set(taken)
+    unread = [x for x, storage in translation.storage_inputs.items() if storage in updated and x not in read]
+    return dataclasses.replace(graph, inputs=(*graph.inputs, *unread)), [*taken, *unread], updated
+
+
+def _array(translation: Translation, source: Ref | StandIn) -> ws.Array:
+    if isinstance(source, Ref):
+        return ws.permute_dims(translation.read(source), source.geometry.without_gaps.order)
+    return translation.number(source._step)
+
+
+def _watch(captured: Capture, inputs: Inputs) -> Watch:
+    walk, covers = captured.observer.walk, captured.substitutes.covers
+    values = {place: x for place, x in walk.values.values() if place not in inputs.replaced and not covers(place, x)}
+    return Watch(values, list(walk.contents.values()), None)

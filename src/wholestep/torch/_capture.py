@@ -1,0 +1,122 @@
+"""Running a step once in PyTorch, with everything that it does and reads recorded."""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+
+from wholestep._array import standins
+from wholestep._array.standins import derive, scrubbed
+from wholestep._transforms.reads.substitutes import Substitutes
+from wholestep._transforms.reads.watch import MISSING, Location, current_value, is_same
+from wholestep.torch._arguments import Arguments, is_number
+from wholestep.torch._numbers import recording_min_and_max
+from wholestep.torch._recording import Recording, call_user, problem_with
+from wholestep.torch._surroundings import Before, TorchObserver
+from wholestep.torch._tensors import Geometry, Unsupported
+
+
+@dataclasses.dataclass
+class Capture:
+    recording: Recording
+    observer: TorchObserver
+    substitutes: Substitutes
+    arguments: Arguments
+    given: list[Before]  # the arguments' tensors, each in memory of its own
+    result: Any = None  # it may hold stand-ins
+    _random_state: torch.Tensor = dataclasses.field(default_factory=torch.get_rng_state)
+    _memory: list[torch.Tensor] = dataclasses.field(default_factory=list)  # what the arguments had before that
+
+    @functools.cached_property
+    def assignments(self) -> list[tuple[Location, Any, Any]]:
+        """Each location that the step has changed, with its old and its new value."""
+        found = [(place, old, current_value(place)) for place, old in self.observer.walk.values.values()]
+        changed = [(place, old, new) for place, old, new in found if not is_same(old, new)]
+        return [change for change in changed if not self.substitutes.covers(change[0], None)]
+
+    def finish(self) -> None:
+        """Give the arguments their own memory back, and leave no stand-in in the user's variables."""
+        for before, memory in zip(self.given, self._memory, strict=True):
+            if before.tensor.data_ptr() == before.data.data_ptr() and before.tensor.shape == memory.shape:
+                position = self.recording.position_of(before.data)
+                if position is not None and self.recording.storages[position].before is not None:
+                    memory.copy_(before.data)
+                before.tensor.data = memory
+        for place, _, new in self.assignments:
+            if place.write and new is not MISSING:
+                place.write(scrubbed(new))
+        for check in self.observer.walk.contents.values():
+            if not check.holds():
+                scrubbed(check.subject)
+
+    def undo(self) -> None:
+        """Put back all that the step has changed. `finish` must follow."""
+        self.recording.undo()
+        torch.set_rng_state(self._random_state)
+        for before in (*self.given, *self.observer.walk.tensors.values()):
+            before.restore()
+        for deferred in reversed(self.observer.deferred):
+            vars(deferred.scheduler).update(deferred.before)
+        self.substitutes.undo()
+        for place, old, _ in self.assignments:
+            if place.write and old is not MISSING:
+                place.write(old)
+        del self.assignments
+        for check in self.observer.walk.contents.values():
+            if isinstance(check.subject, list):
+                del check.subject[check.size :]
+            while isinstance(check.subject, dict) and len(check.subject) > check.size:
+                check.subject.popitem()
+
+
+def capture(name: str, function: Callable[..., Any], arguments: Arguments, varying: Collection[Location]) -> Capture:
+    """Run the step. If it raises, all that it has changed is put back, since the recording may be to blame."""
+    for tensor in arguments.tensors:
+        if problem := problem_with(tensor):
+            raise Unsupported(f"is given {problem}")
+        if not tensor.is_leaf and torch.is_grad_enabled():
+            raise Unsupported("is given a tensor that is part of an autograd graph from outside")
+    recording = Recording()
+    substitutes = Substitutes(recording.numbers, enabled=True)
+    memory = [tensor.detach() for tensor in arguments.tensors]
+    for tensor in arguments.tensors:
+        # Arguments may overlap, as a text and the same text shifted do. In later calls they need not.
+        tensor.data = tensor.detach().clone() if Geometry.of(tensor).is_dense else tensor.detach().contiguous()
+    given = [Before.of(tensor, "an argument") for tensor in arguments.tensors]
+    captured = Capture(recording, TorchObserver(name, recording, substitutes), substitutes, arguments, given)
+    captured._memory = memory
+    try:
+        with _substituting(captured, varying) as (args, kwargs):
+            for thing in (function, *arguments.objects):
+                captured.observer.walk.add_root(thing, name if thing is function else type(thing).__name__)
+            with recording.active(), captured.observer.observing():
+                captured.result = call_user(function, args, kwargs)
+    except Exception:
+        captured.undo()
+        captured.finish()
+        raise
+    except BaseException:
+        captured.finish()
+        raise
+    captured.observer.walk.add_methods()
+    return captured
+
+
+@contextlib.contextmanager
+def _substituting(captured: Capture, varying: Collection[Location]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """The arguments, with a stand-in for each number."""
+    recorder, arguments = captured.recording.numbers, captured.arguments
+    numbers = recorder.add(list, (), arguments.numbers)  # the step `ARGUMENTS` of the prologue
+    with standins.recording(recorder), recording_min_and_max():
+        rest = (derive(operator.itemgetter(position), numbers) for position in range(len(arguments.numbers)))
+        args = [next(rest) if is_number(x) else x for x in arguments.args]
+        kwargs = {key: next(rest) if is_number(x) else x for key, x in arguments.kwargs.items()}
+        try:
+            captured.substitutes.place(varying)
+            yield args, kwargs
+        finally:
+            captured.substitutes.restore()

@@ -1,0 +1,244 @@
+"""`wholestep.torch.jit`: deciding for each call whether a program runs it, or PyTorch does."""
+
+import dataclasses
+import functools
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from wholestep._backends import devices
+from wholestep._backends.interface import Backend, Executable
+from wholestep._base.errors import DeviceError, TraceError
+from wholestep._base.forks import new_lock
+from wholestep._base.options import as_bool
+from wholestep._base.settings import default_device
+from wholestep._graph.text import graph_text
+from wholestep._transforms.inspection.calls import TracedCall
+from wholestep._transforms.parts import name_of, require_callable
+from wholestep._transforms.reads.substitutes import can_vary
+from wholestep.torch import _private, _rules  # noqa: F401
+from wholestep.torch._arguments import Arguments
+from wholestep.torch._building import build_step
+from wholestep.torch._capture import Capture, capture
+from wholestep.torch._economy import Economy, Work
+from wholestep.torch._outputs import plain_result
+from wholestep.torch._step import MISSED, Step
+from wholestep.torch._tensors import Unsupported
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MAX_SIGNATURES = 256  # the oldest goes first
+_MAX_STEPS_PER_SIGNATURE = 8  # such as one for training and one for evaluation
+_MAX_FRUITLESS_RECORDINGS = 8  # in a row, for one signature
+_MAX_PASSING_PROBLEMS = 2  # recordings of one signature that may be spoilt by something like a cache being filled
+_CALLS_BEFORE_COUNTING_WORK = 16
+
+
+@dataclasses.dataclass
+class _Signature:
+    steps: list[Step] = dataclasses.field(default_factory=list)  # the latest to be used comes first
+    calls: int = 0
+    missed: int = 0  # the calls that PyTorch has run since the last recording
+    fruitless: int = 0  # the recordings since one was last of use
+    problems: int = 0
+    is_refused: bool = False
+
+
+class TorchJitted(Generic[P, R]):
+    """A function that `wholestep.torch.jit` made."""
+
+    __name__: str
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, fn: Callable[P, R], device: str | None, strict: bool) -> None:
+        require_callable(fn, "wholestep.torch.jit")
+        self.__name__ = name_of(fn)
+        functools.update_wrapper(self, fn, updated=())
+        self._device = None if device is None else devices.canonical_name(device)
+        self._strict = as_bool("wholestep.torch.jit", "strict", strict)
+        self._signatures: dict[Hashable, _Signature] = {}
+        self._executables: dict[Hashable, Executable] = {}
+        self._economy = Economy()
+        self._has_warned = False
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        function = self.__wrapped__
+        if _private.is_intercepted():  # as inside another compiled function
+            return function(*args, **kwargs)
+        try:
+            arguments = Arguments(args, kwargs)
+        except Unsupported as problem:
+            self._report(problem)
+            return function(*args, **kwargs)
+        signature = self._signatures.get(arguments.signature) or self._add_signature(arguments)
+        signature.calls += 1
+        self._economy.calls += 1
+        for step in signature.steps:
+            if (result := step(arguments, function)) is not MISSED:
+                self._economy.compiled_calls += 1
+                signature.fruitless = 0
+                if step is not signature.steps[0]:
+                    signature.steps = [step, *(other for other in signature.steps if other is not step)]
+                return result
+        signature.missed += 1
+        if self._is_due(signature):
+            return self._record(signature, arguments)
+        if (
+            self._economy.work is None
+            and self._economy.calls > _CALLS_BEFORE_COUNTING_WORK
+            and not signature.is_refused
+        ):
+            with Work() as self._economy.work:
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "TorchJitted[Concatenate[Any, ...], R]", instance: object, owner: type | None = None
+    ) -> Callable[..., R]: ...
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"wholestep.torch.jit({self.__name__})"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if getattr(self.__wrapped__, "__globals__", {}).get(self.__name__) is self:
+            return str(self.__name__)
+        return TorchJitted, (self.__wrapped__, self._device, self._strict)
+
+    def _add_signature(self, arguments: Arguments) -> _Signature:
+        if len(self._signatures) >= _MAX_SIGNATURES:
+            self._signatures.pop(next(iter(self._signatures)), None)
+            if arguments.objects and not self._economy.compiles:
+                kind = type(arguments.objects[-1]).__name__
+                self._report(Unsupported(f"is given a new {kind} on each call. Pass tensors, or containers of them"))
+        return self._signatures.setdefault(arguments.signature, _Signature())
+
+    def _is_due(self, signature: _Signature) -> bool:
+        """A signature's first call is never recorded: it makes an optimiser's state, and any lazy module's weights."""
+        if signature.calls < 2 or (signature.is_refused and not self._strict):
+            return False
+        return self._strict or self._economy.is_steady(signature.calls) or self._economy.repays(signature.missed)
+
+    def _record(self, signature: _Signature, arguments: Arguments) -> Any:
+        """Run the call in PyTorch, and keep a compiled step for the next."""
+        signature.missed = 0
+        with _recording_lock:
+            try:
+                captured = self._capture(signature, arguments)
+            except Exception as error:
+                failure = error
+            else:
+                try:
+                    self._keep(signature, build_step(self.__name__, captured))
+                except Unsupported as problem:
+                    self._refuse(signature, problem)
+                finally:
+                    captured.finish()
+                return plain_result(captured.result)
+        result = self.__wrapped__(*arguments.args, **arguments.kwargs)  # an error of the step's own comes again here
+        reason = f"raised {type(failure).__name__} while it was being recorded ({failure})"
+        self._refuse(signature, failure if isinstance(failure, Unsupported) else Unsupported(reason), failure)
+        return result
+
+    def _capture(self, signature: _Signature, arguments: Arguments) -> Capture:
+        latest = signature.steps[:1] or [step for other in self._signatures.values() for step in other.steps][-1:]
+        changes = [change for step in latest for change in step.watch.changes()]
+        numbers = [
+            c.location
+            for c in changes
+            if c.location and all(can_vary(x) and not hasattr(x, "__len__") for x in (c.old, c.new))
+        ]
+        varying = [*numbers, *(place for step in latest for place in step.substituted)]
+        return capture(self.__name__, self.__wrapped__, arguments, varying)
+
+    def _keep(self, signature: _Signature, step: Step) -> None:
+        signature.fruitless += 1
+        if signature.fruitless > _MAX_FRUITLESS_RECORDINGS:
+            changes = signature.steps[0].watch.changes()
+            what = changes[0].name if changes else "a value that Python needs"
+            raise Unsupported(f"depends on {what}, which changes on every call. Pass that as a tensor")
+        backend = self._backend()
+        key = backend, tuple(step.donated.items()), graph_text(step.graph)
+        if key not in self._executables:
+            try:
+                self._executables[key] = backend.compile(step.graph, step.donated)
+            except DeviceError as error:
+                raise Unsupported(f"cannot run on {backend.name} ({error})") from error
+            self._economy.compiles += 1
+        step.executable = self._executables[key]
+        # A step for a flag's other value may be needed again. One for replaced objects only keeps them in memory.
+        kept = [old for old in signature.steps if all(map(_is_flag, old.watch.changes()))]
+        signature.steps = [step, *kept[: _MAX_STEPS_PER_SIGNATURE - 1]]
+
+    def _backend(self) -> Backend:
+        return devices.backend(self._device or default_device())
+
+    def _refuse(self, signature: _Signature, problem: Unsupported, cause: Exception | None = None) -> None:
+        signature.problems += 1
+        if not problem.may_pass or signature.problems > _MAX_PASSING_PROBLEMS:
+            signature.is_refused = True
+            self._report(problem, cause)
+
+    def _report(self, problem: Unsupported, cause: Exception | None = None) -> None:
+        code = getattr(self.__wrapped__, "__code__", None)
+        place = problem.place or (code and (code.co_filename, code.co_firstlineno))
+        where = f" ({place[0]}:{place[1]})" if place else ""
+        message = f"wholestep.torch.jit cannot compile {self.__name__}{where}: it {problem}."
+        if self._strict:
+            raise TraceError(message) from cause
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{message} It runs in PyTorch as written.", stacklevel=2)
+
+    def _traced_call(self, /, *args: Any, **kwargs: Any) -> TracedCall:
+        """The program for a call, for `ws.explain` and `ws.profile`. Nothing is left changed."""
+        try:
+            arguments = Arguments(args, kwargs)
+            steps = self._signatures.get(arguments.signature, _Signature()).steps
+            step = next((step for step in steps if step.inputs(arguments)), None) or self._rehearsed(arguments)
+        except Unsupported as problem:
+            hint = " Call it once first." if problem.may_pass else ""
+            raise TraceError(f"wholestep.torch.jit cannot compile {self.__name__}: it {problem}.{hint}") from None
+        found = step.inputs(arguments)
+        assert found is not None
+        return TracedCall(self.__name__, self._backend(), step.graph, step.donated, tuple(found[0]), step.input_names)
+
+    def _rehearsed(self, arguments: Arguments) -> Step:
+        with _recording_lock:
+            captured = capture(self.__name__, self.__wrapped__, arguments, ())
+            try:
+                return build_step(self.__name__, captured)
+            finally:
+                captured.undo()
+                captured.finish()
+
+
+_recording_lock = new_lock()  # a recording puts stand-ins in PyTorch's own modules
+
+
+def _is_flag(change: Any) -> bool:
+    return change.location is not None and isinstance(change.old, bool | str | None)
+
+
+@overload
+def jit(fn: Callable[P, R], *, device: str | None = None, strict: bool = False) -> TorchJitted[P, R]: ...
+@overload
+def jit(
+    fn: None = None, *, device: str | None = None, strict: bool = False
+) -> Callable[[Callable[P, R]], TorchJitted[P, R]]: ...
+def jit(fn: Callable[..., Any] | None = None, *, device: str | None = None, strict: bool = False) -> Any:
+    """Compile a PyTorch step, with its `zero_grad`, `backward` and `optimizer.step`, into one native program.
+
+    After each call, parameters, buffers, gradients and the optimiser's state are as PyTorch would have left them, to
+    rounding. The first few calls run in PyTorch. So does any step that cannot be compiled, with one warning that gives
+    the cause. With `strict`, a signature is compiled by its second call, and `TraceError` takes the warning's place.
+    """
+    if fn is None:
+        return lambda fn: TorchJitted(fn, device, strict)
+    return TorchJitted(fn, device, strict)

@@ -1,0 +1,143 @@
+"""What a compiled step must make and assign, so that PyTorch's objects end as the recorded call left them."""
+
+import copy
+import dataclasses
+import enum
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from wholestep._array.standins import StandIn, peek
+from wholestep._transforms.reads.watch import MISSING, Location
+from wholestep.torch import _private
+from wholestep.torch._capture import Capture
+from wholestep.torch._inputs import Finder, Holder, Inputs
+from wholestep.torch._recording import Ref, problem_with
+from wholestep.torch._step import Effect, Fetch
+from wholestep.torch._tensors import Unsupported, maker_for
+
+_SETTINGS = (bool, str, type(None), enum.Enum)
+_CONSTANTS = (*_SETTINGS, int, float, bytes, np.generic, torch.dtype, torch.device, torch.Size)
+
+
+class Outputs:
+    def __init__(self, captured: Capture, inputs: Inputs) -> None:
+        self._captured, self._inputs = captured, inputs
+        self.sources: list[Ref | StandIn] = []  # of the program's outputs
+        self.makers: list[Callable[[Any], Any]] = []  # from each of those to a tensor or a number
+        self.needs_graph: list[int] = []  # those that had a `grad_fn`
+        self.effects: list[Effect] = []
+        # How a later call finds each tensor, by its id. The tensor is kept so that the id stays its own.
+        self._known: dict[int, tuple[Fetch, torch.Tensor]] = {
+            id(before.tensor): (_constant(before.tensor), before.tensor) for before in inputs.fixed
+        }
+        for holder in inputs.holders:
+            self._add_changes(holder)
+        for place, old, new in captured.assignments:
+            self._add_assignment(place, old, new)
+        for deferred in captured.observer.deferred:
+            self.effects.append((functools.partial(_step, deferred.scheduler), self._fetch(deferred.arguments)))
+        self.result = self._fetch(captured.result)
+
+    def _add_changes(self, holder: Holder) -> None:
+        before, tensor = holder.before, holder.before.tensor
+        if any(map(operator.is_not, before.hooks, _private.hooks_of(tensor))):
+            raise Unsupported(f"adds a hook to {before.name}, which a compiled step would not do", may_pass=True)
+        changes: dict[str, Any] = {"data": tensor.detach()} if before.has_moved else {}
+        if tensor.requires_grad != before.requires_grad:
+            changes["requires_grad"] = tensor.requires_grad
+        if not tensor.is_leaf and before.is_leaf:
+            raise Unsupported(f"makes {before.name} part of an autograd graph, by changing it in place")
+        if tensor.is_leaf and tensor.grad is not before.grad:
+            changes["grad"] = tensor.grad
+        for attribute, value in changes.items():
+            self.effects.append((_setter(holder.find, attribute), self._fetch(value)))
+
+    def _add_assignment(self, place: Location, old: Any, new: Any) -> None:
+        """A step applies only while a location has its old value, so assigning the recorded setting is right."""
+        is_setting = isinstance(new, _SETTINGS) and (old is MISSING or isinstance(old, _SETTINGS))
+        if (write := place.write) is None or not (is_setting or isinstance(new, torch.Tensor)):
+            reason = f"changes {place.name}, which a compiled step would not do"
+            raise Unsupported(reason, may_pass=old is None or old is MISSING)
+        self.effects.append((lambda arguments, value: write(value), self._fetch(new)))
+
+    def _fetch(self, thing: Any) -> Fetch:
+        """A function that gives what takes the place of `thing` in a later call."""
+        if type(thing) is StandIn:
+            return self._output(thing, operator.methodcaller("item"))
+        if isinstance(thing, torch.Tensor):
+            if id(thing) not in self._known:
+                self._known[id(thing)] = self._tensor(thing), thing
+            return self._known[id(thing)][0]
+        if isinstance(thing, _CONSTANTS) or id(thing) in self._captured.observer.walk.escaped:
+            return _constant(thing)
+        children, make = split(thing)
+        parts = [self._fetch(child) for child in children]
+        return lambda call: make([part(call) for part in parts])
+
+    def _tensor(self, tensor: torch.Tensor) -> Fetch:
+        if (position := self._inputs.movable_of.get(id(tensor))) is not None:
+            return lambda call: call.movables[position]
+        if problem := problem_with(tensor):
+            raise Unsupported(f"returns {problem}")
+        ref = self._captured.recording.ref(tensor)
+        if self._inputs.is_fixed(ref.storage) and not tensor.requires_grad:
+            view = tensor.detach()
+            return lambda call: view.detach()
+        if tensor.grad_fn is not None:
+            self.needs_graph.append(len(self.sources))
+        make = maker_for(ref.geometry.without_gaps, ref.dtype)
+        if tensor.is_leaf and tensor.requires_grad:
+            raise Unsupported("returns or keeps a new tensor that requires a gradient. Detach it")
+        return self._output(ref, make)
+
+    def _output(self, source: Ref | StandIn, make: Callable[[Any], Any]) -> Fetch:
+        position = len(self.sources)
+        self.sources.append(source)
+        self.makers.append(make)
+        return lambda call: call.made[position]
+
+
+def split(thing: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The children of a result, and a function that makes another like it."""
+    if found := _private.split_container(thing):
+        return found
+    if not dataclasses.is_dataclass(thing):
+        raise Unsupported(f"returns a {type(thing).__name__}. Return tensors and numbers, in tuples, lists or dicts")
+    names = [field.name for field in dataclasses.fields(thing)]
+
+    def make(values: list[Any]) -> Any:
+        made = copy.copy(thing)
+        for name, value in zip(names, values, strict=True):
+            object.__setattr__(made, name, value)
+        return made
+
+    return [getattr(thing, name) for name in names], make
+
+
+def plain_result(thing: Any) -> Any:
+    """The result of the recorded call, with numbers in the place of its stand-ins."""
+    if type(thing) is StandIn or isinstance(thing, (torch.Tensor, *_CONSTANTS)):
+        return peek(thing)
+    try:
+        children, make = split(thing)
+    except Unsupported:
+        return thing
+    plain = list(map(plain_result, children))
+    return thing if all(map(operator.is_, plain, children)) else make(plain)
+
+
+def _constant(thing: Any) -> Fetch:
+    return lambda call: thing
+
+
+def _setter(find: Finder, attribute: str) -> Callable[[Sequence[torch.Tensor], Any], None]:
+    return lambda arguments, value: setattr(find(arguments), attribute, value)
+
+
+def _step(scheduler: Any, tensors: Sequence[torch.Tensor], arguments: dict[str, Any]) -> None:
+    scheduler.step(**arguments)

@@ -1,0 +1,92 @@
+"""Every use of a name that PyTorch keeps private. A new release of PyTorch can break only this file."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._ops import OpOverload
+from torch.optim import _adafactor, asgd
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+without_dispatch_modes: Callable[[], Any] = _disable_current_modes
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+FUSED_OPTIMISERS = frozenset([torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_, torch._fused_adagrad_])
+MODULES_THAT_CALL_MIN_AND_MAX = (_adafactor, asgd)
+hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Parameter(NamedTuple):
+    name: str
+    is_written: bool
+
+
+@functools.cache
+def parameters_of(operation: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(Parameter(p.name, bool(p.alias_info and p.alias_info.is_write)) for p in operation._schema.arguments)
+
+
+def name_of(operation: OpOverload) -> str:
+    """Such as "add.Tensor". One from outside ATen has its library in front, as in "torchvision::nms.default"."""
+    return f"{operation._schema.name.removeprefix('aten::')}.{operation._overloadname}"
+
+
+def decomposition_of(operation: OpOverload) -> Callable[..., Any] | None:
+    """PyTorch's own definition of an operation in terms of others."""
+    if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd"):
+        return operation.decompose
+    return _core_decompositions().get(operation) or decomposition_table.get(operation)
+
+
+@functools.cache
+def _core_decompositions() -> dict[Any, Any]:
+    return dict(core_aten_decompositions())
+
+
+def is_hook_table(field: str) -> bool:
+    """Whether a field of a module or an optimiser is a table of hooks. Those are changed, but never replaced."""
+    return field.startswith("_") and ("hooks" in field or field == "_non_persistent_buffers_set")
+
+
+def global_hook_tables() -> list[Any]:
+    modules = (torch.nn.modules.module, torch.optim.Optimizer.step.__globals__)
+    namespaces = [vars(module) if not isinstance(module, dict) else module for module in modules]
+    return [x for names in namespaces for name, x in names.items() if name.startswith("_global") and "hooks" in name]
+
+
+def running_backward_node() -> Any:
+    """The node of the autograd graph whose backward pass is running, if any is."""
+    return torch._C._current_autograd_node()
+
+
+def serial_number(node: Any = None) -> int:
+    """That of an autograd node, or without one, that of the latest node to have been made."""
+    return torch._C._autograd._get_sequence_nr() - 1 if node is None else int(node._sequence_nr())
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    return not (tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_intercepted() -> bool:
+    """Whether something else is tracing or intercepting PyTorch's operations on this thread."""
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return bool(modes or torch._C._is_tracing() or torch.compiler.is_compiling())
+
+
+def autocast_is_on() -> bool:
+    return bool(torch._C._is_any_autocast_enabled())
+
+
+def split_container(thing: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The children of a container that PyTorch knows, such as a ModelOutput, and a function that makes another."""
+    if (node := _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(thing))) is None:
+        return None
+    children, context = node.flatten_fn(thing)
+    return list(children), lambda items: node.unflatten_fn(items, context)

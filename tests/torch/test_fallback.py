@@ -1,0 +1,224 @@
+"""What cannot be compiled runs in PyTorch, with one warning, or under `strict` is an error."""
+
+import json
+import logging
+import random
+import subprocess
+import sys
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import wholestep as ws
+import wholestep.torch
+from tests.torch.test_jit import batch, run, training
+from tests.torch.twins import Twins
+
+
+def branching():
+    return (lambda x: x if x.sum() > 0 else -x,)
+
+
+def branching_on_a_number():
+    return (lambda x: x * max(x.sum().item(), 0),)
+
+
+def unknown():
+    return (lambda x: torch.special.zeta(x.abs() + 2, x.abs() + 1),)
+
+
+def shape_from_values():
+    return (lambda x: x[x > 0].sum(),)
+
+
+def through_numpy():
+    return (lambda x: torch.as_tensor(np.asarray(x) * 2),)
+
+
+def listing():
+    return (lambda x: torch.tensor(x.tolist()),)
+
+
+def appending():
+    log = []
+    return lambda x: log.append((x.sum().item(),)), log
+
+
+def counting():
+    totals = {"calls": 0}
+
+    def step(x):
+        totals["calls"] += 1
+
+    return step, totals
+
+
+def summing():
+    meter = types.SimpleNamespace(total=0.0)
+
+    def step(x):
+        meter.total += x.sum().item()
+
+    return step, vars(meter)
+
+
+def drawing():
+    generator = random.Random(0)
+    return (lambda x: x * generator.random(),)
+
+
+def iterating():
+    numbers = iter(range(99))
+    return (lambda x: x * next(numbers),)
+
+
+def seeding():
+    return (lambda x: torch.manual_seed(0) and x + torch.randn(3),)
+
+
+def scheduling_first():
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([weight], 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+
+    def step(x):
+        weight.grad = x
+        optimizer.step(), scheduler.step(), optimizer.step()
+
+    return step, weight
+
+
+def reading_the_rate():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(3))], 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    return (lambda x: (optimizer.step(), scheduler.step(), scheduler.get_last_lr()[0])[2],)
+
+
+def complex_numbers():
+    return (lambda x: torch.fft.rfft(x).abs(),)
+
+
+CAUSES = {
+    branching: "branches on a tensor's value",
+    branching_on_a_number: "branches on a tensor's value",
+    unknown: "special_zeta",
+    shape_from_values: "aten.",
+    through_numpy: r"numpy\(\)",
+    listing: r"tolist\(\)",
+    appending: "changes log",
+    counting: "changes totals",
+    summing: "changes meter.total",
+    drawing: "draws random numbers from generator",
+    iterating: "changes numbers",
+    seeding: "seeds",
+    scheduling_first: "after its scheduler has stepped",
+    reading_the_rate: "changes scheduler",
+    complex_numbers: "complex|fft",
+}
+
+
+@pytest.mark.parametrize("make", CAUSES)
+def test_it_runs_in_pytorch_with_one_warning_that_names_the_cause_and_the_line(make):
+    twins = Twins(make, strict=False)
+    with pytest.warns(UserWarning, match=CAUSES[make]) as caught:
+        for _ in range(12):
+            twins(torch.randn(3))
+    (warning,) = caught
+    assert "test_fallback.py:" in str(warning.message)
+
+
+@pytest.mark.parametrize("make", CAUSES)
+def test_strict_raises_instead(make):
+    step = wholestep.torch.jit(make()[0], strict=True, device="interpreter")
+    with pytest.raises(ws.TraceError, match=CAUSES[make]):
+        for _ in range(2):
+            step(torch.randn(3))
+
+
+def test_numbers_that_the_recorded_call_stores_are_plain():
+    step, log = appending()
+    with pytest.warns(UserWarning):
+        compiled = wholestep.torch.jit(step)
+        for _ in range(4):
+            compiled(torch.ones(3))
+    assert json.dumps(log) == json.dumps([[3.0]] * 4)
+
+
+@pytest.mark.parametrize("report", [print, logging.getLogger("step").error])
+def test_no_message_is_lost(report, capsys, caplog):
+    compiled = wholestep.torch.jit(lambda x: report("seen") or x + 1)
+    with pytest.warns(UserWarning, match="prints|logs"):
+        for _ in range(9):
+            compiled(torch.ones(3))
+    assert (capsys.readouterr().out + caplog.text).count("seen") == 9
+
+
+@pytest.mark.parametrize("x, cause", [(torch.ones(3, device="meta"), "on meta"), (np.ones(3), "NumPy array")])
+def test_an_argument_that_cannot_be_compiled_for_is_named(x, cause):
+    compiled = wholestep.torch.jit(lambda x: x + 1)
+    with pytest.warns(UserWarning, match=cause):
+        assert all(compiled(x).shape == (3,) for _ in range(4))
+
+
+@pytest.mark.parametrize("good_calls", [1, 4])
+def test_an_error_is_pytorchs_own_and_leaves_what_eager_leaves(good_calls):
+    twins = run(Twins(training()), good_calls)
+    x, y = batch()
+    for step in (twins.eager, twins.compiled):
+        with pytest.raises(IndexError, match="out of bounds"):
+            step(x, y + 7)
+    assert run(twins).compiled_calls >= 2
+
+
+def test_a_librarys_check_of_values_still_raises():
+    compiled = wholestep.torch.jit(lambda x: torch.distributions.Normal(0.0, x).entropy(), strict=True)
+    for _ in range(3):
+        compiled(torch.ones(3))
+    assert compiled._economy.compiled_calls == 1
+    with pytest.raises(ValueError, match="scale"):
+        compiled(-torch.ones(3))
+
+
+def test_a_step_that_cannot_be_recorded_is_taken_once():
+    def make():
+        model = torch.nn.Linear(4, 3)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(x, y):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            optimizer.step()
+            return len(json.dumps(loss.item())) > 0
+
+        return step, model, optimizer
+
+    with pytest.warns(UserWarning, match="while it was being recorded"):
+        run(Twins(make, strict=False), 6)
+
+
+def test_a_steady_shape_is_compiled_at_once_and_varied_shapes_only_when_that_repays():
+    steady, varied = (Twins(training(), strict=False) for _ in range(2))
+    with warnings.catch_warnings(action="error"):
+        for rows in np.random.default_rng(0).integers(2, 31, 60).tolist():
+            varied(*batch(rows))
+        assert (run(steady, 5).compiled_calls, varied.compiles) == (2, 0)
+
+
+def test_each_of_several_shapes_is_compiled_in_a_long_run():
+    weight = torch.randn(2000, 2000)
+    compiled = wholestep.torch.jit(lambda x: (x @ weight).sum(), device="interpreter")
+    compiled._economy.work = work = wholestep.torch._economy.Work()
+    with work:
+        torch.ones(1000, 2000) @ weight
+    for number in range(300):
+        compiled(torch.ones(1 + number % 4, 2000))
+    assert compiled._economy.compiles == 4
+
+
+def test_the_core_does_not_import_pytorch():
+    script = "import sys, wholestep as ws; ws.jit(ws.sin)(1.0); [getattr(ws, n) for n in ws.__all__]; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,445 @@
+"""A compiled PyTorch step leaves what the eager one leaves."""
+
+import collections
+import copy
+import dataclasses
+import pickle
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+import wholestep as ws
+import wholestep.torch
+from tests.torch.twins import Twins
+
+
+def batch(rows=5):
+    return torch.randn(rows, 4), torch.randint(3, (rows,))
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def training(loss_of=lambda model, x, y: F.cross_entropy(model(x), y), make_model=network, after=None):
+    def make():
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            loss = loss_of(model, x, y)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            if after:
+                after(model)
+            return loss.item()
+
+        return step, model, optimizer
+
+    return make
+
+
+def run(twins, calls=4):
+    for _ in range(calls):
+        twins(*batch())
+    return twins
+
+
+def test_a_step_is_compiled_by_its_second_call_and_updates_tensors_in_place(device):
+    twins = Twins(training(), device=device)
+    model = twins.actual[0]
+    addresses = [p.data_ptr() for p in model.parameters()]
+    assert run(twins, 2).compiles == 1
+    version = model[0].weight._version
+    assert (run(twins).compiles, twins.compiled_calls) == (1, 4)
+    assert [p.data_ptr() for p in model.parameters()] == addresses
+    assert model[0].weight._version > version
+
+
+def test_eager_steps_may_come_between_and_old_gradients_keep_their_values():
+    twins = run(Twins(training()))
+    kept = twins.actual[0][0].weight.grad
+    before, data = kept.clone(), batch()
+    twins.eager(*data), twins.compiled.__wrapped__(*data)
+    assert run(twins).compiles == 1
+    assert torch.equal(kept, before)
+
+
+def replace_layer(model, optimizer):
+    model[3] = nn.Linear(8, 3)
+    optimizer.add_param_group({"params": model[3].parameters()})
+
+
+def reload(model, optimizer):
+    model.load_state_dict(network().state_dict())
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+CHANGES = {
+    "eval": lambda model, _: model.eval(),
+    "frozen": lambda model, _: model[0].requires_grad_(False),
+    "reloaded": reload,
+    "assigned": lambda model, _: model.load_state_dict(network().state_dict(), assign=True),
+    "replaced layer": replace_layer,
+    "replaced activation": lambda model, _: model.__setitem__(2, nn.ReLU()),
+    "appended": lambda model, _: model.append(nn.Tanh()),
+    "new data": lambda model, _: setattr(model[0].weight, "data", torch.randn(8, 4)),
+    "attribute": lambda model, _: setattr(model[1], "momentum", 0.5),
+    "forward hook": lambda model, _: model[0].register_forward_hook(lambda m, x, y: y * 2),
+    "tensor hook": lambda model, _: model[0].bias.register_hook(lambda g: g + 1),
+    "patched forward": lambda model, _: setattr(model[2], "forward", torch.sigmoid),
+    "nesterov": lambda _, optimizer: optimizer.param_groups[0].update(nesterov=True),
+    "decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0.1),
+    "cleared state": lambda _, optimizer: optimizer.state.clear(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_steps_is_noticed(change):
+    twins = run(Twins(training()), 3)
+    twins.both(CHANGES[change])
+    before = run(twins, 3).compiled_calls
+    assert run(twins, 1).compiled_calls == before + 1
+
+
+def test_a_global_hook_is_noticed():
+    twins = run(Twins(training()), 3)
+    with nn.modules.module.register_module_forward_hook(lambda m, x, y: y * 0.5):
+        run(twins, 2)
+
+
+def test_a_number_that_keeps_changing_is_compiled_for_once_more():
+    cfg = types.SimpleNamespace(beta=0.0)
+    twins = Twins(training(lambda model, x, y: F.cross_entropy(model(x), y) + cfg.beta * model(x).square().mean()))
+    for cfg.beta in np.linspace(0, 1, 8).tolist():
+        twins(*batch())
+    assert (twins.compiles, twins.compiled_calls) == (2, 5)
+
+
+SCHEDULERS = {
+    "step": lambda optimizer: lr_scheduler.StepLR(optimizer, 3, 0.5),
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 20),
+    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda i: 1 / (1 + i)),
+    "plateau": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0),
+    "sequential": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 9)], [4]
+    ),
+}
+
+
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_a_scheduler_compiles_nothing(kind, inside):
+    def make():
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        scheduler = SCHEDULERS[kind](optimizer)
+
+        def advance(loss):
+            scheduler.step(loss) if kind == "plateau" else scheduler.step()
+
+        def step(x, y):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            optimizer.step()
+            if inside:
+                advance(loss.item())
+            return loss.item()
+
+        advances.append(advance)
+        return step, model, optimizer
+
+    advances = []
+    twins = Twins(make)
+    for _ in range(8):
+        loss = twins(*batch())
+        for advance in [] if inside else advances:
+            advance(loss)
+    assert (twins.compiles, twins.compiled_calls) == (1, 6)
+
+
+def test_two_optimisers_train_a_gan():
+    def make():
+        generator, critic = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU(), nn.Linear(8, 1))
+        g, d = torch.optim.Adam(generator.parameters()), torch.optim.RMSprop(critic.parameters())
+
+        def step(noise, real):
+            fake = generator(noise)
+            critic.requires_grad_(True)
+            d.zero_grad()
+            critic_loss = F.softplus(critic(fake.detach())).mean() + F.softplus(-critic(real)).mean()
+            critic_loss.backward()
+            d.step()
+            critic.requires_grad_(False)
+            g.zero_grad()
+            F.softplus(-critic(fake)).mean().backward()
+            g.step()
+            return {"critic": critic_loss.detach(), "fake": fake.detach()}
+
+        return step, generator, critic, g, d
+
+    twins = Twins(make)
+    for _ in range(5):
+        twins(torch.randn(5, 4), torch.randn(5, 4))
+    assert twins.compiled_calls == 3 and not twins.actual[1][0].weight.requires_grad
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_accumulate_over_calls(set_to_none):
+    def make():
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters(), eps=1e-3)
+
+        def step(x, y, number):
+            (F.cross_entropy(model(x), y) / 3).backward()
+            if number % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none)
+
+        return step, model, optimizer
+
+    twins = Twins(make)
+    for number in range(15):
+        twins(*batch(), number)
+    assert twins.compiled_calls >= 7
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, scale):
+        context.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -context.scale * gradient, None
+
+
+def hooked(model, x, y):
+    logits = model(x)
+    logits.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return F.cross_entropy(logits, y)
+
+
+def with_target(model, x, y):
+    with torch.no_grad():
+        target = model(x.flip(0))
+    return F.mse_loss(model(x), target) + (model(x).detach() * model(x)).mean()
+
+
+def with_penalty(model, x, y):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return slope.square().mean()
+
+
+def in_place(model, x, y):
+    logits = model(x) * 1
+    logits[:, 0] += logits[:, 1].clone()
+    logits.t()[2, ::2].mul_(3)
+    logits.view(-1)[1:4] = 0.5
+    return logits.relu_().unfold(1, 2, 1).sum()
+
+
+def distributions(model, x, y):
+    logits = model(x)
+    normal = torch.distributions.Normal(logits, logits.exp())
+    return -torch.distributions.Categorical(logits=logits).log_prob(y).mean() - normal.log_prob(x[:, :3]).mean()
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.b.weight = self.a.weight
+        self.a.bias.requires_grad = False
+
+    def forward(self, x):
+        self.seen = self.a(x)  # for a caller to look at
+        return self.b(self.seen.tanh())
+
+
+def clamp_weights(model):
+    for p in model.parameters():
+        p.data.clamp_(-0.3, 0.3)
+
+
+def replace_weights(model):
+    for p in model.parameters():
+        p.data = p.data * 0.9
+
+
+def smooth():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+STEPS = {
+    "custom function": training(lambda model, x, y: F.cross_entropy(Reverse.apply(model(x), 2.0), y)),
+    "hook": training(hooked),
+    "no_grad and detach": training(with_target),
+    "second derivative": training(with_penalty, smooth),
+    "in place and views": training(in_place),
+    "distributions": training(distributions),
+    "checkpoint": training(lambda model, x, y: checkpoint(model, x, use_reentrant=False).sum(), smooth),
+    "tied and frozen": training(make_model=Tied),
+    "spectral norm": training(make_model=lambda: nn.utils.spectral_norm(nn.Linear(4, 3))),
+    "weight norm": training(make_model=lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))),
+    "lazy": training(make_model=lambda: nn.Sequential(nn.Linear(4, 4), nn.LazyBatchNorm1d())),
+    "data in place": training(after=clamp_weights),
+    "data replaced": training(after=replace_weights),
+    "float64": training(lambda model, x, y: F.cross_entropy(model(x.double()), y), lambda: network().double()),
+    "constants": training(
+        lambda model, x, y: (model(x) * torch.tensor([1.0, 2, 3]) * torch.from_numpy(np.ones(3))).sum()
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", STEPS)
+def test_a_step_agrees_with_eager(kind):
+    assert run(Twins(STEPS[kind]), 5).compiled_calls == 3
+
+
+def test_a_tensor_that_a_module_keeps_is_the_latest():
+    twins = run(Twins(STEPS["tied and frozen"]))
+    torch.testing.assert_close(twins.actual[0].seen, twins.expected[0].seen)
+
+
+def test_channels_last_tensors_keep_their_layout():
+    def make():
+        model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        return training(lambda model, x, y: model(x).square().mean(), lambda: model)()
+
+    twins = Twins(make)
+    for _ in range(4):
+        twins(torch.randn(2, 3, 5, 5).contiguous(memory_format=torch.channels_last), None)
+    assert twins.actual[0].weight.grad.stride() == twins.expected[0].weight.grad.stride()
+
+
+def test_state_that_is_kept_between_calls_is_carried():
+    def make():
+        cell = types.SimpleNamespace(h=torch.zeros(5, 4))
+
+        def step(x):
+            cell.h = torch.tanh(cell.h + x)
+            return cell.h
+
+        return (step,)
+
+    twins = Twins(make)
+    for _ in range(5):
+        twins(torch.randn(5, 4))
+    assert twins.compiled_calls == 3
+
+
+def test_an_argument_gets_its_gradient_and_its_changes():
+    def step(x, z):
+        x.requires_grad_(True)
+        x.square().sum().backward()
+        z[0] += 1
+        return z
+
+    compiled = wholestep.torch.jit(step, device="interpreter", strict=True)
+    for _ in range(4):
+        x, z = torch.randn(3), torch.zeros(2)
+        assert compiled(x, z) is z
+        assert torch.equal(x.grad, 2 * x) and z.tolist() == [1, 0]
+
+
+def test_arguments_may_overlap_or_have_gaps_or_share_memory_with_what_is_updated():
+    def make():
+        weight = torch.ones(4)
+
+        def step(x, y):
+            weight.mul_(2)
+            return x - y
+
+        return step, weight
+
+    twins, text = Twins(make), torch.randn(20)
+    for x, y in 2 * [(text[:4], text[1:5]), (text[4:8], text[:4]), (text[::5], text[:4]), (text[:4], text[:4])]:
+        twins(x, y)
+    weight = twins.actual[0]
+    assert torch.equal(twins.compiled(weight.detach(), torch.zeros(4)), weight)
+
+
+@dataclasses.dataclass
+class Sample:
+    x: torch.Tensor
+    scale: float
+
+
+def test_any_tree_goes_in_and_out_of_a_method():
+    Pair = collections.namedtuple("Pair", "total rows")
+
+    class Scorer:
+        offset = torch.ones(4)
+
+        @wholestep.torch.jit(device="interpreter", strict=True)
+        def score(self, data, *, power):
+            y = (data["sample"].x * data["sample"].scale + self.offset + data["rest"][0]) ** 2 * power
+            return Pair(y.sum().item() / 2, [len(y), Sample(y, 1.0), None])
+
+    scorer = Scorer()
+    for power in (1, 2, 3, 4):
+        data = collections.UserDict(sample=Sample(torch.randn(2, 4), 0.5), rest=(torch.randn(4),))
+        got, wanted = scorer.score(data, power=power), Scorer.score.__wrapped__(scorer, data, power=power)
+        assert type(got) is Pair and type(got.total) is float and got.total == pytest.approx(wanted.total)
+        torch.testing.assert_close(got.rows[1].x, wanted.rows[1].x)
+    assert Scorer.score._economy.compiled_calls == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_function_may_only_infer(mode):
+    twins = Twins(lambda: (model := network().eval(), model))
+    with mode():
+        for _ in range(4):
+            twins(torch.randn(5, 4))
+    assert twins.compiled_calls == 2
+
+
+def test_inference_outside_no_grad_can_still_be_differentiated():
+    twins = Twins(lambda: (model := smooth(), model))
+    for _ in range(3):
+        twins(x := torch.randn(5, 4))
+    twins.eager(x).square().sum().backward(), twins.compiled(x).square().sum().backward()
+    torch.testing.assert_close(twins.actual[0][0].weight.grad, twins.expected[0][0].weight.grad)
+    assert twins.compiled_calls == 2
+
+
+def test_dropout_follows_the_seed():
+    compiled, x = wholestep.torch.jit(lambda x: F.dropout(x, 0.25), strict=True), torch.ones(4000)
+    compiled(x), compiled(x)
+
+    def draws(seed):
+        torch.manual_seed(seed)
+        return torch.stack([compiled(x), compiled(x)])
+
+    first = draws(1)
+    assert torch.equal(first, draws(1)) and not torch.equal(first, draws(2)) and not torch.equal(*first)
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+
+
+def test_explain_and_profile_give_the_users_lines_and_change_nothing():
+    twins = Twins(training(with_target), device="cpu")
+    twins(*batch())
+    lines = [with_target.__code__.co_firstlineno + offset for offset in (2, 3)]
+    report = str(ws.explain(twins.compiled, *batch()))
+    assert all(f"test_jit.py:{line}" in report for line in lines) and "backward" in report
+    assert "test_jit.py" in str(ws.profile(twins.compiled, *batch()))
+    run(twins)
+
+
+def test_it_can_be_pickled_and_nested():
+    inner = pickle.loads(pickle.dumps(wholestep.torch.jit(torch.tanh, strict=True)))
+    twins = Twins(lambda: (lambda x: inner(x) + 1,))
+    for _ in range(3):
+        twins(torch.randn(3))
+    assert twins.compiled_calls == 1
