@@ -220,5 +220,6 @@ def test_each_of_several_shapes_is_compiled_in_a_long_run():
 
 
 def test_the_core_does_not_import_pytorch():
-    script = "import sys, wholestep as ws; ws.jit(ws.sin)(1.0); [getattr(ws, n) for n in ws.__all__]; assert 'torch' not in sys.modules"
+    script = "import sys, wholestep as ws; ws.jit(ws.sin)(1.0); [getattr(ws, n) for n in ws.__all__]"
+    script += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

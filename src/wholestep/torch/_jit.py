@@ -194,7 +194,7 @@ class TorchJitted(Generic[P, R]):
             raise TraceError(message) from cause
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{message} It runs in PyTorch as written.", stacklevel=2)
+            warnings.warn_explicit(f"{message} It runs in PyTorch as written.", UserWarning, *place or ("", 0))
 
     def _traced_call(self, /, *args: Any, **kwargs: Any) -> TracedCall:
         """The program for a call, for `ws.explain` and `ws.profile`. Nothing is left changed."""

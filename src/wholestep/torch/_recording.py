@@ -89,6 +89,7 @@ class Recording:
         self.problems: list[Unsupported] = []
         self.accumulated: list[torch.Tensor] = []  # the leaves whose gradients it has stored
         self.ran_backward = self.paused = False
+        self._decomposing: str | None = None  # the operation that the step itself called
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._forward_origins: dict[int, Origin] = {}  # by the serial number of an autograd node
 
@@ -188,8 +189,12 @@ class Recording:
         entry = rule_name(name)
         is_view = operation.is_view or torch.Tag.inplace_view in operation.tags or name.startswith("_unsafe_view.")
         if not (entry or is_view or operation is _private.READ_SCALAR) and _private.decomposition_of(operation):
-            with mode:
-                return _decomposed(operation, *given)
+            outer, self._decomposing = self._decomposing, self._decomposing or name
+            try:
+                with mode:
+                    return _decomposed(operation, *given)
+            finally:
+                self._decomposing = outer
         written = [p.name for p in _private.parameters_of(operation) if p.is_written and not is_view]
         self._save([named.get(parameter) for parameter in (*written, *UNMARKED_WRITES.get(entry or "", ()))])
         refs = self._refs(given)
@@ -202,6 +207,7 @@ class Recording:
             if any(self.position_of(x) is None for x in leaves(results) if isinstance(x, torch.Tensor)):
                 self.refuse(f"calls aten.{name} where that makes a copy")
         elif entry is None:
+            name = self._decomposing or name
             self.refuse(f"calls {name if '::' in name else 'aten.' + name}, which wholestep cannot translate")
         else:
             outputs = results if results is not None else named[written[0]] if written else ()
