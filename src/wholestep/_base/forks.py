@@ -15,7 +15,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Literal, overload
 
 _POLL_SECONDS = 0.001
 # An import could itself be waiting for the thread that forks, so the wait for it has an end.
@@ -26,14 +26,18 @@ _awaited: list[Any] = []
 _held_for_fork: list[Any] = []
 
 
-def new_lock(*, reentrant: bool = True) -> "threading.RLock":
+@overload
+def new_lock() -> "threading.RLock": ...
+@overload
+def new_lock(*, reentrant: Literal[False]) -> "threading.Lock": ...
+def new_lock(*, reentrant: bool = True) -> Any:
     """A lock that is free in a forked child, unless it is reentrant and the thread that forked holds it.
 
     The child sees the guarded state as the other thread left it, so publish each change with one assignment.
     """
-    lock: Any = threading.RLock() if reentrant else threading.Lock()
+    lock = threading.RLock() if reentrant else threading.Lock()
     _locks.add(lock)
-    return lock  # type: ignore[no-any-return]
+    return lock
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 
+from wholestep._base.forks import new_lock
 from wholestep.train._feed import Call
 
 MAX_BYTES = 256 << 20
@@ -24,7 +25,7 @@ class Loader:
         self._capacity = capacity
         self._queue: collections.deque[tuple[Call, int]] = collections.deque()
         self._bytes = 0
-        self._changed = threading.Condition(threading.Lock())
+        self._changed = threading.Condition(new_lock(reentrant=False))
         self._closed = self._finished = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._fill, name="wholestep-loader", daemon=True)

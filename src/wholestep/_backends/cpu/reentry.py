@@ -66,7 +66,7 @@ class Reentry:
         requests = _serve(self.handlers, self.errors)
         next(requests)
         self._function = _FUNCTION(requests.send)
-        self.address = ctypes.cast(self._function, ctypes.c_void_p).value
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value or 0
 
 
 def _serve(handlers: list[Callable[[int], None]], errors: list[BaseException]) -> Generator[int, int, None]:

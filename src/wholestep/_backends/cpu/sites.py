@@ -4,7 +4,7 @@ The disk cache shares code among graphs that differ in the user's lines and call
 each executable looks them up in its own graph.
 """
 
-from wholestep._graph.core import Graph, all_nodes
+from wholestep._graph.core import Graph, Primitive, all_nodes
 from wholestep._graph.host import HostCall
 from wholestep._graph.indexing import Check
 
@@ -30,5 +30,5 @@ class Sites:
         return repr([self.number(site) for sites in (self.checks, self.calls) for site in sites])
 
 
-def _identity(site: Check | HostCall) -> object:
+def _identity(site: Primitive) -> object:
     return (site, site.origin) if isinstance(site, Check) else site

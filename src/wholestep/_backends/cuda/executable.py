@@ -111,7 +111,8 @@ class CudaExecutable(Executable):
         return profile_launches(lambda: self._time_launches(inputs), repeats)
 
     def _time_launches(self, inputs: tuple[Storage, ...]) -> Timings:
-        device, timings = self._device, []
+        device = self._device
+        timings: Timings = []
         own = [
             device.copy(x) if n in self._donated.values() and isinstance(x, CudaArray) else x
             for n, x in enumerate(inputs)
