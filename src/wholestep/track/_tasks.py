@@ -12,6 +12,7 @@ from types import FrameType
 
 _POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.", "joblib.")
 _WORKER_MODULES = ("multiprocessing.process", "threading")
+_FORKING_FUNCTION = ("multiprocessing.popen_fork", "_launch")
 
 
 class Task:
@@ -50,17 +51,15 @@ class Task:
 def current() -> Task | None:
     """The task that this thread is running for a pool, if there is one."""
     for frame, caller in itertools.pairwise(_stack(sys._getframe())):
-        if _module(frame) in _WORKER_MODULES:
-            break  # the frames beyond are those of the parent that this process was forked from
         if _is_of_a_pool(caller) and not _is_of_a_pool(frame):
             return Task(frame)
     return None
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
-    """A frame and its callers, from the innermost outwards."""
+    """A frame and its callers, from the innermost outwards, but not those of the parent that forked this worker."""
     frames = []
-    while frame is not None:
+    while frame is not None and (_module(frame), frame.f_code.co_name) != _FORKING_FUNCTION:
         frames.append(frame)
         frame = frame.f_back
     return frames
