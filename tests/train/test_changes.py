@@ -25,6 +25,10 @@ def cosine(peak, steps):
     return optim.adam(optim.warmup_cosine_decay_schedule(0, peak, steps // 10, steps))
 
 
+def from_a_table(rate):
+    return optim.sgd(lambda step: ws.full(8, rate)[step])
+
+
 def clipped(norm):
     return optim.chain(optim.clip_by_global_norm(norm), optim.adam(0.1))
 
@@ -38,6 +42,10 @@ CHANGES = {
     "optimizer.rate was 0.1": ({"optimizer": own_sgd(0.1)}, {"optimizer": own_sgd(0.2)}),
     "was 0.1, and is now a schedule": ({}, {"optimizer": cosine(0.1, 100)}),
     "optimizer.learning_rate (was|peaked)": ({"optimizer": cosine(0.1, 100)}, {"optimizer": cosine(0.2, 100)}),
+    "optimizer.learning_rate (was|peaked at) 0.5": (
+        {"optimizer": from_a_table(0.5)},
+        {"optimizer": from_a_table(0.25)},
+    ),
     r"learning_rate\(0, 1\) was 0.1, and is now 0.2": (
         {"learning_rate": lambda batch, epoch: 0.1 / epoch},
         {"learning_rate": lambda batch, epoch: 0.2 / epoch},

@@ -173,11 +173,11 @@ class Checkpoints:
         to_json(metadata, "Checkpoints.save: metadata")
         with self._storage(f"save step {step:,} in"), (lock := self._claim()).writing:
             _folder.sweep(self._directory)
-            in_fit = lock.training.locked()
+            in_fit = lock.is_training
             if not in_fit:  # a fit goes on from the latest checkpoint, and watches its own scores
                 self._require_no_later_run(step, contents, tagged=bool(tags))
                 self._require_score(scores)
-            details = {"tags": tags, "metrics": scores, "metadata": dict(metadata), "retention": None}
+            details: dict[str, Any] = {"tags": tags, "metrics": scores, "metadata": dict(metadata), "retention": None}
             replaced = [folder for folder in _folder.scan(self._directory)[::-1] if folder.step == step]
             for earlier in replaced:
                 contents = _inherit(earlier, contents, details)
@@ -289,13 +289,16 @@ class Checkpoints:
     @contextlib.contextmanager
     def _reserved(self) -> Iterator[None]:
         """Keep out other writers, and other trainers of this process, for the length of the block."""
-        held_before, training = self._lock is not None, self._claim().training
-        if not training.acquire(blocking=False):
-            raise _lock.in_use(self._directory, "another trainer of this process")
+        held_before, lock = self._lock is not None, self._claim()
+        with lock.writing:
+            if lock.is_training:
+                raise _lock.in_use(self._directory, "another trainer of this process")
+            lock.is_training = True
         try:
             yield
         finally:
-            training.release()
+            lock.is_training = False
+            del lock  # A traceback would keep it, and so keep the folder locked.
             if not held_before:
                 self.close()
 
@@ -315,7 +318,7 @@ class Checkpoints:
 
 def epochs_begun(position: Mapping[str, Any]) -> int:
     """How many epochs or superbatches a trainer's position is into."""
-    return int(position["epoch"]) - (position["batch"] == 0)
+    return int(position["epoch"]) - int(position["batch"] == 0)
 
 
 def missing_score(metric: str, names: Iterable[str]) -> str:

@@ -24,7 +24,7 @@ class WriterLock:
             raise in_use(directory, str(error.holder)) from None
         weakref.finalize(self, self._lock.release)
         self.writing = new_lock(reentrant=False)  # held for each save or deletion
-        self.training = new_lock(reentrant=False)  # held for a whole `fit`
+        self.is_training = False  # true for a whole `fit`
 
     def require_held(self, directory: Path) -> None:
         """Raise StorageError if another host took the folder over while this process was suspended."""

@@ -20,8 +20,12 @@ _SAMPLING_ERROR = 0.1  # the share by which the samples may miss a schedule's pe
 
 def sample(schedule: Callable[[Any], Any]) -> list[float]:
     """An optimiser's schedule at the sampled steps, as far as it is defined."""
+    # A table of rates ends somewhere, and the step itself reports any real fault of the schedule.
+    with contextlib.suppress(Exception):
+        at_once = ws.vmap(lambda step: ws.asarray(schedule(step)))(ws.asarray(_SAMPLED_STEPS, dtype=ws.int32))
+        return [float(rate) for rate in at_once.tolist()]
     rates = []
-    with contextlib.suppress(Exception):  # A table of rates ends somewhere, and the step reports any real fault.
+    with contextlib.suppress(Exception):
         for step in _SAMPLED_STEPS:
             rates.append(float(schedule(ws.asarray(step, dtype=ws.int32))))
     return rates

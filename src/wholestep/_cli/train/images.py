@@ -43,85 +43,32 @@ _Classes = Annotated[
 ]
 
 
-@command(app)
-def cnn(
-    job: "TrainingJob",
-    data: _Data = "sample",
-    epochs: _Epochs = 5,
-    batch_size: _Batch = _CNN_BATCH,
-    lr: _Rate = _RATES["cnn"],
-    eval_every: _EvalEvery = 200,
-    channels: _Channels = None,
-    scale: _Scale = None,
-    classes: _Classes = None,
-) -> None:
-    """A convolutional network that classifies images."""
-    _train(
-        job,
-        "cnn",
-        data,
-        epochs,
-        batch_size,
-        lr,
-        eval_every,
-        channels=channels and channels.value,
-        scale=scale,
-        classes=classes,
-    )
+def _add_command(name: str, summary: str, *, epochs: int, batch_size: int | None, eval_every: int) -> None:
+    """The three commands differ only in their model and their defaults."""
+
+    def train(
+        job: "TrainingJob",
+        data: _Data = "sample",
+        epochs: _Epochs = epochs,
+        batch_size: _Batch = batch_size,
+        lr: _Rate = _RATES[name],
+        eval_every: _EvalEvery = eval_every,
+        channels: _Channels = None,
+        scale: _Scale = None,
+        classes: _Classes = None,
+    ) -> None:
+        reading = {"channels": channels and channels.value, "scale": scale, "classes": classes}
+        _train(job, name, data, epochs, batch_size, lr, eval_every, **reading)
+
+    train.__name__, train.__doc__ = name, summary
+    command(app)(train)
 
 
-@command(app)
-def mlp(
-    job: "TrainingJob",
-    data: _Data = "sample",
-    epochs: _Epochs = 200,
-    batch_size: _Batch = None,
-    lr: _Rate = _RATES["mlp"],
-    eval_every: _EvalEvery = 0,
-    channels: _Channels = None,
-    scale: _Scale = None,
-    classes: _Classes = None,
-) -> None:
-    """A network with one hidden layer that classifies images."""
-    _train(
-        job,
-        "mlp",
-        data,
-        epochs,
-        batch_size,
-        lr,
-        eval_every,
-        channels=channels and channels.value,
-        scale=scale,
-        classes=classes,
-    )
-
-
-@command(app)
-def linear(
-    job: "TrainingJob",
-    data: _Data = "sample",
-    epochs: _Epochs = 200,
-    batch_size: _Batch = None,
-    lr: _Rate = _RATES["linear"],
-    eval_every: _EvalEvery = 0,
-    channels: _Channels = None,
-    scale: _Scale = None,
-    classes: _Classes = None,
-) -> None:
-    """Softmax regression on the pixels of images."""
-    _train(
-        job,
-        "linear",
-        data,
-        epochs,
-        batch_size,
-        lr,
-        eval_every,
-        channels=channels and channels.value,
-        scale=scale,
-        classes=classes,
-    )
+_add_command("cnn", "A convolutional network that classifies images.", epochs=5, batch_size=_CNN_BATCH, eval_every=200)
+_add_command(
+    "mlp", "A network with one hidden layer that classifies images.", epochs=200, batch_size=None, eval_every=0
+)
+_add_command("linear", "Softmax regression on the pixels of images.", epochs=200, batch_size=None, eval_every=0)
 
 
 def example(name: str, device: str) -> tuple[Any, tuple[Any, ...]]:
