@@ -73,6 +73,14 @@ def test_all_gradients_and_scores_travel_in_one_all_reduce_after_the_denominator
     assert assert_like_one_process(loss_fn, lambda: state, [points()]) == [1, parameters(state.model) + 3]
 
 
+def test_examples_that_pick_from_their_own_scores_exchange_no_scores():
+    def along(model, x, y):
+        return -ws.take_along_axis(nn.log_softmax(model(x)), y[:, None], axis=1).sum()
+
+    for loss in (along, lambda model, x, y: -nn.log_softmax(model(x))[ws.arange(len(x)), y].sum()):
+        assert assert_like_one_process(loss, plain_state, [points()]) == [parameters(Net()) + 2]
+
+
 def test_convolutions_attention_and_embeddings_exchange_only_their_gradients():
     key = ws.random.key(0)
     layers = nn.Conv2d(1, 2, 3, padding=1, key=key), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 4, key=key)

@@ -30,8 +30,10 @@ from wholestep._graph.core import (
     tape,
     trace,
 )
+from wholestep._graph.indexing import Gather, Scatter
 from wholestep._graph.movement import Broadcast, Concat, Pad, Reshape, Slice, slice_along
 from wholestep._graph.scalar import BOOL, is_float
+from wholestep.train._aligned import Aligned, with_alignments
 from wholestep.train._splits import PARTIAL, Layout, Layouts, Plan, Split, needs_all_reduce, plan_node, stacked
 
 
@@ -64,7 +66,7 @@ class Share:
 
         def part(*whole: Value) -> Values:
             shares = [self._converted(x, x.shape, None, layout) for x, layout in zip(whole, layouts, strict=True)]
-            return self._apply(graph, shares, layouts, [None] * len(graph.outputs), nested=False)
+            return self._apply(with_alignments(graph), shares, layouts, [None] * len(graph.outputs), nested=False)
 
         return _replay_in_rounds(trace(part, [x.type for x in inputs])[0], inputs)
 
@@ -101,6 +103,13 @@ class Share:
 
     def _bind(self, node: Node, plan: Plan, inputs: Values) -> Values:
         primitive, split = node.primitive, next(iter(plan.inputs), None)
+        if isinstance(primitive, Aligned):
+            plain, first = (Scatter(primitive.mode), 2) if isinstance(primitive, Scatter) else (Gather(), 1)
+            inputs = list(inputs)
+            for indexed, axis in primitive.pairs:
+                if isinstance(split, Split) and split.axis == indexed:
+                    inputs[first + indexed] = build.iota(inputs[first].shape, axis)
+            return bind(plain, inputs)
         if not (isinstance(primitive, Slice) and isinstance(split, Split) and plan.outputs[0] is PARTIAL):
             return bind(self._localised(node, plan), inputs)
         outer, example, inner = np.unravel_index(

@@ -20,6 +20,7 @@ from wholestep._graph.kinds import Elementwise
 from wholestep._graph.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from wholestep._graph.reduction import Argsort, Cumulate, Reduce
 from wholestep._graph.scalar import Cast, Map, is_float
+from wholestep.train._aligned import Aligned
 
 
 class Split(NamedTuple):
@@ -126,6 +127,8 @@ def _plan_split(node: Node, given: Sequence[Split | None], examples: int) -> Pla
             if role == "weight":
                 return Plan([split, split], [PARTIAL])
             return Plan([split, None], [split]) if given[0] else None
+        case Aligned(pairs) if plan := _plan_aligned(node, given, pairs):
+            return plan
         case Gather():
             return _plan_gather(node, given)
         case Scatter(mode):
@@ -149,6 +152,16 @@ def _plan_dot(split: Split, is_left: bool, rows: int) -> Plan:
     if split.axis == rows + is_left:
         return Plan([split.at(rows + 1), split.at(rows)], [PARTIAL])
     return Plan([split, None] if is_left else [None, split], [split])
+
+
+def _plan_aligned(node: Node, given: Sequence[Split | None], pairs: Sequence[tuple[int, int]]) -> Plan | None:
+    """The table is split like the indices, and each rank looks in its own rows."""
+    others = next(filter(None, given[1:]), None)
+    for indexed, axis in pairs:
+        if (split := others) and split.axis == axis or (not others and (split := given[0]) and split.axis == indexed):
+            table, rest = split.at(indexed), split.at(axis)
+            return Plan([table, *[rest] * (len(given) - 1)], [rest if isinstance(node.primitive, Gather) else table])
+    return None
 
 
 def _plan_gather(node: Node, given: Sequence[Split | None]) -> Plan | None:
