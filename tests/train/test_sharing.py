@@ -140,7 +140,13 @@ def grow(loop):
     loop.state = loop.state.replace(model=ws.tree.map(lambda x: 2 * x, loop.state.model))
 
 
+def with_a_wrong_sum(ranks):
+    ranks.total = lambda part, total=ranks.total: total(part) + 1
+    fit(ranks, losses.squared)
+
+
 DIFFERENCES = {
+    "a faulty all-reduce": (with_a_wrong_sum, "shares of the first batch give a loss of .* but the whole batch"),
     "sharded": (lambda r: fit(r, batches=[[x[r.rank :: 2] for x in points()]]), "different contents.*do not shard"),
     "shuffled later": (lambda r: fit(r, batches=[points(), points(seed=r.rank)]), "different data after step 1"),
     "evaluated": (lambda r: r.trainer().evaluate(plain_state(), data.batches(points(seed=r.rank), 4)), "to evaluate"),

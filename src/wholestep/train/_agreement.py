@@ -27,6 +27,8 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in the repr of a function, and d
 _MAX_WATCHED_ELEMENTS = 4096
 # Hosts with different processors round differently, so their states agree only this closely.
 _STATE_TOLERANCE = 1e-3
+# A loss in half precision, or one whose terms nearly cancel, shows the order in which they were added.
+_LOSS_RTOL, _LOSS_ATOL = 2e-2, 1e-3
 
 
 class Checksum:
@@ -94,6 +96,14 @@ def require_same_state(ranks: Ranks, state: TrainState, when: str) -> None:
             if not np.isclose(theirs.get(path, np.nan), size, rtol=_STATE_TOLERANCE, equal_nan=True):
                 problem = f"The state's {path} differs between ranks 0 and {rank} {when}."
                 raise disagreement(ranks, problem, "Make each change to the state on every rank.")
+
+
+def require_whole_loss(ranks: Ranks, shared: float, whole: float | None) -> None:
+    """`shared` is what the ranks' shares of the first batch add up to. Rank 0 passes the loss of the whole batch."""
+    shared, whole = ranks.from_leader((shared, whole))
+    if whole is not None and not np.allclose(shared, whole, rtol=_LOSS_RTOL, atol=_LOSS_ATOL, equal_nan=True):
+        problem = f"The ranks' shares of the first batch give a loss of {shared:.6g}, but the whole batch {whole:.6g}."
+        raise disagreement(ranks, problem, "Let the loss depend on nothing but the state and the batch.")
 
 
 def _arrays(tree: Any) -> list[ws.Array]:

@@ -31,7 +31,7 @@ class Evaluator:
                 loss, predictions, targets = score(batch)
                 weighed = scales.weigh(loss, lambda other: score(other)[0])
                 metrics = state.update_metrics(predictions, targets, loss=loss).metrics
-            return weighed.report(), metrics, scales.describe(loss, weighed)
+            return weighed.report()[:, None], metrics, scales.describe(loss, weighed)
 
         self._step = ws.jit(evaluation_step, device=device)
         self._ranks = ranks

@@ -160,7 +160,7 @@ class Fit:
         if loop._rate_function is not None:
             rates = [loop._host_rate(number, loop.epoch) for number in range(loop.batch, loop.batch + len(span))]
         try:
-            loop._state, rows, description, compiled = self.steps.run(loop._state, batch, span, rates)
+            loop._state, (losses, used, *terms), description, compiled = self.steps.run(loop._state, batch, span, rates)
         except BoundsError as error:
             if len(span) > 1:  # the state is as it was before the call, so find the last good step by doing each
                 for number in span:
@@ -168,19 +168,20 @@ class Fit:
             error.state = loop.state
             error.add_note(f"This was in step {loop.step + 1:,}. The error's `state` is that before it.")
             raise error from None
-        examples, ledger.totals.averages_loss = description.sizes.examples, description.averages_loss
-        for row in rows:
-            if not math.isfinite(row[0]):
-                self.feed.ranks.stop_together()
-                raise self._diverged(row[0])
-            loop.step += 1
-            if description.proportional:
-                self.steps.require_proportion(description, row, loop.step)
-            ledger.totals.add(description.formula, examples, row[2:])
-            loop.losses.append(row[0])
-            loop._rates.append(row[1])
+        if not all(map(math.isfinite, losses)):
+            loss = next(loss for loss in losses if not math.isfinite(loss))
+            loop.step += losses.index(loss)
+            self.feed.ranks.stop_together()
+            raise self._diverged(loss)
+        if description.proportional:
+            self.steps.require_proportion(description, terms[1::2], loop.step)
+        examples = len(span) * description.sizes.examples
+        ledger.totals.add(description.formula, examples, terms)
+        ledger.totals.averages_loss = description.averages_loss
+        loop.step += len(span)
         loop.batch += len(span)
-        examples *= len(span)
+        loop.losses += losses
+        loop._rates += used
         now, work = time.perf_counter(), loop._work
         if not compiled:
             loop._work = Work(work.steps + len(span), work.examples + examples, work.seconds + now - self._idle_since)

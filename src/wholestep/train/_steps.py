@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import wholestep as ws
+from wholestep.train._agreement import require_whole_loss
 from wholestep.train._batch import Batch
 from wholestep.train._devices import is_gpu
 from wholestep.train._ranks import Ranks
@@ -26,7 +27,7 @@ _RATIO_TOLERANCE = 1e-4  # float32 sums of class weights round
 
 class Outcome(NamedTuple):
     state: TrainState
-    rows: list[list[float]]  # for each step: the loss, the rate, and then the value and weight of each of its terms
+    columns: list[list[float]]  # by step: the losses, the rates, and then the values and the weights of each term
     description: Description
     compiled: bool  # whether this was the first batch of its kind, whose call includes a compile
 
@@ -86,22 +87,36 @@ class Steps:
             controls.append(np.zeros(batch.steps, np.float32))
             controls[-1][span.start : span.stop] = rates
             controls[-1] = controls[-1].reshape(-1 if batch.steps > 1 else ())
+        checks_shares = not self._seen and self._step.ranks.size > 1
+        whole_loss = self._whole_loss(state, batch) if checks_shares else None
         state, report, text = program(state, *batch.leaves, *controls)
-        rows = report.tolist() if len(span) == batch.steps else np.asarray(report)[span.start : span.stop].tolist()
+        columns = np.asarray(report)[span.start : span.stop].T.tolist()
+        if checks_shares:
+            require_whole_loss(self._step.ranks, columns[0][0], whole_loss)
         if compiled:
             self._seen.add((form, batch.signature))
         else:
             self._seconds_per_step = (time.perf_counter() - began) / len(span)
-        return Outcome(state, rows, self._descriptions[text], compiled)
+        return Outcome(state, columns, self._descriptions[text], compiled)
 
-    def require_proportion(self, description: Description, row: Sequence[float], step: int) -> None:
-        """One gradient stands for several terms only while their weights keep their ratios."""
-        weights = [row[3 + 2 * place] for place in description.proportional]
-        if total := sum(weights):
-            ratios = [weight / total for weight in weights]
-            pairs = zip(ratios, self._ratios.setdefault(description.formula, ratios), strict=True)
-            if not all(math.isclose(*pair, rel_tol=_RATIO_TOLERANCE) for pair in pairs):
-                raise out_of_proportion(step)
+    def _whole_loss(self, state: TrainState, batch: Batch) -> float | None:
+        """On rank 0, the loss as one process computes it, unless the whole batch is too much for one device."""
+        if not self._step.ranks.leads:
+            return None
+        try:
+            return float(ws.jit(self._step.loss, device=self._device)(state, batch.arguments))
+        except MemoryError:
+            return None
+
+    def require_proportion(self, description: Description, weights: Sequence[Sequence[float]], done: int) -> None:
+        """One gradient stands for several terms only while their weights keep their ratios, step after step."""
+        by_step = zip(*(weights[place] for place in description.proportional), strict=True)
+        for step, parts in enumerate(by_step, done + 1):
+            if total := sum(parts):
+                ratios = [part / total for part in parts]
+                pairs = zip(ratios, self._ratios.setdefault(description.formula, ratios), strict=True)
+                if not all(math.isclose(*pair, rel_tol=_RATIO_TOLERANCE) for pair in pairs):
+                    raise out_of_proportion(step)
 
 
 def _program(

@@ -30,15 +30,18 @@ class Totals:
         examples = saved["examples"]
         return cls({' [["mean"]]': [examples, saved["loss_sum"], examples]} if examples else {})
 
-    def add(self, formula: str, examples: int, terms: Sequence[float]) -> None:
-        """`terms` has the value and the weight of each term in turn. A sum has the weight 1."""
+    def add(self, formula: str, examples: int, terms: Sequence[Sequence[float]]) -> None:
+        """`terms` has the values and then the weights of each term in turn, by batch. A sum has the weight 1."""
         if (sums := self.by_formula.get(formula)) is None:
             sums = self.by_formula[formula] = [0.0] * (1 + len(terms))
         sums[0] += examples
-        for place in range(0, len(terms), 2):
-            if weight := terms[place + 1]:
-                sums[place + 1] += terms[place] * weight
-                sums[place + 2] += weight
+        for place in range(1, len(terms), 2):
+            total, count = sums[place], sums[place + 1]
+            for value, weight in zip(terms[place - 1], terms[place], strict=True):
+                if weight:
+                    total += value * weight
+                    count += weight
+            sums[place], sums[place + 1] = total, count
 
     def merge(self, other: Mapping[str, Sequence[float]]) -> None:
         for formula, sums in other.items():

@@ -30,7 +30,7 @@ class TracedStep:
     batch_axis: int | None
 
     def __call__(self, state: TrainState, batch: Any, rate: Any) -> tuple[TrainState, ws.Array, str]:
-        """The next state, the step's row of an `Outcome`, and its `Description` as JSON."""
+        """The next state, the step's part of an `Outcome`'s columns, and its `Description` as JSON."""
         if self.ranks.size == 1:
             return self._whole(state, batch, rate)
         result, graph, inputs = _staged(lambda: self._whole(state, batch, rate))
@@ -48,6 +48,13 @@ class TracedStep:
             outputs = share.run(graph, inputs, [layouts.get(x) for x in inputs])
         state, report, text = result.rebuild(outputs)
         return state, report + zero.astype(report.dtype), text
+
+    def loss(self, state: TrainState, batch: Any) -> ws.Array:
+        """The step's loss alone, on the whole batch."""
+        with Scales(batch, self.batch_axis).watching():
+            result, graph, inputs = _staged(lambda: self._checked(state, batch)[1])
+        loss: ws.Array = result.rebuild(replay(without_effects(graph), inputs))
+        return loss
 
     def _whole(self, state: TrainState, batch: Any, rate: Any) -> tuple[TrainState, ws.Array, str]:
         if not _window.is_weighted(state):
