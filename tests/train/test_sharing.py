@@ -141,7 +141,7 @@ def grow(loop):
 
 
 def with_a_wrong_sum(ranks):
-    ranks.total = lambda part, total=ranks.total: total(part) + 1
+    ranks.total = lambda part, total=ranks.total: total(part) * 2
     fit(ranks, losses.squared)
 
 

@@ -123,10 +123,11 @@ def test_calls_are_cut_at_epochs_evaluations_and_checkpoints(tmp_path):
 def test_several_steps_are_one_call_of_one_program(monkeypatch):
     from wholestep._transforms.jit import Jitted
 
+    monkeypatch.setattr("wholestep.train._steps._SECONDS_PER_RUN", math.inf)
     calls, call = [], Jitted.__call__
     monkeypatch.setattr(Jitted, "__call__", lambda self, *args: calls.append(self) or call(self, *args))
     quiet(echo_loss, steps_per_call=20).fit(number_state(), data.batches(np.ones(60, np.float32), 1), epochs=1)
-    assert (len(calls), len(set(calls))) == (3, 1)
+    assert (len(calls), len(set(calls))) == (2 + 3, 1)  # the first step compiles, and the second is timed
 
 
 def test_superbatches_count_from_the_first_and_feed_the_rate():

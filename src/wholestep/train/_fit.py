@@ -30,6 +30,8 @@ from wholestep.train._signals import Interrupts
 from wholestep.train._steps import Steps
 from wholestep.train._totals import Totals
 
+_ONE_STEP = range(1)
+
 
 @dataclasses.dataclass
 class Fit:
@@ -142,6 +144,9 @@ class Fit:
 
     def _take_steps(self, call: Call) -> Call:
         """Take the steps of a call, and return the call as it was run: after a signal, a long one is cut short."""
+        if len(call.batches) == 1 and call.batches[0].steps == 1:
+            self._step(call.batches[0], _ONE_STEP)
+            return call
         done, total = 0, sum([batch.steps for batch in call.batches])
         for piece in (piece for batch in call.batches for piece in self.steps.pieces(batch)):
             start = 0
@@ -164,7 +169,7 @@ class Fit:
         except BoundsError as error:
             if len(span) > 1:  # the state is as it was before the call, so find the last good step by doing each
                 for number in span:
-                    self._step(batch.part(number, 1), range(1))
+                    self._step(batch.part(number, 1), _ONE_STEP)
             error.state = loop.state
             error.add_note(f"This was in step {loop.step + 1:,}. The error's `state` is that before it.")
             raise error from None

@@ -158,7 +158,7 @@ def _plan_aligned(node: Node, given: Sequence[Split | None], pairs: Sequence[tup
     """The table is split like the indices, and each rank looks in its own rows."""
     others = next(filter(None, given[1:]), None)
     for indexed, axis in pairs:
-        if (split := others) and split.axis == axis or (not others and (split := given[0]) and split.axis == indexed):
+        if ((split := others) and split.axis == axis) or (not others and (split := given[0]) and split.axis == indexed):
             table, rest = split.at(indexed), split.at(axis)
             return Plan([table, *[rest] * (len(given) - 1)], [rest if isinstance(node.primitive, Gather) else table])
     return None

@@ -87,10 +87,11 @@ class Steps:
             controls.append(np.zeros(batch.steps, np.float32))
             controls[-1][span.start : span.stop] = rates
             controls[-1] = controls[-1].reshape(-1 if batch.steps > 1 else ())
-        checks_shares = not self._seen and self._step.ranks.size > 1
+        checks_shares = compiled and not self._seen and self._step.ranks.size > 1
         whole_loss = self._whole_loss(state, batch) if checks_shares else None
         state, report, text = program(state, *batch.leaves, *controls)
-        columns = np.asarray(report)[span.start : span.stop].T.tolist()
+        table = report._value.host()  # the quickest way to read an array, which matters to a step of microseconds
+        columns = (table[:, span.start : span.stop] if has_span else table).tolist()
         if checks_shares:
             require_whole_loss(self._step.ranks, columns[0][0], whole_loss)
         if compiled:
@@ -135,14 +136,14 @@ def _program(
             return after, report
 
         state, reports = scan_between(span[0], span[1], body, state, stacks) if span else ws.scan(body, state, stacks)
-        return state, reports, texts[-1]
+        return state, reports.T, texts[-1]
 
     def train_step(state: TrainState, *arrays: Any) -> tuple[TrainState, ws.Array, str]:
         batch = ws.tree.unflatten(structure, arrays[: structure.num_leaves])
         given = batch, arrays[-1] if takes_rate else None
         if steps == 1:
             state, report, text = step(state, *given)
-            return state, report[None], text
+            return state, report[:, None], text
         span = ws.unstack(arrays[structure.num_leaves]) if has_span else ()
         try:
             return loop(state, given, *span)
@@ -150,9 +151,9 @@ def _program(
             if span:
                 state, first, _ = step(state, *ws.tree.map(lambda x: x[span[0]], given))
                 state, rest, text = loop(state, given, span[0] + 1, span[1])
-                return state, rest.at[span[0]].set(first), text
+                return state, rest.T.at[span[0]].set(first).T, text
             state, first, _ = step(state, *ws.tree.map(lambda x: x[0], given))
             state, rest, text = loop(state, ws.tree.map(lambda x: x[1:], given))
-            return state, ws.concat([first[None], rest]), text
+            return state, ws.concat([first[:, None], rest], axis=1), text
 
     return ws.jit(train_step, device=device, donate=0)
