@@ -37,9 +37,12 @@ $(BIN)/python:
 $(VENV)/.base: PACKAGES := -e .
 $(VENV)/.dev: PACKAGES := -e ".[dev,plot]"
 $(VENV)/.peers: PACKAGES := -e ".[peers]"
-$(VENV)/.everything: PACKAGES := -e ".[dev,plot,peers,cuda,webgpu,mpi]" mpich
+$(VENV)/.everything: PACKAGES := -e ".[dev,plot,peers,cuda,webgpu,mpi]" mpich expecttest transformers
+# The tests use timm for its models alone, and torchvision would replace the pinned PyTorch.
+$(VENV)/.everything: BARE := timm
 
 $(addprefix $(VENV)/.,base dev peers everything): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PACKAGES)
+	$(if $(BARE),$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps $(BARE))
 	$(BIN)/python -m compileall -q src
 	@touch $@
