@@ -17,7 +17,8 @@ __all__ = ["OpOverload", "TorchDispatchMode"]
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
-FUSED_OPTIMISERS = frozenset([torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_, torch._fused_adagrad_])
+FUSED_SGD, FUSED_ADAGRAD = torch._fused_sgd_, torch._fused_adagrad_
+FUSED_ADAM, FUSED_ADAMW = torch._fused_adam_, torch._fused_adamw_
 MODULES_THAT_CALL_MIN_AND_MAX = (_adafactor, asgd)
 hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -37,6 +38,15 @@ def name_of(operation: OpOverload) -> str:
     return f"{operation._schema.name.removeprefix('aten::')}.{operation._overloadname}"
 
 
+@functools.cache
+def is_composite(operation: OpOverload) -> bool:
+    """Whether it only calls others. Autograd takes those apart first, except in inference mode or a decomposition."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
+    return has_kernel("CompositeImplicitAutograd") and not (
+        has_kernel("CPU") or has_kernel("CompositeExplicitAutograd")
+    )
+
+
 def decomposition_of(operation: OpOverload) -> Callable[..., Any] | None:
     """PyTorch's own definition of an operation in terms of others."""
     if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd"):
@@ -46,7 +56,11 @@ def decomposition_of(operation: OpOverload) -> Callable[..., Any] | None:
 
 @functools.cache
 def _core_decompositions() -> dict[Any, Any]:
-    return dict(core_aten_decompositions())
+    plain_forms = {
+        torch.ops.prims.copy_to.default: torch.Tensor.copy_,
+        torch.ops.aten._efficientzerotensor.default: torch.zeros,  # the original has no memory
+    }
+    return dict(core_aten_decompositions()) | plain_forms
 
 
 def is_hook_table(field: str) -> bool:

@@ -18,17 +18,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import wholestep
-from wholestep._array.standins import Recorder, is_stand_in, peek, plain
+from wholestep._array.standins import Recorder, peek, plain
 from wholestep._base.observing import unobserved
 from wholestep._graph.core import Origin
 from wholestep.torch import _private
 from wholestep.torch._numbers import leaves, mapped, unwrapped
-from wholestep.torch._rules.registry import FUNCTIONS, UNMARKED_WRITES, rule_name
+from wholestep.torch._rules.registry import CONDITIONS, FUNCTIONS, UNMARKED_WRITES, rule_name
 from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, whole_storage
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__), os.path.dirname(wholestep.__file__), "<frozen")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_ONLY_TAKE_NUMBERS = (torch.tensor, torch.as_tensor)  # these are kept whole only if a stand-in is among their data
+_ONLY_TAKE_NUMBERS = (torch.tensor, torch.as_tensor)  # and not stand-ins
 
 
 class Ref(NamedTuple):
@@ -183,6 +183,9 @@ class Recording:
         if name.startswith("profiler::") or not self._recordable(leaves(given)):
             return operation(*args, **kwargs)
         self._note_backward()
+        if _private.is_composite(operation):
+            with mode:
+                return operation.decompose(*mapped(plain, given[0]), **mapped(plain, given[1]))
         if name.startswith("lift_fresh."):
             self.storages[self.ref(args[0], is_new=True).storage].constant = _storage_copy(args[0])
         named = dict(zip((p.name for p in _private.parameters_of(operation)), args, strict=False)) | kwargs
@@ -312,7 +315,7 @@ class _FunctionMode(TorchFunctionMode):
         if not self._recording.paused:
             if function is torch.Tensor.item and args[0].numel() == 1 and args[0].dtype != torch.bool:
                 return self._recording.item(args[0])
-            if function in FUNCTIONS and (function not in _ONLY_TAKE_NUMBERS or any(map(is_stand_in, leaves(args)))):
+            if function in FUNCTIONS and (function not in CONDITIONS or CONDITIONS[function](*args, **kwargs)):
                 return self._recording.whole(function, tuple(args), kwargs)
         if function in _ONLY_TAKE_NUMBERS:
             args = mapped(peek, tuple(args))

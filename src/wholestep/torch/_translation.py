@@ -61,6 +61,7 @@ class Translation:
         self._contents: dict[int, _Contents] = {}
         self._numbers: dict[int, ws.Array] = {}
         self._pullbacks: dict[int, tuple[Any, list[int]]] = {}
+        self._required: list[ws.Array] = []  # what PyTorch would have checked
         self._draws = 0
 
     def run(self) -> None:
@@ -79,7 +80,7 @@ class Translation:
         """A check that each value which Python read out of a tensor, or each test of one, is what it was."""
         numbers = self._recording.numbers
         tests = [self.number(step) == value for step, value in numbers.pinned.items() if step in numbers.from_tensors]
-        if not tests:
+        if not (tests := tests + self._required):
             return []
         holds = functools.reduce(operator.and_, tests).astype(ws.int32)
         return [Check(1, 2, "A value that Python reads has changed.")(holds._value)]
@@ -194,9 +195,8 @@ class Translation:
             rest = iter(arrays)
             given = recorded.args, recorded.kwargs
             args, kwargs = mapped(lambda x: next(rest) if isinstance(x, Ref) else self._argument(x), given)
-            operation = Operation(
-                recorded.name, types, functools.partial(self._key, kwargs.pop("generator", None)), write
-            )
+            key = functools.partial(self._key, kwargs.pop("generator", None))
+            operation = Operation(recorded.name, types, key, write, lambda holds: self._required.append(holds.all()))
             values = RULES[rule_name(recorded.name) or ""](operation, *args, **kwargs)
             return [] if values is None else leaves(values)
 

@@ -2,12 +2,14 @@
 
 A rule takes an `Operation` and then the operation's own arguments, as its schema orders them. Tensors arrive as arrays.
 A number may arrive as a weak scalar array, if it changes between calls. The rule returns an array, or a sequence with
-one for each result, which is then broadcast and cast to the type that PyTorch gave.
+one for each result, which is then reshaped or broadcast, and cast, to the type that PyTorch gave.
 
 Views need no rule. The in-place, `out=` and `_foreach_` forms of an operation use the rule of its plain form.
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}  # by a name such as "add", or by one overload, such as "max.dim"
 UNMARKED_WRITES: dict[str, tuple[str, ...]] = {}  # the arguments that an operation changes without its schema saying so
 FUNCTIONS: dict[Callable[..., Any], str] = {}  # those that are kept whole above the dispatcher, with their rules' names
+CONDITIONS: dict[Callable[..., Any], Callable[..., bool]] = {}  # for those that are kept whole only with some arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Operation:
     results: list[Type | None]  # what PyTorch returned, in order
     key: Callable[[], ws.Array]  # gives a new random key
     write: Callable[[ws.Array, ws.Array], None]  # gives new contents to the tensor behind an argument
+    require: Callable[[ws.Array], None]  # unless every element is true, the call is left to PyTorch, which raises
 
     @property
     def result(self) -> Type:
@@ -43,21 +47,44 @@ def rule(*names: str, writes: tuple[str, ...] = ()) -> Callable[[F], F]:
     def enter(function: F) -> F:
         for name in names:
             assert name not in RULES, name
-            RULES[name] = function
+            RULES[name] = function if name.startswith("torch.") else _fitting(function)
             UNMARKED_WRITES.update({name: writes} if writes else {})
         return function
 
     return enter
 
 
-def function_rule(*functions: Callable[..., Any]) -> Callable[[F], F]:
+def _fitting(function: Rule) -> Rule:
+    """Spare a rule from empty results, and from keeping track of axes of size 1."""
+
+    @functools.wraps(function)
+    def translate(op: Operation, *args: Any, **kwargs: Any) -> Any:
+        if op.results and all(result is None or 0 in result.shape for result in op.results):
+            return None
+        if (values := function(op, *args, **kwargs)) is None:
+            return None
+        pairs = zip(values if isinstance(values, list | tuple) else [values], op.results, strict=True)
+        return [_fitted(value, result) for value, result in pairs]
+
+    return translate
+
+
+def _fitted(value: Any, result: Type | None) -> Any:
+    if result is None or 0 in result.shape:
+        return 0
+    fits = isinstance(value, ws.Array) and value.shape != result.shape and value.size == math.prod(result.shape)
+    return value.reshape(result.shape) if fits else value
+
+
+def function_rule(*functions: Callable[..., Any], when: Callable[..., bool] | None = None) -> Callable[[F], F]:
     """Enter the rule for functions that PyTorch would otherwise take apart, such as `torch.gru`.
 
-    Their derivatives are wholestep's own, of the rule.
+    Their derivatives are wholestep's own, of the rule. `when` says from a call's arguments whether the rule serves.
     """
 
     def enter(function: F) -> F:
         FUNCTIONS.update({whole: f"torch.{whole.__name__}" for whole in functions})
+        CONDITIONS.update(dict.fromkeys(functions, when) if when else {})
         return rule(*(FUNCTIONS[whole] for whole in functions))(function)
 
     return enter
