@@ -8,6 +8,7 @@ import sys
 from wholestep._backends.interface import Backend
 from wholestep._base.errors import ArgumentError, DeviceError
 from wholestep._base.forks import new_lock
+from wholestep._base.observing import unobserved
 from wholestep._base.text import printable
 
 _NAME = re.compile(r"cpu|interpreter|metal|vulkan|auto|cuda(?::([0-9]+))?")
@@ -38,6 +39,7 @@ def backend(name: str) -> Backend:
         return _opened.setdefault(name, _opened[canonical])
 
 
+@unobserved
 def _open(name: str) -> Backend:
     if name == "interpreter":
         from wholestep._backends.interpreter import InterpreterBackend
