@@ -22,6 +22,8 @@ _EXACT_LENGTHS = 4
 # A signal is obeyed between native calls, so each runs for about this long at most. A GPU is given longer, because it
 # can run part of a stack only by waiting for the host after each step.
 _SECONDS_PER_RUN, _SECONDS_PER_GPU_RUN = 0.5, 5.0
+# Until a step has been timed, a longer stack than this runs one step at a time.
+_MAX_UNTIMED_STEPS = 32
 _RATIO_TOLERANCE = 1e-4  # float32 sums of class weights round
 
 
@@ -67,7 +69,7 @@ class Steps:
     def steps_at_once(self, wanted: int) -> int:
         """How many of the steps to run in one native call. The answer depends on timing, and changes no result."""
         if self._seconds_per_step is None:
-            return wanted if self._is_gpu else 1
+            return wanted if self._is_gpu or wanted <= _MAX_UNTIMED_STEPS else 1
         seconds = _SECONDS_PER_GPU_RUN if self._is_gpu else _SECONDS_PER_RUN
         return wanted if wanted * self._seconds_per_step <= seconds else max(1, int(seconds / self._seconds_per_step))
 
