@@ -113,3 +113,22 @@ def test_an_average_of_huge_values_is_finite(device):
         return ws.concat([nn.avg_pool1d(x, 3), nn.avg_pool1d(x, 2, 1), nn.adaptive_avg_pool1d(x, 2)], axis=1)
 
     assert_allclose(pooled(np.full((1, 3), HUGE, np.float32)), HUGE, rtol=1e-6)
+
+
+@pytest.mark.parametrize("row, scale", [([0, 1, 0, -1], HUGE), ([0, 1, -1, 0], 1e25), ([0, 1, -1, 0], 1)])
+@cases(NORMS)
+def test_a_norm_is_right_when_its_first_value_is_the_mean(case, row, scale, float64_device):
+    y = ws.jit(case, device=float64_device)(np.float32([row]) * np.float32(scale))
+    assert_allclose(y, np.sqrt(2) * np.array([row]), rtol=2e-5)
+
+
+@cases(NORMS)
+def test_a_norm_has_the_higher_derivatives_that_it_has_in_float64(case):
+    def third_derivative(x):
+        function = lambda x: (case(x) ** 3).sum()  # noqa: E731
+        for _ in range(3):
+            function = lambda x, inner=function: (ws.grad(inner)(x) ** 2).sum()  # noqa: E731
+        return function(x)
+
+    x = normal(1, 8)
+    assert_allclose(third_derivative(ws.asarray(x)), third_derivative(ws.asarray(x, dtype=ws.float64)), rtol=1e-3)

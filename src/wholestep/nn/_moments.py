@@ -1,14 +1,17 @@
 """The arithmetic of the norms, arranged so that it neither cancels, overflows nor underflows.
 
-Each norm takes two passes. The first finds the values' typical size, and their mean if that is needed. The second
-sums their squares in units of that size. Everything here takes float32 or float64, and keeps the reduced axes.
+Squares are summed in units that are chosen for each row, from the rough size of its values. Everything here takes
+float32 or float64, and keeps the reduced axes.
 """
 
 import functools
 import math
 from typing import Any, TypeAlias
 
+import numpy as np
+
 import wholestep as ws
+from wholestep._graph.scalar import Bitcast
 
 _Axes: TypeAlias = tuple[int, ...]
 _Operand: TypeAlias = tuple[ws.Array]
@@ -17,6 +20,10 @@ _Triple: TypeAlias = tuple[ws.Array, ws.Array, ws.Array]
 # Values are multiplied by this first. It is exact, and it keeps their differences from overflowing and the reciprocal
 # of their size from being subnormal, which compiled code would flush to 0.
 _SHRINK = 2.0**-4
+# What the rough size is scaled to. Its square is then far above underflow, and values 2**100 times as large still fit.
+_SCALED_SIZE = 2.0**-40
+# With at least this `eps`, whose root is a floor for the size, two of a row's values tell its size well enough.
+_MIN_EPS_FOR_SAMPLING = 1e-16
 
 
 def _mean(x: ws.Array, axes: _Axes) -> ws.Array:
@@ -28,51 +35,64 @@ def _wide_mean(x: ws.Array, axes: _Axes) -> ws.Array:
     return (x * (1 / max(math.prod(x.shape[axis] for axis in axes), 1))).sum(axis=axes, keepdims=True)
 
 
+def _end(x: ws.Array, axes: _Axes, end: slice) -> ws.Array:
+    return x[tuple(end if axis in axes else slice(None) for axis in range(x.ndim))]
+
+
+def _power_of_two(x: ws.Array) -> ws.Array:
+    """`x` with only its exponent, and no derivative. Scaling by that rounds nothing."""
+    unsigned = np.dtype(f"u{x.dtype.itemsize}")
+    exponent = ws.Array(Bitcast(unsigned)(x._value)) & np.array(math.inf, x.dtype).view(unsigned).item()
+    return ws.Array(Bitcast(x.dtype)(exponent._value))
+
+
 def _inverse_rms(x: ws.Array, size: ws.Array, axes: _Axes, eps: Any) -> tuple[ws.Array, ws.Array]:
-    """`1 / sqrt(mean(x**2) + eps)`, and that mean. `size` need only be within some powers of ten of the values'."""
-    scale = ws.stop_gradient(1 / (size + (eps**0.5 + float(ws.finfo(x.dtype).smallest_normal))))
+    """`1 / sqrt(mean(x**2) + eps)`, and that mean, for values that have been shrunk. `size` may be far too low."""
+    least, eps = float(ws.finfo(x.dtype).smallest_normal), eps * _SHRINK**2
+    scale = _power_of_two(_SCALED_SIZE / (size + (eps**0.5 + least)) + least)
     square = _mean(ws.square(x * scale), axes)
-    return scale / ws.sqrt(square + eps * scale * scale), square / scale / scale
+    inverse = scale / ws.sqrt(square + eps * scale * scale)
+    return ws.where(square == math.inf, math.nan, inverse), square / scale / scale
 
 
-def _centred(x: ws.Array, axes: _Axes) -> _Triple:
-    """`x - mean` times `_SHRINK`, the mean, and the rough size of the first.
+def _standardize(x: ws.Array, axes: _Axes, eps: Any) -> tuple[_Triple, ws.Array, ws.Array]:
+    """The results of `standardize`, and the two factors of the first.
 
     The first value is subtracted before anything is summed. So equal values give exactly 0, and the error of the sum
     is in proportion to the spread of the values, however large their mean is.
     """
-    first = _SHRINK * x[tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))]
-    shifted = _SHRINK * x - first
+    shrunk = _SHRINK * x
+    first, last = _end(shrunk, axes, slice(1)), _end(shrunk, axes, slice(-1, None))
+    shifted = shrunk - first
     offset = _wide_mean(shifted, axes)
-    return shifted - offset, (first + offset) / _SHRINK, _wide_mean(ws.abs(shifted), axes)
+    if isinstance(eps, ws.Array) or eps < _MIN_EPS_FOR_SAMPLING:
+        size = _wide_mean(ws.abs(shifted), axes)
+    else:
+        size = ws.abs(offset) + ws.abs(last - first)
+    centred = shifted - offset
+    inverse, square = _inverse_rms(centred, size, axes, eps)
+    return (centred * inverse, (first + offset) / _SHRINK, square / _SHRINK**2), centred, inverse
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1, 2))
 def standardize(x: ws.Array, axes: _Axes, eps: Any) -> _Triple:
     """The values at a mean of 0 and a variance of 1, and the mean and variance that they had."""
-    centred, mean, size = _centred(x, axes)
-    inverse, square = _inverse_rms(centred, size, axes, eps * _SHRINK**2)
-    return centred * inverse, mean, square / _SHRINK**2
+    return _standardize(x, axes, eps)[0]
 
 
 @standardize.defjvp
 def _standardize_jvp(axes: _Axes, eps: Any, primals: _Operand, tangents: _Operand) -> tuple[_Triple, _Triple]:
-    (x,), (t,), over = primals, tangents, functools.partial(_mean, axes=axes)
-    centred, mean, size = _centred(x, axes)
-    inverse, square = _inverse_rms(centred, size, axes, eps * _SHRINK**2)
-    y, scaled = centred * inverse, t * (inverse * _SHRINK)
+    (t,), over = tangents, functools.partial(_mean, axes=axes)
+    results, centred, inverse = _standardize(primals[0], axes, eps)
+    y, scaled = results[0], t * _SHRINK * inverse
     # In this order it transposes to (g - mean(g) - y * mean(g * y)) * scale, whose two means share one pass.
-    return (y, mean, square / _SHRINK**2), (
-        scaled - over(scaled) - y * over(y * scaled),
-        over(t),
-        2 / _SHRINK * over(centred * t),
-    )
+    return results, (scaled - over(scaled) - y * over(y * scaled), over(t), 2 / _SHRINK * over(centred * t))
 
 
 def _unit_rms(x: ws.Array, axes: _Axes, eps: Any) -> tuple[ws.Array, ws.Array]:
     """The values over their root mean square, and the reciprocal of that."""
     shrunk = _SHRINK * x
-    inverse, _ = _inverse_rms(shrunk, _wide_mean(ws.abs(shrunk), axes), axes, eps * _SHRINK**2)
+    inverse, _ = _inverse_rms(shrunk, _wide_mean(ws.abs(shrunk), axes), axes, eps)
     return shrunk * inverse, inverse * _SHRINK
 
 
