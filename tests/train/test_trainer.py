@@ -127,7 +127,7 @@ def test_several_steps_are_one_call_of_one_program(monkeypatch):
     calls, call = [], Jitted.__call__
     monkeypatch.setattr(Jitted, "__call__", lambda self, *args: calls.append(self) or call(self, *args))
     quiet(echo_loss, steps_per_call=20).fit(number_state(), data.batches(np.ones(60, np.float32), 1), epochs=1)
-    assert (len(calls), len(set(calls))) == (2 + 3, 1)  # the first step compiles, and the second is timed
+    assert (len(calls), len(set(calls))) == (3, 1)
 
 
 def test_superbatches_count_from_the_first_and_feed_the_rate():
