@@ -92,10 +92,16 @@ class Feed:
     def calls(self, place: Place) -> Iterator[Call]:
         """Every call from `place` to the end of the schedule."""
         schedule, stream, start = self.schedule, self.cursor.next_pass(), place
+        no_waypoints = Waypoints()
         while not schedule.is_over(place):
             wanted = self._call_length(place)
-            batches = self._take(stream, wanted, waypoints := Waypoints())
-            steps = sum([batch.steps for batch in batches])
+            if wanted == 1:  # kept short, since it is the usual case and a step may take only microseconds
+                item, waypoints = next(stream, _END), no_waypoints
+                batches = [] if item is _END else [as_batch(item, copy=self._may_reuse_memory)]
+                steps = len(batches)
+            else:
+                batches = self._take(stream, wanted, waypoints := Waypoints())
+                steps = sum([batch.steps for batch in batches])
             # A source that an earlier fit left after the last batch of a pass has only the empty rest of it to give.
             if place is start and not (steps or place.batch or schedule.batches) and is_resumable(self.source):
                 stream, place = self.cursor.next_pass(), Place(*place)
@@ -130,7 +136,7 @@ class Feed:
     def _take(self, stream: Iterator[Any], count: int, waypoints: Waypoints) -> list[Batch]:
         """The next `count` batches, or as many as there are. Those that one call can take come as stacks."""
         # The host runs the all-reduce of each step, so ranks cannot take several steps in one native call.
-        stacks = count > 1 and self.ranks.size == 1
+        stacks = self.ranks.size == 1
         batches, steps = [], 0
         if stacks and isinstance(stream, Pass):
             arrays, steps = stream.stack(count)
@@ -158,8 +164,9 @@ class Feed:
         return Checksum().add(leaf for batch in batches for leaf in batch.leaves).value if self.ranks.size > 1 else 0
 
     def _prepare(self, batches: list[Batch]) -> list[Batch]:
-        if not all(batch.length for batch in batches):
-            raise ArgumentError("The data gave a batch of 0 examples, which has no mean loss. Leave it out.")
+        for batch in batches:
+            if not batch.length:
+                raise ArgumentError("The data gave a batch of 0 examples, which has no mean loss. Leave it out.")
         return batches if self.gpu is None else [batch._replace(leaves=self._upload(batch)) for batch in batches]
 
     def _upload(self, batch: Batch) -> list[Any]:

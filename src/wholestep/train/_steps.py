@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -27,11 +27,9 @@ _MAX_UNTIMED_STEPS = 32
 _RATIO_TOLERANCE = 1e-4  # float32 sums of class weights round
 
 
-class Outcome(NamedTuple):
-    state: TrainState
-    columns: list[list[float]]  # by step: the losses, the rates, and then the values and the weights of each term
-    description: Description
-    compiled: bool  # whether this was the first batch of its kind, whose call includes a compile
+# The new state; columns with an entry for each step: the losses, the rates, and then the values and the weights of each
+# term; the loss's description; and whether the call included a compile. A plain tuple is the quickest to make.
+Outcome: TypeAlias = tuple[TrainState, list[list[float]], Description, bool]
 
 
 class _StateGrewError(Exception):
@@ -100,7 +98,7 @@ class Steps:
             self._seen.add((form, batch.signature))
         else:
             self._seconds_per_step = (time.perf_counter() - began) / len(span)
-        return Outcome(state, columns, self._descriptions[text], compiled)
+        return state, columns, self._descriptions[text], compiled
 
     def _whole_loss(self, state: TrainState, batch: Batch) -> float | None:
         """On rank 0, the loss as one process computes it, unless the whole batch is too much for one device."""
