@@ -251,6 +251,9 @@ def _maker(signature: Signature, start: int, can_wait: bool) -> Builder:
         if is_number(specs[0]):
             return lambda outputs, home: _wrap(specs, outputs[start:stop])[0]
         return lambda outputs, home: Array(Value(shape, dtype, outputs[start]), weak)
+    if kind is None:  # a string, or another leaf that is structure
+        constant = signature.tree([])
+        return lambda outputs, home: constant
     if not (can_wait and signature.immutable):
         return lambda outputs, home: signature.tree(_wrap(specs, outputs[start:stop]))
 
