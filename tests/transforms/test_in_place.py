@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import wholestep as ws
 from tests.cpu.programs import AVX2, lowered
 from tests.transforms.slopes import normal
+from wholestep import nn
 from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._compiler.index import Parameter, volume
 from wholestep._compiler.plan import Kernel, Repetition, all_steps
@@ -217,3 +218,43 @@ def test_the_gradient_of_an_update_for_each_example(name, device):
 
     function = ws.grad(lambda *xs: ws.vmap(one)(*xs).sum())
     assert_small_and_right(function, np.stack([BUFFER, WEIGHTS]), np.int32([0, 3]), device=device)
+
+
+def test_a_decoder_attends_to_its_cache_without_copying_it(device):
+    def decode(keys, values, x, start):
+        def token(state, position):
+            keys, values, x = state
+            for layer in range(2):
+                keys, values = keys.at[layer, :, position].set(x * 0.5), values.at[layer, :, position].set(-x)
+                scores = ws.where(ws.arange(64) <= position, ws.einsum("hd,htd->ht", x, keys[layer]), -ws.inf)
+                x = ws.tanh(x + ws.einsum("ht,htd->hd", nn.softmax(scores), values[layer]))
+            return (keys, values, x), x
+
+        return ws.scan(token, (keys, values, x), start + ws.arange(STEPS))
+
+    arguments = BUFFER.reshape(2, 2, 64, 12), WEIGHTS.reshape(2, 2, 64, 12), BUFFER[:4].reshape(2, 12), np.int32(9)
+    (loop,) = (step for step in plan_of(decode, *arguments).steps if isinstance(step, Repetition))
+    stores = [store for step in all_steps(loop.body) if isinstance(step, Kernel) for store in step.stores]
+    assert max(volume(store.index.axes) for store in stores) <= 2 * 64
+    assert_allclose(ws.jit(decode, device=device)(*arguments)[1], decode(*map(ws.asarray, arguments))[1], atol=1e-5)
+
+
+def test_a_replay_buffer_is_filled_and_sampled(device):
+    def collect(states, rewards, key):
+        def step(carry, key):
+            replay, count = carry
+            batch = ws.random.randint(key, (4,), 0, ROWS)
+            state = ws.tanh(replay["states"][batch].mean(0))
+            new = {"states": state, "rewards": replay["rewards"][batch].sum()}
+            replay = ws.tree.map(lambda column, item: column.at[count % ROWS].set(item), replay, new)
+            return (replay, count + 1), replay["states"][batch].sum()
+
+        return ws.scan(step, ({"states": states, "rewards": rewards}, ROWS - 2), ws.random.split(key, STEPS))
+
+    assert_small_and_right(collect, BUFFER, WEIGHTS[:, 0], ws.random.key(0), device=device)
+
+
+@pytest.mark.parametrize("wrap", [ws.jit, ws.remat, lambda f: ws.vmap(f, (1, None), 1)], ids=["jit", "remat", "vmap"])
+def test_an_update_inside_another_transform(wrap, device):
+    update = wrap(lambda b, i: ws.fori_loop(0, 2, lambda j, b: b.at[i + j].set(b[i - 1] + 1), b))
+    assert_small_and_right(looped(update), BUFFER, device=device)

@@ -110,7 +110,7 @@ def _result_range(node: Node, ranges: Mapping[Value, _Range | None]) -> _Range |
             condition, if_true, if_false = operands
             return _spanning([*(if_true if condition.high else ()), *(() if condition.low else if_false)])
         case Map(op) if len(operands) == 2:
-            return _binary_range(op, *operands, is_boolean=node.inputs[0].dtype.kind == "b")
+            return _binary_range(op, operands[0], operands[1], is_boolean=node.inputs[0].dtype.kind == "b")
     return None
 
 
