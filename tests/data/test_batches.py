@@ -115,7 +115,7 @@ def test_a_mapped_file_is_shuffled_without_memory_that_grows_with_it(tmp_path):
     "arrays, options, error, message",
     [
         ((X, Y[:5]), {}, ws.ShapeError, r"0 has shape \(23, 2\), 1 has shape \(5,\)"),
-        (([[1], [1, 2]],), {}, ws.ShapeError, "different shapes"),
+        (([[[1]], [[1, 2]]],), {}, ws.ShapeError, "differ only in their first axis"),
         ((X, 3), {}, ws.DTypeError, "item 1 is a int"),
         (iter([X]), {}, ws.DTypeError, "no rows"),
         ((), {}, ws.ArgumentError, "no arrays"),

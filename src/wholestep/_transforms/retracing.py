@@ -34,12 +34,15 @@ def difference(old: Mapping[str, Signature | Static], new: Mapping[str, Signatur
             return f"the structure of {name} changed{_branch(before, after)}. Keep in arrays whatever varies"
         for path, a, b in zip(after.paths, before.leaves, after.leaves, strict=True):
             if a != b:
-                return (
-                    f"{name}{path and '.'}{path} went from {_text(a)} to {_text(b)}. "
-                    "Keep shapes and dtypes fixed, by padding if need be; a bool or a string is structure"
-                )
+                return f"{name}{path and '.'}{path} went from {_text(a)} to {_text(b)}. {_remedy(a, b)}"
         return f"a dict in {name} has its keys in another order. Build it the same way each time"
     return "it was called in another scope"
+
+
+def _remedy(before: Spec | Constant, after: Spec | Constant) -> str:
+    if isinstance(before, Constant) or isinstance(after, Constant) or before[0] == after[0]:
+        return "Keep shapes and dtypes fixed; a bool or a string is structure"
+    return "Keep shapes to a few by padding: data.pad_to_bucket pads any tree, and data.batches pads sequences"
 
 
 def _branch(before: Signature, after: Signature) -> str:

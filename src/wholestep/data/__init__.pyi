@@ -3,3 +3,5 @@ from ._batches import Batches as Batches, batches as batches
 from ._datasets import fashion_mnist as fashion_mnist, load as load, mnist as mnist, read_images as read_images
 from ._idx import read_idx as read_idx
 from ._images import Images as Images
+from ._padding import pad_to_bucket as pad_to_bucket
+from ._ragged import Padded as Padded, Ragged as Ragged

@@ -1,7 +1,7 @@
 """Batches of rows from arrays in memory or mapped from a file."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,19 @@ from numpy.typing import NDArray
 from wholestep._base import memory
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep.data._order import STATE_VERSION, saved_position, shuffled, whole_number
+from wholestep.data._ragged import DEFAULT_BUCKETS, Grouping, Ragged
+
+_MAX_SHAPES_SHOWN = 8
 
 
 def batches(
-    arrays: Any, batch_size: int, *, shuffle: bool = False, drop_last: bool = False, seed: int = 0
+    arrays: Any,
+    batch_size: int,
+    *,
+    shuffle: bool = False,
+    drop_last: bool = False,
+    seed: int = 0,
+    buckets: int | Iterable[int] | None = None,
 ) -> "Batches":
     """Cut `arrays` into batches along their first axis. The result can be looped over any number of times.
 
@@ -21,9 +30,13 @@ def batches(
     They are not copied, so a memory-mapped array may be larger than memory. With `shuffle`, each pass has a new
     order, fixed by `seed` and the number of the pass. With `drop_last`, a short last batch is left out.
 
+    In the place of an array there may be a `Ragged`, or a list of sequences that differ in length. The rows are then
+    grouped by length, and each batch has a `Padded(values, lengths)` in that place. `buckets` is the sizes to pad to,
+    or how many to choose from the data, which by default is 4.
+
     Raises ShapeError if the lengths differ, and ArgumentError if there would be no batch.
     """
-    return Batches(arrays, batch_size, shuffle=shuffle, drop_last=drop_last, seed=seed)
+    return Batches(arrays, batch_size, shuffle=shuffle, drop_last=drop_last, seed=seed, buckets=buckets)
 
 
 class Batches:
@@ -32,7 +45,14 @@ class Batches:
     _fresh_batches = True  # no batch is written to once it has been yielded, so the trainer need not copy it
 
     def __init__(
-        self, arrays: Any, batch_size: int, *, shuffle: bool = False, drop_last: bool = False, seed: int = 0
+        self,
+        arrays: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        seed: int = 0,
+        buckets: int | Iterable[int] | None = None,
     ) -> None:
         self._columns, self._assemble = _columns(arrays)
         self._size = len(self._columns[0])
@@ -46,13 +66,22 @@ class Batches:
                 f"batches: {self._size:,} examples do not fill one batch of {batch_size:,}, and a short batch is "
                 "dropped (drop_last). Use a smaller batch size."
             )
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "size": self._size,
             "batch_size": self._batch_size,
             "shuffle": self._shuffle,
             "drop_last": self._drop_last,
             "seed": self._seed,
         }
+        self._grouping: Grouping | None = None
+        if ragged := [column for column in self._columns if isinstance(column, Ragged)]:
+            self._grouping = Grouping(ragged, DEFAULT_BUCKETS if buckets is None else buckets)
+            self._settings["buckets"] = ", ".join(map(str, self._grouping.limits))
+        elif buckets is not None:
+            raise ArgumentError(
+                "batches: buckets is for sequences of different lengths, and none were given. "
+                "Pass them as data.Ragged(sequences)."
+            )
         self._position = (0, 0)  # the pass, and how many of its batches have been yielded
         self._next_start = (0, 0)
 
@@ -71,7 +100,7 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         epoch, first = self._position = self._next_start
         self._next_start = (epoch + 1, 0)
-        return Pass(self, epoch, first)
+        return Pass(self, epoch, first) if self._grouping is None else self._grouped(self._grouping, epoch, first)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was yielded, as a small dict that JSON can hold.
@@ -86,6 +115,23 @@ class Batches:
         """Make the next loop go on from `state`. Raises ArgumentError, listing them, if any settings differ."""
         epoch, batch = saved_position(state, self._settings, "epoch", "batch")
         self._position = self._next_start = (epoch, batch)
+
+    def _grouped(self, grouping: Grouping, epoch: int, first: int) -> Iterator[Any]:
+        """One loop over batches that have ragged columns."""
+        size, key = self._batch_size, (self._seed, epoch) if self._shuffle else None
+        order = grouping.order(size, min(self._size, len(self) * size), key)
+        for batch in range(first, len(self)):
+            rows = order[batch * size : (batch + 1) * size]
+            sizes = iter(grouping.sizes(rows))
+            parts = [x._padded(rows, next(sizes)) if isinstance(x, Ragged) else _taken(x, rows) for x in self._columns]
+            self._position = (epoch, batch + 1)
+            yield self._assemble(parts)
+        self._position = self._next_start
+
+    def _contents(self) -> list[NDArray[Any]]:
+        """The arrays that fix what the batches hold."""
+        parts = [(x._values, x._lengths, x._fill) if isinstance(x, Ragged) else (x,) for x in self._columns]
+        return [array for arrays in parts for array in arrays]
 
     def _from_the_start(self) -> "Batches":
         """The same batches with a position of their own, at the start of the first pass."""
@@ -141,9 +187,9 @@ def _is_plain(column: NDArray[Any]) -> bool:
     return flags.c_contiguous and flags.aligned
 
 
-def _columns(arrays: Any) -> tuple[list[NDArray[Any]], Callable[[list[NDArray[Any]]], Any]]:
-    """Read-only views of the arrays, and the function that puts their rows back into the caller's form."""
-    assemble: Callable[[list[NDArray[Any]]], Any]
+def _columns(arrays: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Each column as a read-only view or a `Ragged`, and the function that puts rows into the caller's form."""
+    assemble: Callable[[list[Any]], Any]
     if isinstance(arrays, Mapping):
         named, assemble = dict(arrays), lambda parts: dict(zip(named, parts, strict=True))
     elif isinstance(arrays, tuple | list):
@@ -154,16 +200,21 @@ def _columns(arrays: Any) -> tuple[list[NDArray[Any]], Callable[[list[NDArray[An
         raise ArgumentError("batches: got no arrays. Pass a tuple such as (x, y), a dict of arrays, or one array.")
     columns = {name: _column(value, name) for name, value in named.items()}
     if len({len(column) for column in columns.values()}) > 1:
-        shapes = ", ".join(f"{name!r} has shape {column.shape}" for name, column in columns.items())
-        raise ShapeError(f"batches: every array needs the same number of rows, but {shapes}.")
+        shapes = [f"{name!r} has shape {getattr(x, 'shape', (len(x),))}" for name, x in columns.items()]
+        raise ShapeError(
+            f"batches: every array needs the same number of rows, but {', '.join(shapes[:_MAX_SHAPES_SHOWN])}. "
+            "If these are sequences to pad, pass data.Ragged(sequences)."
+        )
     return list(columns.values()), assemble
 
 
-def _column(value: Any, name: object) -> NDArray[Any]:
+def _column(value: Any, name: object) -> NDArray[Any] | Ragged:
+    if isinstance(value, Ragged):
+        return value
     try:
         column = np.asarray(value).view()
-    except ValueError:
-        raise ShapeError(f"batches: item {name!r} has rows of different shapes. Pad them into one array.") from None
+    except ValueError:  # its rows differ in shape
+        return Ragged(value)
     if column.ndim == 0:
         raise DTypeError(
             f"batches: item {name!r} is a {type(value).__name__} with no rows. "

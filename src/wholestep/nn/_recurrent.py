@@ -11,6 +11,7 @@ from wholestep._base.options import check_bools
 from wholestep.nn import _arguments, init
 from wholestep.nn._activations import sigmoid
 from wholestep.nn._dropout import dropout as drop, key_if_dropping
+from wholestep.nn._labels import checked
 from wholestep.nn._linear import linear
 from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
@@ -29,7 +30,7 @@ class Direction(NamedTuple):
     bias_ih: ws.Array | None = None
     bias_hh: ws.Array | None = None
 
-    def sweep(self, x: ws.Array, start: State, reverse: bool) -> tuple[State, ws.Array]:
+    def sweep(self, x: ws.Array, start: State, reverse: bool, real: ws.Array | None = None) -> tuple[State, ws.Array]:
         # Widened outside the loop, so that the gradients of all times add up in float32.
         weight_ih, weight_hh, bias_ih, bias_hh = ws.tree.map(_arguments.widened, self[1:])
         hidden = start[-1].shape[-1]
@@ -41,7 +42,17 @@ class Direction(NamedTuple):
             state = self.advance(state, from_input, project(state[0], weight_hh, bias_hh))
             return state, state[0]
 
-        return ws.scan(step, start, project(x, weight_ih, bias_ih), reverse=reverse)
+        def masked_step(state: State, inputs: tuple[ws.Array, ws.Array]) -> tuple[State, ws.Array]:
+            # Padding leaves the state as it is, so a reverse sweep starts at each sequence's own end.
+            from_input, is_real = inputs
+            advanced, output = step(state, from_input)
+            kept = tuple(ws.where(is_real, new, old) for new, old in zip(advanced, state, strict=True))
+            return kept, ws.where(is_real, output, 0)
+
+        from_inputs = project(x, weight_ih, bias_ih)
+        if real is None:
+            return ws.scan(step, start, from_inputs, reverse=reverse)
+        return ws.scan(masked_step, start, (from_inputs, real), reverse=reverse)
 
 
 def run_layers(
@@ -49,13 +60,20 @@ def run_layers(
     x: ws.Array,
     starts: Sequence[ws.Array],
     between: Callable[[ws.Array], ws.Array],
+    real: ws.Array | None = None,
 ) -> tuple[ws.Array, State]:
-    """The outputs and the final states for `[time, batch, features]`. `between` is applied between layers."""
+    """The outputs and the final states for `[time, batch, features]`. `between` is applied between layers.
+
+    `real` is `[time, batch, 1]`, and False at padding.
+    """
+    if real is not None:
+        x = ws.where(real, x, 0)  # or a NaN in the padding would reach the gradients of the weights
     finals: list[State] = []
     for depth, directions in enumerate(layers):
         x, outputs = between(x) if depth else x, []
         for direction in directions:
-            final, output = direction.sweep(x, tuple(start[len(finals)] for start in starts), reverse=bool(outputs))
+            start = tuple(part[len(finals)] for part in starts)
+            final, output = direction.sweep(x, start, reverse=bool(outputs), real=real)
             finals.append(final)
             outputs.append(output)
         x = ws.concat(outputs, axis=-1) if len(outputs) > 1 else outputs[0]
@@ -128,7 +146,9 @@ class _Recurrent(Module):
     def _suffixes(self, depth: int) -> list[str]:
         return [f"_l{depth}", f"_l{depth}_reverse"] if self.bidirectional else [f"_l{depth}"]
 
-    def _run(self, input: ArrayLike, initial: Sequence[ArrayLike] | None) -> tuple[ws.Array, State]:
+    def _run(
+        self, input: ArrayLike, initial: Sequence[ArrayLike] | None, lengths: ArrayLike | None
+    ) -> tuple[ws.Array, State]:
         x = self._checked(input)
         is_batched = x.ndim == 3
         x = x[:, None] if not is_batched else x.swapaxes(0, 1) if self.batch_first else x  # [time, batch, features]
@@ -142,10 +162,27 @@ class _Recurrent(Module):
                 _arguments.shaped(type(self).__name__, *pair, outer_shape, x.dtype).reshape(shape) for pair in named
             ]
         layers = [[self._direction(suffix) for suffix in self._suffixes(depth)] for depth in range(self.num_layers)]
-        x, states = run_layers(layers, x, starts, self._dropped)
+        real = None if lengths is None else self._real_steps(lengths, len(x), outer_shape[1:-1])
+        x, states = run_layers(layers, x, starts, self._dropped, real)
         x = x[:, 0] if not is_batched else x.swapaxes(0, 1) if self.batch_first else x
         dtype = self.weight_ih_l0.dtype
         return _arguments.cast(x, dtype), tuple(_arguments.cast(state, dtype).reshape(outer_shape) for state in states)
+
+    def _real_steps(self, lengths: ArrayLike, steps: int, batch_shape: tuple[int, ...]) -> ws.Array:
+        """`[time, batch, 1]`, and True within each sequence's length."""
+        name = type(self).__name__
+        lengths = _arguments.integers(name, "lengths", lengths)
+        if lengths.shape != batch_shape:
+            raise ShapeError(
+                f"{name} needs one length for each sequence, of shape {batch_shape}, got shape {lengths.shape}. "
+                f"Check that batch_first={self.batch_first} fits the input."
+            )
+        message = (
+            f"{name} got the length {{value}}, but its input has {steps} steps, so a length must be from 0 to {steps}. "
+            f"Check the lengths, and that batch_first={self.batch_first} fits the input."
+        )
+        lengths = _arguments.cast(checked(lengths, steps + 1, message), ws.int32)
+        return ws.arange(steps, dtype=ws.int32)[:, None, None] < lengths.reshape(1, lengths.size, 1)
 
     def _direction(self, suffix: str) -> Direction:
         weights: list[Any] = [getattr(self, name + suffix, None) for name in Direction._fields[1:]]
@@ -176,9 +213,15 @@ class GRU(_Recurrent):
 
     _gates, _state_names, _advance = 3, ("h_0",), advance_gru
 
-    def __call__(self, input: ArrayLike, hx: ArrayLike | None = None) -> tuple[ws.Array, ws.Array]:
-        """The last layer's output at each time, and the final state `[layers * directions, batch, hidden]`."""
-        output, (hidden,) = self._run(input, None if hx is None else (hx,))
+    def __call__(
+        self, input: ArrayLike, hx: ArrayLike | None = None, *, lengths: ArrayLike | None = None
+    ) -> tuple[ws.Array, ws.Array]:
+        """The last layer's output at each time, and the final state `[layers * directions, batch, hidden]`.
+
+        With `lengths`, of shape `[batch]`, each sequence ends at its own length, as in PyTorch's packed sequences. Its
+        later inputs are ignored, and its later outputs are 0.
+        """
+        output, (hidden,) = self._run(input, None if hx is None else (hx,), lengths)
         return output, hidden
 
 
@@ -191,10 +234,13 @@ class LSTM(_Recurrent):
     _gates, _state_names, _advance = 4, ("h_0", "c_0"), advance_lstm
 
     def __call__(
-        self, input: ArrayLike, hx: tuple[ArrayLike, ArrayLike] | None = None
+        self, input: ArrayLike, hx: tuple[ArrayLike, ArrayLike] | None = None, *, lengths: ArrayLike | None = None
     ) -> tuple[ws.Array, tuple[ws.Array, ws.Array]]:
-        """The last layer's output at each time, and the final `(h, c)`, each `[layers * directions, batch, hidden]`."""
+        """The last layer's output at each time, and the final `(h, c)`, each `[layers * directions, batch, hidden]`.
+
+        `lengths` is as for `GRU`.
+        """
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise ArgumentError(f"LSTM takes its state as a pair (h_0, c_0), got a {type(hx).__name__}.")
-        output, (hidden, cell) = self._run(input, hx)
+        output, (hidden, cell) = self._run(input, hx, lengths)
         return output, (hidden, cell)

@@ -131,7 +131,7 @@ def _is_built_in(value: Any) -> bool:
 def _data(source: Any) -> Entries:
     """What can be told of a source without reading from it. One with a state_dict checks the rest when it loads it."""
     if isinstance(source, Batches):
-        yield _CONTENTS, checksum(source._columns, _MAX_CHECKED_BYTES)
+        yield _CONTENTS, checksum(source._contents(), _MAX_CHECKED_BYTES)
     elif isinstance(source, list | tuple):
         yield "data.batches", len(source)
         # A sum, since the order may be shuffled between epochs.
