@@ -437,6 +437,14 @@ def test_explain_and_profile_give_the_users_lines_and_change_nothing():
     run(twins)
 
 
+@pytest.mark.parametrize("read", [lambda x: float(x.sum()), lambda x: int((x > 0).sum()), lambda x: x.max().item() * 2])
+def test_a_number_may_be_returned(read):
+    twins = Twins(lambda: (read,))
+    for _ in range(5):
+        twins(torch.randn(9))
+    assert twins.compiled_calls == 3
+
+
 def test_it_can_be_pickled_and_nested():
     inner = pickle.loads(pickle.dumps(wholestep.torch.jit(torch.tanh, strict=True)))
     twins = Twins(lambda: (lambda x: inner(x) + 1,))

@@ -14,8 +14,9 @@ from wholestep._array.standins import derive, scrubbed
 from wholestep._transforms.reads.substitutes import Substitutes
 from wholestep._transforms.reads.watch import MISSING, Location, current_value, is_same
 from wholestep.torch._arguments import Arguments, is_number
+from wholestep.torch._frames import call_user
 from wholestep.torch._numbers import recording_min_and_max
-from wholestep.torch._recording import Recording, call_user, problem_with
+from wholestep.torch._recording import Recording, problem_with
 from wholestep.torch._surroundings import Before, TorchObserver
 from wholestep.torch._tensors import Geometry, Unsupported
 
@@ -94,7 +95,9 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
             for thing in (function, *arguments.objects):
                 captured.observer.walk.add_root(thing, name if thing is function else type(thing).__name__)
             with recording.active(), captured.observer.observing():
-                captured.result = call_user(function, args, kwargs)
+                result = call_user(function, args, kwargs)
+        captured.result = result if recording.returned is None else recording.returned
+        _require_apart(captured)
     except Exception:
         captured.undo()
         captured.finish()
@@ -104,6 +107,19 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
         raise
     captured.observer.walk.add_methods()
     return captured
+
+
+def _require_apart(captured: Capture) -> None:
+    """The arguments were copied, so the call went wrong if it wrote to memory that one of them shares."""
+    recording = captured.recording
+    own = [recording.position_of(before.data) for before in captured.given]
+    addresses = [memory.untyped_storage().data_ptr() for memory in captured._memory]
+    for position, storage in enumerate(recording.storages):
+        if storage.before is not None:
+            is_argument = position in own
+            address = addresses[own.index(position)] if is_argument else recording.address_of(position)
+            if addresses.count(address) > is_argument:
+                raise Unsupported("changes a tensor that shares its memory with an argument", may_pass=True)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 FUSED_SGD, FUSED_ADAGRAD = torch._fused_sgd_, torch._fused_adagrad_
 FUSED_ADAM, FUSED_ADAMW = torch._fused_adam_, torch._fused_adamw_
 MODULES_THAT_CALL_MIN_AND_MAX = (_adafactor, asgd)
+# The files whose frames lie between a call of an operation and a mode that intercepts it.
+PLUMBING = ("_dynamo", "_compile.py", "_ops.py", "_tensor.py", "overrides.py", "utils")
 hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

@@ -6,10 +6,7 @@ and hook. The step runs on its real tensors, and its results are the results of 
 
 import contextlib
 import dataclasses
-import functools
-import os
-import sys
-import sysconfig
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,17 +14,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-import wholestep
-from wholestep._array.standins import Recorder, peek, plain
+from wholestep._array.standins import Recorder, derive, peek, plain
 from wholestep._base.observing import unobserved
 from wholestep._graph.core import Origin
-from wholestep.torch import _private
+from wholestep.torch import _frames, _private
 from wholestep.torch._numbers import leaves, mapped, unwrapped
 from wholestep.torch._rules.registry import CONDITIONS, FUNCTIONS, UNMARKED_WRITES, rule_name
 from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, whole_storage
 
-_NOT_THE_USERS = (os.path.dirname(torch.__file__), os.path.dirname(wholestep.__file__), "<frozen")
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# With these, Python asks for a tensor's value. Any other function that reads one is checking its own arguments.
+_READERS = frozenset(
+    ["__bool__", "__float__", "__int__", "__index__", "__format__", "__contains__", "item", "is_nonzero"]
+)
 _ONLY_TAKE_NUMBERS = (torch.tensor, torch.as_tensor)  # and not stand-ins
 
 
@@ -90,6 +88,8 @@ class Recording:
         self.accumulated: list[torch.Tensor] = []  # the leaves whose gradients it has stored
         self.ran_backward = self.paused = False
         self._decomposing: str | None = None  # the operation that the step itself called
+        self.function: str | None = None  # the function of PyTorch's that is running, if Python called it
+        self.returned: Any = None  # the stand-in for `float(tensor)`, if the step returns that
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._forward_origins: dict[int, Origin] = {}  # by the serial number of an autograd node
 
@@ -113,9 +113,9 @@ class Recording:
 
     def origin(self) -> Origin:
         if (node := _private.running_backward_node()) is not None:
-            forward = self._forward_origins.get(_private.serial_number(node)) or _users_line()
+            forward = self._forward_origins.get(_private.serial_number(node)) or _frames.users_line()
             return Origin(forward.file, forward.line, "backward")
-        origin = _users_line()
+        origin = _frames.users_line()
         self._forward_origins.setdefault(_private.serial_number(), origin)
         return origin
 
@@ -151,10 +151,7 @@ class Recording:
 
     def _note_branch(self) -> None:
         """A library's tests of values, such as a distribution's of its arguments, nearly always go the same way."""
-        frame = sys._getframe()
-        while frame.f_code.co_filename.startswith(_NOT_THE_USERS[1:]) and frame.f_back:
-            frame = frame.f_back
-        if not frame.f_code.co_filename.startswith((*_INSTALLED, _NOT_THE_USERS[0])):
+        if _frames.is_users(_frames.caller()) and (self.function is None or self.function in _READERS):
             self.refuse("branches on a tensor's value, or hands it to Python. Use torch.where, or return the tensor")
 
     def _recordable(self, things: list[Any]) -> bool:
@@ -315,11 +312,21 @@ class _FunctionMode(TorchFunctionMode):
         if not self._recording.paused:
             if function is torch.Tensor.item and args[0].numel() == 1 and args[0].dtype != torch.bool:
                 return self._recording.item(args[0])
+            if function in (torch.Tensor.__float__, torch.Tensor.__int__) and _frames.is_about_to_return(
+                _frames.caller()
+            ):
+                number = self._recording.item(args[0])
+                self._recording.returned = derive(float if function is torch.Tensor.__float__ else math.trunc, number)
+                return peek(self._recording.returned)
             if function in FUNCTIONS and (function not in CONDITIONS or CONDITIONS[function](*args, **kwargs)):
                 return self._recording.whole(function, tuple(args), kwargs)
         if function in _ONLY_TAKE_NUMBERS:
             args = mapped(peek, tuple(args))
-        return function(*args, **kwargs)
+        outer, self._recording.function = self._recording.function, getattr(function, "__name__", "")
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._recording.function = outer
 
 
 def problem_with(tensor: torch.Tensor) -> str | None:
@@ -359,25 +366,3 @@ def _value(x: Any) -> Any:
 
 def _storage_copy(tensor: torch.Tensor) -> torch.Tensor:
     return whole_storage(tensor.untyped_storage(), tensor.dtype).clone()
-
-
-def _users_line() -> Origin:
-    """The innermost line of the user's own files, or else the innermost outside PyTorch."""
-    frame: Any = sys._getframe(1)
-    library = None
-    while frame is not None and frame.f_code is not call_user.__code__:
-        if (kind := _kind_of_file(frame.f_code.co_filename)) == "user":
-            return Origin(frame.f_code.co_filename, frame.f_lineno, "forward")
-        library, last, frame = library or (kind == "library" and frame), frame, frame.f_back
-    found = library or last
-    return Origin(found.f_code.co_filename, found.f_lineno, "forward")
-
-
-@functools.cache
-def _kind_of_file(file: str) -> str:
-    return "ours" if file.startswith(_NOT_THE_USERS) else "library" if file.startswith(_INSTALLED) else "user"
-
-
-def call_user(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The frame of this function marks where the step begins."""
-    return function(*args, **kwargs)
