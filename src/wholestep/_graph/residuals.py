@@ -10,7 +10,7 @@ from wholestep._graph.movement import Broadcast, Reshape, Slice, Transpose
 from wholestep._graph.scalar import Iota, Literal
 
 # These are free once compiled, so the backward half repeats them. Saving their results would only take memory.
-_REPEATED = (Literal, Iota, Broadcast, Reshape, Transpose, Slice)
+REPEATED = (Literal, Iota, Broadcast, Reshape, Transpose, Slice)
 # Slices that hold at most this share of an array between them are saved, so that the array need not be.
 _MAX_SAVED_SHARE = 1 / 8
 
@@ -59,7 +59,7 @@ def split(graph: Graph, active: Flags, useful: Flags) -> SplitDerivative:
 
     joint, captured = trace(forward, [x.type for x in graph.inputs])
     outputs, needed = joint.outputs[: len(useful)], joint.outputs[len(useful) :]
-    views = live_nodes([node for node in joint.nodes if isinstance(node.primitive, _REPEATED)], needed)
+    views = live_nodes([node for node in joint.nodes if isinstance(node.primitive, REPEATED)], needed)
     views = live_nodes(_without_narrow_slices(views), needed)
     repeated = {node.outputs[0] for node in views}
     sources = (*needed, *(x for node in views for x in node.inputs))

@@ -101,7 +101,7 @@ def _traced(recording: Recording, translation: Translation, outputs: Outputs) ->
         try:
             translation.run()
             updated.extend(sorted(s for s in translation.written if recording.storages[s].outside is not None))
-            arrays = [*map(translation.memory_of, updated), *(_array(translation, x) for x in outputs.sources)]
+            arrays = [*map(translation.memory_of, updated), *(output_array(translation, x) for x in outputs.sources)]
             return [*(x._value for x in arrays), *translation.assumptions()]
         finally:
             tape.origin = outer
@@ -113,7 +113,7 @@ def _traced(recording: Recording, translation: Translation, outputs: Outputs) ->
     return dataclasses.replace(graph, inputs=(*graph.inputs, *unread)), [*taken, *unread], updated
 
 
-def _array(translation: Translation, source: Ref | StandIn) -> ws.Array:
+def output_array(translation: Translation, source: Ref | StandIn) -> ws.Array:
     if isinstance(source, Ref):
         return ws.permute_dims(translation.read(source), source.geometry.without_gaps.order)
     return translation.number(source._step)

@@ -128,7 +128,7 @@ class TorchJitted(Generic[P, R]):
     def _record(self, signature: _Signature, arguments: Arguments) -> Any:
         """Run the call in PyTorch, and keep a compiled step for the next."""
         signature.missed = 0
-        with _recording_lock:
+        with recording_lock:
             try:
                 captured = self._capture(signature, arguments)
             except Exception as error:
@@ -210,7 +210,7 @@ class TorchJitted(Generic[P, R]):
         return TracedCall(self.__name__, self._backend(), step.graph, step.donated, tuple(found[0]), step.input_names)
 
     def _rehearsed(self, arguments: Arguments) -> Step:
-        with _recording_lock:
+        with recording_lock:
             captured = capture(self.__name__, self.__wrapped__, arguments, ())
             try:
                 return build_step(self.__name__, captured)
@@ -219,7 +219,7 @@ class TorchJitted(Generic[P, R]):
                 captured.finish()
 
 
-_recording_lock = new_lock()  # a recording puts stand-ins in PyTorch's own modules
+recording_lock = new_lock()  # a recording puts stand-ins in PyTorch's own modules
 
 
 def _is_flag(change: Any) -> bool:

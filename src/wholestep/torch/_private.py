@@ -1,8 +1,9 @@
 """Every use of a name that PyTorch keeps private. A new release of PyTorch can break only this file."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +95,41 @@ def is_intercepted() -> bool:
     """Whether something else is tracing or intercepting PyTorch's operations on this thread."""
     modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
     return bool(modes or torch._C._is_tracing() or torch.compiler.is_compiling())
+
+
+def differentiates_forward() -> bool:
+    """Whether tensors may carry the tangents of forward-mode differentiation."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def may_be_checkpointed() -> bool:
+    """Whether this may be the forward pass of activation checkpointing, in either of its forms, or its repetition."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    is_in_custom_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return has_hooks or is_in_custom_function or running_backward_node() is not None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd knows this one to be a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    stack = []
+    while (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        stack.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def autocast_is_on() -> bool:

@@ -120,7 +120,7 @@ class Step:
             inputs.append(read(tensor))
         if not self.written_addresses.isdisjoint(addresses) or (self.written and self._overlap(addresses)):
             return None
-        return [*inputs, *numbers, *map(_key, self.generators)], movables
+        return [*inputs, *numbers, *map(draw_key, self.generators)], movables
 
     def _overlap(self, addresses: list[int]) -> bool:
         """Whether a movable tensor that is updated shares its storage with another."""
@@ -196,6 +196,6 @@ def _differentiable(result: Any) -> list[torch.Tensor]:
     return list({id(x): x for child in children for x in _differentiable(child)}.values())
 
 
-def _key(generator: torch.Generator | None) -> Host:
+def draw_key(generator: torch.Generator | None) -> Host:
     """A key of ours, drawn from PyTorch's generator, so that `torch.manual_seed` repeats a run."""
     return torch.empty(1, dtype=torch.int64).random_(generator=generator).numpy().view(np.uint32)

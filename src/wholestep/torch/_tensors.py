@@ -88,3 +88,9 @@ def maker_for(geometry: Geometry, dtype: torch.dtype) -> Callable[[Any], torch.T
 def whole_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
     """A vector over all of a storage."""
     return torch.empty(0, dtype=dtype).set_(storage)
+
+
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A vector over the memory from a tensor's first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
