@@ -25,7 +25,7 @@ from wholestep.optim._core import (
     trained,
     zeros_for,
 )
-from wholestep.optim._masters import masters_for, update_masters
+from wholestep.optim._masters import Masters, masters_for, update_masters
 from wholestep.optim._schedules import Schedule
 
 Rate: TypeAlias = float | ws.Array | Schedule
@@ -72,7 +72,7 @@ class Descent:
     def update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if not isinstance(state, Mapping) or set(state) - {MASTERS} != {"count", _OVERRIDE, *self.moments}:
             raise foreign_state(self.name)
-        masters = {MASTERS: state[MASTERS]} if MASTERS in state else {}
+        masters: Masters = {MASTERS: state[MASTERS]} if MASTERS in state else {}
         updates, state, masters = update_masters(
             self.name, functools.partial(self._descend, state), grads, masters, params
         )
