@@ -70,7 +70,8 @@ def run_layers(
         x = ws.where(real, x, 0)  # or a NaN in the padding would reach the gradients of the weights
     finals: list[State] = []
     for depth, directions in enumerate(layers):
-        x, outputs = between(x) if depth else x, []
+        x = between(x) if depth else x
+        outputs: list[ws.Array] = []
         for direction in directions:
             start = tuple(part[len(finals)] for part in starts)
             final, output = direction.sweep(x, start, reverse=bool(outputs), real=real)
