@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -141,6 +142,49 @@ class ResNet(Workload):
 
 
 @dataclasses.dataclass(frozen=True)
+class MobileNet(Workload):
+    """MobileNetV2 on 3 x 32 x 32 images, with its first two strides left out as is usual at that size."""
+
+    # The expansion, the output channels, the number of blocks, and the stride of the first block.
+    stages = ((1, 16, 1, 1), (6, 24, 2, 1), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
+
+    def blocks(self) -> Iterator[tuple[int, int, int, int]]:
+        """The input, hidden and output channels of each block, and its stride."""
+        inputs = 32
+        for expansion, outputs, count, stride in self.stages:
+            for index in range(count):
+                yield inputs, expansion * inputs, outputs, 1 if index else stride
+                inputs = outputs
+
+    def _draw(self, random: np.random.Generator) -> Batch:
+        return self._classified(random, (3, 32, 32), 10)
+
+
+@dataclasses.dataclass(frozen=True)
+class ViT(Workload):
+    """ViT-tiny on 3 x 32 x 32 images: a class token and 64 patches, through the blocks of `GPT` without their mask."""
+
+    blocks: int = 12
+    width: int = 192
+    heads: int = 3
+
+    def _draw(self, random: np.random.Generator) -> Batch:
+        return self._classified(random, (3, 32, 32), 10)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dilated(Workload):
+    """Residual blocks of two convolutions over 256 time steps, with dropout. Each block doubles the dilation."""
+
+    blocks: int = 6
+    width: int = 64
+    dropout: float = 0.1
+
+    def _draw(self, random: np.random.Generator) -> Batch:
+        return self._classified(random, (8, 256), 10)
+
+
+@dataclasses.dataclass(frozen=True)
 class Matmul(Workload):
     """One linear layer. A trained shift of its input makes the step compute all three products."""
 
@@ -237,4 +281,10 @@ SWEEP: dict[str, Workload] = dict(
         ("lstm", LSTM(256, batch_size=32, rate=1e-3, optimizer="adamw")),
     ]
 )
-WORKLOADS = MAIN | SWEEP | {"gpt-40": dataclasses.replace(MAIN["gpt"], blocks=40)}
+# These are timed only up to their first step, since they are here for the time that they take to compile.
+DEEP: dict[str, Workload] = {
+    "mobilenet": MobileNet(batch_size=16, rate=0.01, optimizer="momentum"),
+    "vit": ViT(batch_size=16, rate=1e-3, optimizer="adamw"),
+    "dilated": Dilated(batch_size=32, rate=1e-3, optimizer="adamw"),
+}
+WORKLOADS = MAIN | SWEEP | DEEP | {"gpt-40": dataclasses.replace(MAIN["gpt"], blocks=40)}

@@ -69,6 +69,8 @@ def _steps(rows: dict[str, Row], peak: float | None) -> str:
 def _start(rows: dict[str, Row]) -> str:
     def derived(name: str, row: Row) -> list[str]:
         cold, warm = (_quotient(medians(row), "torch", f"wholestep {cache}") for cache in ("cold", "warm"))
+        if name in catalog.DEEP:
+            return [_ratio(cold, least=1 / 1.5 if name == "mobilenet" else 1), _ratio(warm, least=1)]
         return [_ratio(cold, least=0.5 if name == "gpt" else 1), _ratio(warm, least=2 if name == "gpt" else 4)]
 
     return _by_contender(rows, "seconds", 1, ["Cold, times PyTorch's speed", "Warm, times PyTorch's speed"], derived)

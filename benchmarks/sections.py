@@ -53,6 +53,8 @@ def start(plan: Plan) -> Rows:
         row: Row = {"seconds": {}, "bytes": {}}
         for round_ in range(plan.rounds):
             for name in plan.contenders:
+                if workload in catalog.DEEP and name not in ("wholestep", "torch"):
+                    continue
                 if name == "torch.compile" and (round_ or workload != plan.chosen(catalog.MAIN)[0]):
                     continue  # half a minute each time
                 # What torch.compile builds here is kept for `steps`.
@@ -66,7 +68,7 @@ def start(plan: Plan) -> Rows:
                         row["bytes"].setdefault(label, []).append(contender.ask("peak_memory"))
         return row
 
-    return _each(plan.chosen(catalog.MAIN), measure)
+    return _each(plan.chosen([*catalog.MAIN, *catalog.DEEP]), measure)
 
 
 def steps(plan: Plan) -> Rows:

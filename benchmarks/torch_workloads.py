@@ -48,16 +48,16 @@ class NNUE(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, *, causal: bool = True) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.causal = heads, causal
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm1(x)).view(*x.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind()
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(self.norm2(x))))
 
@@ -84,8 +84,9 @@ class LSTM(nn.Module):
         return self.head(self.lstm(self.tokens(text))[0]).flatten(0, 1)
 
 
-def _normed_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+def _normed_conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
 class Residual(nn.Module):
@@ -109,6 +110,68 @@ class ResNet(nn.Module):
         return self.head(functional.adaptive_avg_pool2d(self.blocks(self.stem(x).relu_()), 1).flatten(1))
 
 
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.expand = _normed_conv(inputs, hidden, 1) if hidden > inputs else None
+        self.depthwise = _normed_conv(hidden, hidden, 3, stride, groups=hidden)
+        self.project = _normed_conv(hidden, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x if self.expand is None else functional.relu6(self.expand(x))
+        y = self.project(functional.relu6(self.depthwise(y)))
+        return x + y if x.shape == y.shape else y
+
+
+class MobileNet(nn.Module):
+    def __init__(self, sizes: catalog.MobileNet) -> None:
+        super().__init__()
+        self.stem = _normed_conv(3, 32, 3)
+        self.blocks = nn.Sequential(*(InvertedResidual(*block) for block in sizes.blocks()))
+        self.last, self.head = _normed_conv(320, 1280, 1), nn.Linear(1280, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.blocks(functional.relu6(self.stem(x)))
+        return self.head(functional.relu6(self.last(x)).mean(dim=(2, 3)))
+
+
+class ViT(nn.Module):
+    def __init__(self, sizes: catalog.ViT) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, sizes.width, 4, 4)
+        self.token = nn.Parameter(torch.zeros(1, sizes.width))
+        self.positions = nn.Parameter(torch.zeros(65, sizes.width))
+        self.blocks = nn.Sequential(*(Block(sizes.width, sizes.heads, causal=False) for _ in range(sizes.blocks)))
+        self.norm, self.head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        patches = self.patches(x).flatten(2).transpose(1, 2)
+        x = torch.cat([self.token.expand(len(x), -1, -1), patches], dim=1)
+        return self.head(self.norm(self.blocks(x + self.positions))[:, 0])
+
+
+class DilatedBlock(nn.Module):
+    def __init__(self, sizes: catalog.Dilated, dilation: int) -> None:
+        super().__init__()
+        self.first = nn.Conv1d(sizes.width, sizes.width, 3, padding=dilation, dilation=dilation)
+        self.second = nn.Conv1d(sizes.width, sizes.width, 3, padding=dilation, dilation=dilation)
+        self.dropout = nn.Dropout(sizes.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.dropout(functional.relu(self.first(x)))
+        return functional.relu(x + self.dropout(functional.relu(self.second(y))))
+
+
+class Dilated(nn.Module):
+    def __init__(self, sizes: catalog.Dilated) -> None:
+        super().__init__()
+        self.stem, self.head = nn.Conv1d(8, sizes.width, 1), nn.Linear(sizes.width, 10)
+        self.blocks = nn.Sequential(*(DilatedBlock(sizes, 2**level) for level in range(sizes.blocks)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.blocks(self.stem(x)).mean(dim=2))
+
+
 class Matmul(nn.Module):
     def __init__(self, sizes: catalog.Matmul) -> None:
         super().__init__()
@@ -130,7 +193,9 @@ class Conv(nn.Module):
         return self.layer(x if self.shift is None else x + self.shift[:, None, None])
 
 
-_MODELS = {model.__name__: model for model in (CNN, MLP, NNUE, GPT, LSTM, ResNet, Matmul, Conv)}
+_MODELS = {
+    model.__name__: model for model in (CNN, MLP, NNUE, GPT, LSTM, ResNet, MobileNet, ViT, Dilated, Matmul, Conv)
+}
 _LOSSES = {"cross_entropy": functional.cross_entropy, "squared_error": functional.mse_loss}
 _OPTIMIZERS = {
     "sgd": lambda params, rate: torch.optim.SGD(params, rate, fused=True),

@@ -49,8 +49,8 @@ class NNUE(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        self.heads = heads
+    def __init__(self, width: int, heads: int, *, causal: bool = True) -> None:
+        self.heads, self.causal = heads, causal
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
@@ -58,7 +58,7 @@ class Block(nn.Module):
     def __call__(self, x: ws.Array) -> ws.Array:
         qkv = self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
         q, k, v = ws.unstack(qkv.transpose(2, 0, 3, 1, 4))
-        mixed = nn.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = nn.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = x + self.out(mixed.transpose(0, 2, 1, 3).reshape(x.shape))
         return x + self.down(nn.gelu(self.up(self.norm2(x))))
 
@@ -87,8 +87,9 @@ class LSTM(nn.Module):
         return self.head(x).reshape(text.size, -1)
 
 
-def _normed_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+def _normed_conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
 class Residual(nn.Module):
@@ -111,6 +112,63 @@ class ResNet(nn.Module):
         return self.head(self.blocks(nn.relu(self.stem(x))).mean(axis=(2, 3)))
 
 
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, stride: int) -> None:
+        self.expand = _normed_conv(inputs, hidden, 1) if hidden > inputs else None
+        self.depthwise = _normed_conv(hidden, hidden, 3, stride, groups=hidden)
+        self.project = _normed_conv(hidden, outputs, 1)
+
+    def __call__(self, x: ws.Array) -> ws.Array:
+        y = x if self.expand is None else nn.relu6(self.expand(x))
+        y = self.project(nn.relu6(self.depthwise(y)))
+        return x + y if x.shape == y.shape else y
+
+
+class MobileNet(nn.Module):
+    def __init__(self, sizes: catalog.MobileNet) -> None:
+        self.stem = _normed_conv(3, 32, 3)
+        self.blocks = nn.Sequential(*(InvertedResidual(*block) for block in sizes.blocks()))
+        self.last, self.head = _normed_conv(320, 1280, 1), nn.Linear(1280, 10)
+
+    def __call__(self, x: ws.Array) -> ws.Array:
+        x = self.blocks(nn.relu6(self.stem(x)))
+        return self.head(nn.relu6(self.last(x)).mean(axis=(2, 3)))
+
+
+class ViT(nn.Module):
+    def __init__(self, sizes: catalog.ViT) -> None:
+        self.patches = nn.Conv2d(3, sizes.width, 4, 4)
+        self.token = ws.zeros((1, sizes.width))
+        self.positions = ws.zeros((65, sizes.width))
+        self.blocks = nn.Sequential(*(Block(sizes.width, sizes.heads, causal=False) for _ in range(sizes.blocks)))
+        self.norm, self.head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, 10)
+
+    def __call__(self, x: ws.Array) -> ws.Array:
+        patches = self.patches(x).reshape(len(x), -1, 64).transpose(0, 2, 1)
+        x = ws.concat([ws.broadcast_to(self.token, (len(x), *self.token.shape)), patches], axis=1)
+        return self.head(self.norm(self.blocks(x + self.positions))[:, 0])
+
+
+class DilatedBlock(nn.Module):
+    def __init__(self, sizes: catalog.Dilated, dilation: int) -> None:
+        self.first = nn.Conv1d(sizes.width, sizes.width, 3, padding=dilation, dilation=dilation)
+        self.second = nn.Conv1d(sizes.width, sizes.width, 3, padding=dilation, dilation=dilation)
+        self.dropout = nn.Dropout(sizes.dropout)
+
+    def __call__(self, x: ws.Array) -> ws.Array:
+        y = self.dropout(nn.relu(self.first(x)))
+        return nn.relu(x + self.dropout(nn.relu(self.second(y))))
+
+
+class Dilated(nn.Module):
+    def __init__(self, sizes: catalog.Dilated) -> None:
+        self.stem, self.head = nn.Conv1d(8, sizes.width, 1), nn.Linear(sizes.width, 10)
+        self.blocks = nn.Sequential(*(DilatedBlock(sizes, 2**level) for level in range(sizes.blocks)))
+
+    def __call__(self, x: ws.Array) -> ws.Array:
+        return self.head(self.blocks(self.stem(x)).mean(axis=2))
+
+
 class Matmul(nn.Module):
     def __init__(self, sizes: catalog.Matmul) -> None:
         self.shift = ws.zeros(sizes.inputs)
@@ -131,7 +189,9 @@ class Conv(nn.Module):
         return self.layer(x if self.shift is None else x + self.shift[:, None, None])
 
 
-_MODELS = {model.__name__: model for model in (CNN, MLP, NNUE, GPT, LSTM, ResNet, Matmul, Conv)}
+_MODELS = {
+    model.__name__: model for model in (CNN, MLP, NNUE, GPT, LSTM, ResNet, MobileNet, ViT, Dilated, Matmul, Conv)
+}
 _LOSSES = {"cross_entropy": nn.cross_entropy, "squared_error": nn.mse_loss}
 _OPTIMIZERS = {
     "sgd": optim.sgd,
@@ -150,9 +210,11 @@ def build(name: str, device: str | None = None) -> tuple[Step, ws.TrainState, tu
         loss, grads = ws.value_and_grad(lambda model: criterion(model(*batch[:-1]), batch[-1]))(state.model)
         return state.apply_gradients(grads), loss
 
-    def step_with_buffers(state: ws.TrainState, x: ws.Array, y: ws.Array) -> tuple[ws.TrainState, ws.Array]:
+    def step_in_training_mode(state: ws.TrainState, x: ws.Array, y: ws.Array) -> tuple[ws.TrainState, ws.Array]:
+        key = ws.random.fold_in(ws.random.key(0), state.step) if isinstance(workload, catalog.Dilated) else None
+
         def loss_fn(model: nn.Module) -> tuple[ws.Array, nn.Module]:
-            output, model = nn.apply(model, x, train=True)
+            output, model = nn.apply(model, x, train=True, key=key)
             return criterion(output, y), model
 
         (loss, model), grads = ws.value_and_grad(loss_fn, has_aux=True)(state.model)
@@ -166,7 +228,8 @@ def build(name: str, device: str | None = None) -> tuple[Step, ws.TrainState, tu
     batch = tuple(map(ws.asarray, workload.batch()))
     if device is not None:
         state, batch = ws.device_put((state, batch), device)
-    return ws.jit(step_with_buffers if isinstance(model, ResNet) else step, device=device, donate=0), state, batch
+    has_modes = isinstance(model, ResNet | MobileNet | Dilated)
+    return ws.jit(step_in_training_mode if has_modes else step, device=device, donate=0), state, batch
 
 
 def prepare(name: str, device: str | None = None) -> Callable[[], float]:
