@@ -26,10 +26,15 @@ def op_infos():
 
 @contextlib.contextmanager
 def noting_rules(reached):
-    """Add to a set the name of each rule that is used."""
+    """Add to a set the name of each rule that has something to compute."""
 
     def noting(name, rule):
-        return lambda *args, **kwargs: (reached.add(name), rule(*args, **kwargs))[1]
+        def noted(op, *args, **kwargs):
+            if not op.results or any(result and 0 not in result.shape for result in op.results):
+                reached.add(name)
+            return rule(op, *args, **kwargs)
+
+        return noted
 
     plain = dict(RULES)
     RULES.update({name: noting(name, rule) for name, rule in plain.items()})
@@ -71,11 +76,11 @@ def compiled_call(step, tensors, device="interpreter"):
     return results, given
 
 
-def check(function, *args, device="interpreter", **kwargs):
+def check(function, *args, on="interpreter", **kwargs):
     """Compare a compiled call with PyTorch's, in its results, their gradients, and what it does to its arguments."""
     step, tensors = with_gradients(function, (args, kwargs))
     wanted = step(*(given := copies(tensors))), given
-    got = compiled_call(step, tensors, device)
+    got = compiled_call(step, tensors, on)
     every = [x for x in _pytree.tree_leaves(wanted) if x.is_floating_point()]
     tolerance = max((TOLERANCES[x.dtype] for x in every), default=0)
     for actual, expected in zip(_pytree.tree_leaves(got), _pytree.tree_leaves(wanted), strict=True):
@@ -86,12 +91,21 @@ def check(function, *args, device="interpreter", **kwargs):
 
 
 def samples_of(info, dtype, limit):
-    """At most `limit` samples, spread evenly, and none if the operation lacks the dtype."""
+    """Up to `limit` samples, spread evenly, with an empty one for every four. None has dropout."""
     if dtype not in info.supported_dtypes("cpu"):
         return []
     torch.manual_seed(0)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point))
-    return (
-        samples if len(samples) <= limit else [samples[(2 * i + 1) * len(samples) // (2 * limit)] for i in range(limit)]
-    )
+    samples = info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point)
+    samples = [sample for sample in samples if not sample.kwargs.get("dropout_p")]
+    empty = [sample for sample in samples if isinstance(sample.input, torch.Tensor) and not sample.input.numel()]
+    full = [sample for sample in samples if not any(sample is other for other in empty)]
+    places = {(2 * i + 1) * len(full) // (2 * limit) for i in range(limit)} if limit > 1 else {0}
+    return [sample for place, sample in enumerate(full) if place in places] + empty[: limit // 4]
+
+
+def function_of(info):
+    """Some are wrapped so that they set the seed, which a compiled step may not do."""
+    if "wrapper_set_seed" not in getattr(getattr(info.op, "__code__", None), "co_names", ()):
+        return info.op
+    return functools.reduce(getattr, info.name.split("."), torch)

@@ -26,7 +26,7 @@ def build_step(name: str, captured: Capture) -> Step:
     """Raises `Unsupported`."""
     _require_repeatable(captured)
     recording, inputs = captured.recording, Inputs(captured)
-    outputs, translation = Outputs(captured, inputs), Translation(recording, inputs.ref)
+    outputs, translation = Outputs(captured, inputs), Translation(recording, inputs.ref, inputs.is_fixed)
     known = {id(holder.before.tensor) for holder in inputs.holders}
     if any(id(leaf) not in known and inputs.is_fixed(recording.ref(leaf).storage) for leaf in recording.accumulated):
         raise Unsupported("stores the gradient of a tensor that none of its variables leads to")

@@ -12,14 +12,14 @@ import torch
 import wholestep as ws
 from wholestep._array.standins import StandIn, peek
 from wholestep._graph import build
-from wholestep._graph.core import Type, Value, tape
+from wholestep._graph.core import Host, Type, Value, tape
 from wholestep._graph.indexing import Check
 from wholestep._graph.scalar import Bitcast
 from wholestep.torch import _views
 from wholestep.torch._numbers import float_max, float_min, leaves, mapped
 from wholestep.torch._recording import Recorded, Recording, Ref
 from wholestep.torch._rules.registry import RULES, Operation, rule_name
-from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, reader_for
+from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, reader_for, whole_storage
 
 _NAMES = "add sub mul truediv floordiv mod pow neg pos abs lt le gt ge eq ne"
 _ON_ARRAYS: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -50,9 +50,14 @@ class _Contents:
 
 
 class Translation:
-    def __init__(self, recording: Recording, outside: Callable[[int], Ref]) -> None:
-        """`outside` gives the dense tensor as which a storage from outside will be passed."""
-        self._recording, self._outside = recording, outside
+    def __init__(
+        self, recording: Recording, outside: Callable[[int], Ref], is_fixed: Callable[[int], bool] = lambda _: False
+    ) -> None:
+        """`outside` gives the dense tensor as which a storage from outside will be passed.
+
+        `is_fixed` says whether that is the same tensor on every call.
+        """
+        self._recording, self._outside, self._is_fixed = recording, outside, is_fixed
         # What the graph takes from outside, each under the placeholder that stands for it.
         self.storage_inputs: dict[Value, int] = {}
         self.number_inputs: dict[Value, int] = {}  # from the step of the prologue
@@ -117,6 +122,18 @@ class Translation:
         if view != old.geometry:
             value = _views.read(_views.write(old.memory, view, value), old.geometry)
         self._contents[ref.storage] = _Contents(value, old.geometry, old.start)
+
+    def _known(self, ref: Ref) -> Host | None:
+        """The contents of a constant, or of a fixed tensor that the step only reads."""
+        entry = self._recording.storages[ref.storage]
+        if entry.outside is not None and entry.before is None and self._is_fixed(ref.storage):
+            memory = whole_storage(entry.outside, ref.dtype)
+        elif entry.constant is not None and ref.storage not in self.written:
+            memory = entry.constant.view(ref.dtype)
+        else:
+            return None
+        contents = memory.as_strided(*ref.geometry).contiguous()
+        return reader_for(contents)(contents)
 
     def _storage(self, ref: Ref) -> _Contents:
         if ref.storage not in self._contents:
@@ -188,15 +205,21 @@ class Translation:
         arrays = [ws.Array(self.read(ref)._value) for ref in refs]  # each has an identity of its own, for `write`
         types = [Type(x.geometry.shape, DTYPES[x.dtype]) if isinstance(x, Ref) else None for x in results]
 
-        def write(argument: ws.Array, value: ws.Array) -> None:
-            self.write(next(ref for ref, x in zip(refs, arrays, strict=True) if x is argument), value)
+        def ref_of(argument: ws.Array) -> Ref:
+            return next(ref for ref, x in zip(refs, arrays, strict=True) if x is argument)
 
         def compute(arrays: Sequence[ws.Array]) -> list[Any]:
             rest = iter(arrays)
             given = recorded.args, recorded.kwargs
             args, kwargs = mapped(lambda x: next(rest) if isinstance(x, Ref) else self._argument(x), given)
-            key = functools.partial(self._key, kwargs.pop("generator", None))
-            operation = Operation(recorded.name, types, key, write, lambda holds: self._required.append(holds.all()))
+            operation = Operation(
+                recorded.name,
+                types,
+                key=functools.partial(self._key, kwargs.pop("generator", None)),
+                write=lambda argument, value: self.write(ref_of(argument), value),
+                require=lambda holds: self._required.append(holds.all()),
+                known=lambda argument: self._known(ref_of(argument)),
+            )
             values = RULES[rule_name(recorded.name) or ""](operation, *args, **kwargs)
             return [] if values is None else leaves(values)
 

@@ -17,6 +17,8 @@ from wholestep.torch._rules import (
     reductions,
     resizing,
     sampling,
+    special,
+    warping,
 )
 
 __all__ = [
@@ -36,4 +38,6 @@ __all__ = [
     "reductions",
     "resizing",
     "sampling",
+    "special",
+    "warping",
 ]

@@ -13,7 +13,7 @@ from wholestep.torch._rules.registry import Operation, function_rule, rule
 from wholestep.torch._tensors import Unsupported
 
 
-@rule("zeros", "zeros_like", "new_zeros", "zero", "_new_zeros_with_same_feature_meta")
+@rule("zeros", "zeros_like", "new_zeros", "zero")
 @rule("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 def zeros(op: Operation, *args: Any, **options: Any) -> Any:
     return 0

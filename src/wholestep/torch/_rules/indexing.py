@@ -7,9 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import wholestep as ws
 from wholestep._array import dtypes
 from wholestep._array.creation import positions
+from wholestep._graph.core import Host
 from wholestep.nn import _labels
 from wholestep.torch._rules.operands import along, at_axis, cast, is_float, widened
 from wholestep.torch._rules.pointwise import scaled
@@ -23,14 +26,23 @@ def checked(index: ws.Array, size: int) -> ws.Array:
     return cast(_labels.checked(index, size, message), dtypes.position_dtype(size))
 
 
-def _is_mask(index: ws.Array | None) -> bool:
-    return index is not None and index.dtype in (ws.bool, ws.uint8)
+def _is_mask(index: ws.Array) -> bool:
+    return index.dtype in (ws.bool, ws.uint8)
 
 
-def _key(indices: Sequence[ws.Array | None]) -> tuple[Any, ...]:
-    if any(map(_is_mask, indices)):
-        raise Unsupported("indexes with a mask, so values decide a shape. Use torch.where, or multiply by the mask")
-    return tuple(slice(None) if index is None else index for index in indices)
+def _unchanging(op: Operation, x: ws.Array, use: str) -> Host:
+    """The contents of a tensor that decides a shape, such as the mask of a graph's training nodes."""
+    if (contents := op.known(x)) is None:
+        raise Unsupported(f"{use} that may change, so values decide a shape. Use torch.where, or a tensor of indices")
+    op.require(x == ws.asarray(contents))
+    return contents
+
+
+def _key(op: Operation, indices: Sequence[ws.Array | None]) -> tuple[Any, ...]:
+    def entry(index: ws.Array) -> Any:
+        return _unchanging(op, index, "indexes with a mask") != 0 if _is_mask(index) else index
+
+    return tuple(slice(None) if index is None else entry(index) for index in indices)
 
 
 def _added(x: ws.Array, key: Any, values: Any) -> ws.Array:
@@ -38,9 +50,9 @@ def _added(x: ws.Array, key: Any, values: Any) -> ws.Array:
     return (cast(x, ws.int32) if x.dtype == ws.bool else x).at[key].add(values)
 
 
-@rule("index", "_unsafe_index")
+@rule("index", "_unsafe_index", data_decides_shape=True)
 def index(op: Operation, x: ws.Array, indices: list[ws.Array | None]) -> Any:
-    return x[_key(indices)]
+    return x[_key(op, indices)]
 
 
 @rule("index_put", "_index_put_impl", "_unsafe_index_put")
@@ -54,7 +66,27 @@ def index_put(
         # Every chosen place gets the same values, so their number does not matter.
         values = values.reshape(()) if values.size == 1 else values
         return ws.where(mask.reshape(mask.shape + (1,) * after), _added(x, ..., values) if accumulate else values, x)
-    return _added(x, _key(indices), values) if accumulate else x.at[_key(indices)].set(values)
+    return _added(x, _key(op, indices), values) if accumulate else x.at[_key(op, indices)].set(values)
+
+
+@rule("masked_select", data_decides_shape=True)
+def masked_select(op: Operation, x: ws.Array, mask: ws.Array) -> Any:
+    x, spread = ws.broadcast_arrays(x, mask)
+    return x[np.broadcast_to(_unchanging(op, mask, "selects with a mask"), spread.shape)]
+
+
+@rule("nonzero", data_decides_shape=True)
+def nonzero(op: Operation, x: ws.Array) -> Any:
+    return ws.asarray(np.argwhere(_unchanging(op, x, "finds the nonzero elements of a tensor")))
+
+
+@rule("repeat_interleave.Tensor", data_decides_shape=True)
+def repeat_interleave(op: Operation, counts: ws.Array, output_size: int | None = None) -> Any:
+    """Each position of `counts`, as often as it says."""
+    if output_size is None:
+        return ws.asarray(np.repeat(np.arange(len(counts)), _unchanging(op, counts, "repeats by counts")))
+    op.require((counts >= 0) & (counts.sum() == output_size))
+    return ws.searchsorted(ws.cumulative_sum(counts), ws.arange(output_size, dtype=counts.dtype), side="right")
 
 
 @rule("take")

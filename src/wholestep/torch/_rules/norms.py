@@ -8,12 +8,15 @@ from wholestep.nn._arguments import widened as wide
 from wholestep.nn._moments import standardize
 from wholestep.torch._rules.operands import widened
 from wholestep.torch._rules.registry import Operation, rule
+from wholestep.torch._tensors import Unsupported
 
 _Axes = tuple[int, ...]
 
 
 def _normalised(x: ws.Array, axes: _Axes, weight: Any, bias: Any, eps: Any) -> tuple[ws.Array, ws.Array, ws.Array]:
     """The result, with the mean and the variance. The weight and the bias broadcast against x."""
+    if not isinstance(eps, ws.Array) and eps < 0:
+        raise Unsupported("normalises with a negative eps")
     if not x.size:
         return x, x.sum(axis=axes), x.sum(axis=axes) * math.nan
     y, mean, variance = standardize(x, axes, eps)

@@ -1,10 +1,12 @@
 """Combining elements along axes. A result is reshaped to what PyTorch returned, so no rule reads `keepdim`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import wholestep as ws
 from wholestep._array import dtypes
+from wholestep._array.creation import positions
 from wholestep.torch._rules.operands import along, arithmetic, at_axis, axes_of, cast, is_float, promoted, widened
 from wholestep.torch._rules.registry import Operation, rule
 from wholestep.torch._tensors import Unsupported
@@ -52,15 +54,27 @@ def cumprod(op: Operation, x: ws.Array, dim: int, dtype: Any = None) -> Any:
     return ws.cumulative_prod(x, axis=axis, dtype=x.dtype)
 
 
+def _running(combine: Callable[[ws.Array, ws.Array], ws.Array], x: ws.Array, axis: int) -> ws.Array:
+    """Each round doubles the number of elements that every result covers."""
+    for shift in (1 << bit for bit in range((x.shape[axis] - 1).bit_length())):
+        later = combine(x[at_axis(axis, slice(shift, None))], x[at_axis(axis, slice(-shift))])
+        x = ws.concat([x[at_axis(axis, slice(shift))], later], axis=axis)
+    return x
+
+
 @rule("logcumsumexp")
 @widened
 def logcumsumexp(op: Operation, x: ws.Array, dim: int) -> Any:
-    """Each round doubles the number of elements that every total covers."""
+    return _running(ws.logaddexp, *along(x, dim))
+
+
+@rule("cummax", "cummin")
+def running_extreme(op: Operation, x: ws.Array, dim: int) -> Any:
+    """The index is that of the latest element to reach the extreme."""
     x, axis = along(x, dim)
-    for shift in (1 << bit for bit in range((x.shape[axis] - 1).bit_length())):
-        later = ws.logaddexp(x[at_axis(axis, slice(shift, None))], x[at_axis(axis, slice(-shift))])
-        x = ws.concat([x[at_axis(axis, slice(shift))], later], axis=axis)
-    return x
+    extremes = _running(ws.maximum if op.name.startswith("cummax") else ws.minimum, x, axis)
+    reached = ws.where((x == extremes) | (x != x), ws.Array(positions(x.shape, axis)), 0)
+    return extremes, _running(ws.maximum, reached, axis)
 
 
 @rule("logsumexp")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import wholestep as ws
-from wholestep._graph.core import Type
+from wholestep._graph.core import Host, Type
 
 F = TypeVar("F", bound=Callable[..., Any])
 Rule = Callable[..., Any]
@@ -34,6 +34,7 @@ class Operation:
     key: Callable[[], ws.Array]  # gives a new random key
     write: Callable[[ws.Array, ws.Array], None]  # gives new contents to the tensor behind an argument
     require: Callable[[ws.Array], None]  # unless every element is true, the call is left to PyTorch, which raises
+    known: Callable[[ws.Array], Host | None]  # the contents of an argument that is expected never to change, or None
 
     @property
     def result(self) -> Type:
@@ -41,25 +42,28 @@ class Operation:
         return self.results[0]
 
 
-def rule(*names: str, writes: tuple[str, ...] = ()) -> Callable[[F], F]:
-    """Enter a function as the rule for some operations. It may raise `Unsupported` for some of their arguments."""
+def rule(*names: str, writes: tuple[str, ...] = (), data_decides_shape: bool = False) -> Callable[[F], F]:
+    """Enter a function as the rule for some operations. It may raise `Unsupported` for some of their arguments.
+
+    A rule is not run for an empty result, unless `data_decides_shape`, when the next call's may not be empty.
+    """
 
     def enter(function: F) -> F:
         for name in names:
             assert name not in RULES, name
-            RULES[name] = function if name.startswith("torch.") else _fitting(function)
+            RULES[name] = function if name.startswith("torch.") else _fitting(function, data_decides_shape)
             UNMARKED_WRITES.update({name: writes} if writes else {})
         return function
 
     return enter
 
 
-def _fitting(function: Rule) -> Rule:
+def _fitting(function: Rule, always_runs: bool) -> Rule:
     """Spare a rule from empty results, and from keeping track of axes of size 1."""
 
     @functools.wraps(function)
     def translate(op: Operation, *args: Any, **kwargs: Any) -> Any:
-        if op.results and all(result is None or 0 in result.shape for result in op.results):
+        if not always_runs and op.results and all(result is None or 0 in result.shape for result in op.results):
             return None
         if (values := function(op, *args, **kwargs)) is None:
             return None
