@@ -1,6 +1,7 @@
 """Losses of many forms, on data whose batches differ in what they count."""
 
 import numpy as np
+import pytest
 
 import wholestep as ws
 from tests.train.problems import points
@@ -81,6 +82,11 @@ COMPOUND = {
 }
 
 LOSSES = SIMPLE | COMPOUND
+
+
+def mostly_slow(names, quick=("class weights", "sum", "two denominators", "penalised sum")):
+    """Test cases for all the names, of which a few are in the quick suite."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 def step_of(loss_fn):

@@ -10,7 +10,17 @@ import pytest
 
 import wholestep as ws
 from tests.train import losses
-from tests.train.losses import COMPOUND, LOSSES, SIMPLE, assert_trees_close, cut, padded, sequences, step_of
+from tests.train.losses import (
+    COMPOUND,
+    LOSSES,
+    SIMPLE,
+    assert_trees_close,
+    cut,
+    mostly_slow,
+    padded,
+    sequences,
+    step_of,
+)
 from tests.train.problems import At, Net, bits, echo_loss, number_state, numbers, quiet
 from wholestep import data, metrics, nn, optim
 from wholestep.train import EarlyStopping
@@ -27,7 +37,7 @@ def one_update(loss_fn, optimizer, arrays):
     return state.apply_gradients(ws.grad(loss_fn)(state.model, *map(ws.asarray, arrays))).model
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", mostly_slow(LOSSES))
 def test_scores_are_those_of_all_the_data_as_one_batch(name):
     loss_fn, state = LOSSES[name], state_with(optim.sgd(0.0), metrics={"mean": metrics.Mean()})
     expected = pytest.approx(float(loss_fn(state.model, *map(ws.asarray, padded()))), rel=1e-5)
@@ -65,7 +75,7 @@ TIME_MAJOR = {
 }
 
 
-@pytest.mark.parametrize("name", TIME_MAJOR)
+@pytest.mark.parametrize("name", mostly_slow(TIME_MAJOR, quick=["nn", "own"]))
 def test_time_major_batches_count_by_their_examples(name):
     def loss_fn(model, x, y):
         return TIME_MAJOR[name](model, x, y), model(x)
@@ -89,7 +99,7 @@ def test_an_axis_that_the_loss_leaves_open_is_asked_for_where_it_matters():
     assert [quiet(echo_loss, batch_axis=n).evaluate(number_state(), [wide, narrow])["loss"] for n in (0, 1)] == [3, 2]
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", mostly_slow(LOSSES))
 @pytest.mark.parametrize("every", [5, 7], ids=["a whole window", "a fit that ends inside one"])
 def test_accumulating_gives_the_update_of_one_batch(name, every):
     inner = optim.chain(optim.clip_by_global_norm(2.0), optim.sgd(0.1, momentum=0.5))
@@ -99,7 +109,7 @@ def test_accumulating_gives_the_update_of_one_batch(name, every):
     assert ws.tree.structure(state) == ws.tree.structure(state_with(optim.accumulate(inner, every)))
 
 
-@pytest.mark.parametrize("name", SIMPLE)
+@pytest.mark.parametrize("name", mostly_slow(SIMPLE))
 def test_a_step_of_your_own_accumulates_by_its_loss(name):
     start = state_with(optim.accumulate(optim.sgd(0.1), 5))
     state, _ = quiet(None, step=step_of(SIMPLE[name])).fit(start, cut(padded(), SIZES), epochs=1)
@@ -164,7 +174,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("name", ["class weights", "two denominators"])
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("ending", mostly_slow(ENDINGS, quick=["max_steps"]))
 @pytest.mark.parametrize("goes_on_from", ["a new state", "the state that it reached"])
 def test_a_fit_that_ends_inside_a_window_applies_it_and_resumes_to_the_same_bits(tmp_path, name, ending, goes_on_from):
     def fit(trainer, state=None, **options):

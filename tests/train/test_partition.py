@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import wholestep as ws
+from tests.train.losses import mostly_slow
 from tests.train.threads import on_ranks
 from wholestep._graph.core import evaluate_graph, trace
 from wholestep.train._partition import Share
@@ -76,7 +77,7 @@ MOVES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", mostly_slow(range(100), quick=range(20)))
 def test_a_random_program_and_its_gradient(seed):
     rng = random.Random(seed)
     data = np.random.default_rng(seed).normal(size=rng.sample([3, 4, 5], 3))

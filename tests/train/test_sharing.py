@@ -5,7 +5,7 @@ import pytest
 
 import wholestep as ws
 from tests.train import losses
-from tests.train.losses import LOSSES, assert_trees_close, cut, padded, sequences, step_of
+from tests.train.losses import LOSSES, assert_trees_close, cut, mostly_slow, padded, sequences, step_of
 from tests.train.problems import At, Net, Recorder, bits, loss_fn, plain_state, points
 from tests.train.threads import alone, on_ranks
 from wholestep import data, metrics, nn, optim
@@ -42,7 +42,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", LOSSES | OTHERS)
+@pytest.mark.parametrize("name", mostly_slow(LOSSES | OTHERS, quick=["ignored", "class weights", "sum", "contrastive"]))
 def test_any_loss_trains_as_in_one_process(name):
     """In the batch of 11, one rank's share is wholly ignored. The batch of 1 leaves two ranks no share."""
     assert_like_one_process((LOSSES | OTHERS)[name], plain_state, cut(padded(), [11, 1]), epochs=2)
