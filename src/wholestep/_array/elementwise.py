@@ -21,6 +21,7 @@ ANY, NUMERIC, INTEGER, BITS = "biuf", "iuf", "iu", "biu"
 FLOATING = "f"  # takes any dtype, and makes it floating first
 LOGICAL = "b"  # takes any dtype, and makes it boolean first
 
+_OPERANDS = frozenset([Array, bool, int, float])  # the types that need no conversion
 _REMEDIES = {
     NUMERIC: "numbers. Cast with astype, or use the operators &, |, ^ and ~",
     INTEGER: "integers. Cast with astype",
@@ -32,7 +33,8 @@ def elementwise(
     operation: str, kinds: str, formula: str | Callable[..., Value], *arguments: Any, condition: Value | None = None
 ) -> Array:
     """Apply a formula, or the scalar operation of that name. A `condition` is its first argument, and stays boolean."""
-    return _applied(operation, kinds, formula, [operand(operation, x) for x in arguments], condition)
+    operands = [x if type(x) in _OPERANDS else operand(operation, x) for x in arguments]
+    return _applied(operation, kinds, formula, operands, condition)
 
 
 @unobserved
@@ -45,17 +47,18 @@ def _applied(
     elif dtypes.kind(dtype) not in kinds:
         raise DTypeError(f"{operation} got {dtype}, but needs {_REMEDIES[kinds]}.")
     leading = [] if condition is None else [condition]
-    shape = common_shape(operation, *(getattr(x, "shape", ()) for x in (*leading, *operands)))
+    shape = common_shape(operation, *[x.shape for x in leading], *[getattr(x, "shape", ()) for x in operands])
 
     def compute(working: DType) -> Value:
-        values = [build.broadcast(x, shape) for x in (*leading, *(value_of(operation, x, working) for x in operands))]
+        values = [build.broadcast(x, shape) for x in leading + [value_of(operation, x, working) for x in operands]]
         return apply(formula, *values) if isinstance(formula, str) else formula(*values)
 
     result = compute(dtypes.working(dtype))
     if result.dtype == dtypes.bool:
         return Array(result)
-    if any(isinstance(x, Array) and not x._weak for x in operands):
-        return Array(build.cast(result, dtype))
+    for x in operands:
+        if isinstance(x, Array) and not x._weak:
+            return Array(build.cast(result, dtype))
     return Array(result, True, wide=compute(dtypes.float64) if dtype == dtypes.float32 else None)
 
 

@@ -209,7 +209,11 @@ class Record(_Fields, metaclass=_RecordType):
 
 
 def _unpack(record: Record) -> None:
-    if (flat := getattr(record, "_flat", None)) is not None:
+    try:
+        flat = object.__getattribute__(record, "_flat")  # `getattr` would fail slowly, through each `__getattr__`
+    except AttributeError:
+        return
+    if flat is not None:
         flat.unpack(record)
 
 

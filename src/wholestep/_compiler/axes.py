@@ -13,6 +13,7 @@ from wholestep._compiler.index import (
     Position,
     Quotient,
     Reduction,
+    combine,
     constant,
     new_axis,
 )
@@ -94,9 +95,8 @@ def align(first: Index, second: Index) -> tuple[Replacements, Replacements] | No
 def _sweep(index: Index) -> tuple[list[tuple[Axis, int]], Index]:
     """The axes of an index with their strides, largest first, and the rest of it."""
     axes = [(atom, c) for atom, c in index.terms if isinstance(atom, Axis) and not isinstance(atom, Parameter)]
-    for axis, stride in axes:
-        index -= axis * stride
-    return sorted(axes, key=lambda term: -abs(term[1])), index
+    rest = combine([(index, 1), *((axis, -stride) for axis, stride in axes)])
+    return sorted(axes, key=lambda term: -abs(term[1])), rest
 
 
 def by_stride(axes: Sequence[Axis], index: Index) -> tuple[Axis, ...]:

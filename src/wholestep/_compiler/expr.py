@@ -16,7 +16,7 @@ from wholestep._graph.core import DType, evaluate
 from wholestep._graph.scalar import BOOL, SCALAR_OPS, Bitcast, Cast, Literal, Map
 
 _serials = itertools.count()
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_NO_AXES: frozenset[Any] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,11 +31,28 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
+class _Entry(weakref.ref[Any]):
+    """An entry of the table of expressions. A `WeakValueDictionary` would double the time to make an expression."""
+
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_interned: dict[tuple[Any, ...], _Entry] = {}
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned) -> None:
+    if table.get(entry.key) is entry:
+        table.pop(entry.key, None)
+
+
 class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:
-        key = (cls, *fields)
-        if (expr := _interned.get(key)) is None:
-            expr = _interned[key] = super().__call__(*fields)
+        key = cls, fields
+        if (entry := _interned.get(key)) is None or (expr := entry()) is None:
+            expr = type.__call__(cls, *fields)
+            entry = _interned[key] = _Entry(expr, _forget)
+            entry.key = key
         return expr
 
 
@@ -49,7 +66,11 @@ class Expr(metaclass=_Interning):
     def __init__(self, dtype: DType, args: tuple["Expr", ...]) -> None:
         self.dtype = dtype
         self.args = args
-        self.axes = frozenset().union(*(arg.axes for arg in args))
+        axes = _NO_AXES
+        for arg in args:
+            if not arg.axes <= axes:
+                axes = axes | arg.axes if axes else arg.axes
+        self.axes = axes
         self.serial = next(_serials)  # gives sets of expressions an order that does not depend on addresses
 
     def rebuild(self, args: Sequence[Any]) -> "Expr":
@@ -81,8 +102,8 @@ def const(number: Any, dtype: DType) -> Const:
 
 def op(name: str, *operands: Expr | float) -> Expr:
     """A scalar operation. A Python number takes the dtype of the last operand that is an expression."""
-    dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Expr))
-    args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
+    dtype = [x for x in operands if isinstance(x, Expr)][-1].dtype
+    args = tuple([x if isinstance(x, Expr) else const(x, dtype) for x in operands])
     return _folded(name, BOOL if name in SCALAR_OPS and SCALAR_OPS[name].compares else dtype, args)
 
 
@@ -99,8 +120,8 @@ def _folded(name: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:
     first, last = args[0], args[-1]
     if name in ("cast", "bitcast") and first.dtype == dtype:
         return first
-    constants = [arg.literal.evaluate() for arg in args if isinstance(arg, Const)]
-    if len(constants) == len(args) and name != "fma":
+    if isinstance(first, Const) and name != "fma" and all(isinstance(arg, Const) for arg in args):
+        constants = [arg.literal.evaluate() for arg in args if isinstance(arg, Const)]
         primitive = Cast(dtype) if name == "cast" else Bitcast(dtype) if name == "bitcast" else Map(name)
         return Const(Literal(evaluate(primitive, constants)[0].tobytes(), dtype))
     if name == "select" and isinstance(first, Const):
@@ -114,20 +135,26 @@ def _folded(name: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:
     return Op(name, dtype, args)
 
 
-def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each expression under `roots` once, after its subexpressions, leaving out those that `enter` turns down."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, finished = stack.pop()
-        if finished:
-            order.append(expr)
-        elif expr not in seen:
-            seen.add(expr)
-            if enter(expr):
-                stack.append((expr, True))
-                stack.extend([(arg, False) for arg in reversed(expr.args)])
+    parents: list[Expr] = []
+    unvisited = [iter(roots)]  # the rest of the roots, and then the rest of each parent's subexpressions
+    while unvisited:
+        for expr in unvisited[-1]:
+            if expr not in seen:
+                seen.add(expr)
+                if enter is None or enter(expr):
+                    if expr.args:
+                        parents.append(expr)
+                        unvisited.append(iter(expr.args))
+                        break
+                    order.append(expr)
+        else:
+            unvisited.pop()
+            if parents:
+                order.append(parents.pop())
     return order
 
 
@@ -138,9 +165,11 @@ def substitute(
     roots: Sequence[Expr], replacements: Mapping[_Key, Expr], then: Callable[[Expr], Expr] | None = None
 ) -> list[Any]:
     """Put replacements in place, all at once. `then` may rewrite each other expression, from the leaves up."""
+    if not (replacements or then):
+        return list(roots)
     new: dict[Expr, Expr] = dict(replacements.items())
     for expr in walk(roots, lambda expr: expr not in new):
-        args = tuple([new[arg] for arg in expr.args])
+        args = tuple(map(new.__getitem__, expr.args))
         rebuilt = expr if args == expr.args else expr.rebuild(args)
         new[expr] = then(rebuilt) if then else rebuilt
     return [new[root] for root in roots]

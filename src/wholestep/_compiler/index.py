@@ -5,7 +5,9 @@ array. A remainder is written `x - d * (x // d)`, so that the digits of a reshap
 again. Every index knows bounds on its value, which is how simplification and the plan's verifier reason.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,6 +16,7 @@ from wholestep._compiler.expr import Buffer, Const, Expr, const
 from wholestep._graph.core import DType
 
 _INDEX = np.dtype(np.int64)
+_SERIAL = operator.attrgetter("serial")
 
 
 class Index(Expr):
@@ -28,22 +31,28 @@ class Index(Expr):
         return ((self, 1),)
 
     def __add__(self, other: "Index | int") -> "Index":
-        return combine([(self, 1)], other) if isinstance(other, int) else combine([(self, 1), (other, 1)])
+        return self._shifted(other) if isinstance(other, int) else combine([(self, 1), (other, 1)])
 
     def __sub__(self, other: "Index | int") -> "Index":
-        return self + other * -1
+        return self._shifted(-other) if isinstance(other, int) else combine([(self, 1), (other, -1)])
 
     def __mul__(self, factor: int) -> "Index":
-        return combine([(self, factor)])
+        return self if factor == 1 else combine([(self, factor)])
 
     def __floordiv__(self, divisor: int) -> "Index":
         return _quotient(self, divisor)
 
     def __mod__(self, divisor: int) -> "Index":
-        return self - self // divisor * divisor
+        return combine([(self, 1), (self // divisor, -divisor)])
+
+    def _shifted(self, distance: int) -> "Index":
+        return _sum(self.terms, self.offset + distance) if distance else self
 
     def coefficient(self, atom: "Index") -> int:
-        return next((coefficient for term, coefficient in self.terms if term is atom), 0)
+        for term, coefficient in self.terms:
+            if term is atom:
+                return coefficient
+        return 0
 
     def stride(self, axis: "Axis") -> int | None:
         """How far one step along `axis` moves this index, or None if that is not a constant."""
@@ -53,7 +62,7 @@ class Index(Expr):
 
 
 class Axis(Index):
-    """A loop counter from 0 to `size - 1`. Each one made is distinct."""
+    """A loop counter from 0 to `size - 1`. Two are the same only if they are given equal identities."""
 
     def __init__(self, size: int, _identity: object) -> None:
         super().__init__(_INDEX, ())
@@ -71,15 +80,18 @@ class Affine(Index):
         super().__init__(_INDEX, tuple([atom for atom, _ in terms]))
         self._terms = terms
         self.offset = offset
-        self.low = offset + sum(c * (atom.low if c > 0 else atom.high) for atom, c in terms)
-        self.high = offset + sum(c * (atom.high if c > 0 else atom.low) for atom, c in terms)
+        low = high = offset
+        for atom, coefficient in terms:
+            low += coefficient * (atom.low if coefficient > 0 else atom.high)
+            high += coefficient * (atom.high if coefficient > 0 else atom.low)
+        self.low, self.high = low, high
 
     @property
     def terms(self) -> tuple[tuple[Index, int], ...]:
         return self._terms
 
     def rebuild(self, args: Sequence[Index]) -> Index:
-        return combine(zip(args, (coefficient for _, coefficient in self._terms), strict=True), self.offset)
+        return combine(zip(args, [coefficient for _, coefficient in self._terms], strict=True), self.offset)
 
 
 class Quotient(Index):
@@ -155,35 +167,43 @@ def counter(size: int) -> Index:
     return new_axis(size) if size > 1 else constant(0)
 
 
+@functools.lru_cache(256, typed=True)
 def constant(number: int) -> Index:
     return Affine((), number)
 
 
 def volume(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
+    return math.prod([axis.size for axis in axes])
 
 
 def loop_axes(counters: Iterable[Index]) -> tuple[Axis, ...]:
     """The axes to loop over once each counter has been replaced by an index: a split gives two, and a constant none."""
-    return tuple(
-        atom
-        for index in counters
-        for atom, _ in sorted(index.terms, key=lambda term: -abs(term[1]))
-        if isinstance(atom, Axis) and not isinstance(atom, Parameter)
-    )
+    axes: list[Axis] = []
+    for index in counters:
+        terms = index.terms
+        for atom, _ in sorted(terms, key=lambda term: -abs(term[1])) if len(terms) > 1 else terms:
+            if isinstance(atom, Axis) and not isinstance(atom, Parameter):
+                axes.append(atom)
+    return tuple(axes)
 
 
 def combine(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
     """`offset` plus the sum of `index * factor`."""
     coefficients: dict[Index, int] = {}
     for index, factor in parts:
-        offset += index.offset * factor
-        for atom, coefficient in index.terms:
-            coefficients[atom] = coefficients.get(atom, 0) + coefficient * factor
-    terms = sorted([term for term in coefficients.items() if term[1]], key=lambda term: term[0].serial)
-    if offset == 0 and len(terms) == 1 and terms[0][1] == 1:
-        return terms[0][0]
-    return Affine(tuple(terms), offset)
+        if isinstance(index, Affine):
+            offset += index.offset * factor
+            for atom, coefficient in index.terms:
+                coefficients[atom] = coefficients.get(atom, 0) + coefficient * factor
+        else:
+            coefficients[index] = coefficients.get(index, 0) + factor
+    atoms = sorted(coefficients, key=_SERIAL)
+    return _sum(tuple([(atom, coefficients[atom]) for atom in atoms if coefficients[atom]]), offset)
+
+
+def _sum(terms: tuple[tuple[Index, int], ...], offset: int) -> Index:
+    """`terms` are in the order of their serials, and have no zero coefficient."""
+    return terms[0][0] if offset == 0 and len(terms) == 1 and terms[0][1] == 1 else Affine(terms, offset)
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -199,7 +219,7 @@ def unflatten(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     point, above = [], constant(0)
     for size, stride in zip(shape, row_major(shape), strict=True):
         through = flat // stride if size > 1 else above
-        point.append(through - above * size)
+        point.append(combine([(through, 1), (above, -size)]))
         above = through
     return tuple(point)
 
@@ -222,7 +242,7 @@ def _quotient(x: Index, divisor: int) -> Index:
     if divisor == 1:
         return x
     whole = combine((atom, c // divisor) for atom, c in x.terms if c % divisor == 0)
-    rest = x - whole * divisor
+    rest = combine([(x, 1), (whole, -divisor)])
     shift = rest.low // divisor
     whole, rest = whole + shift, rest - shift * divisor
     if rest.high < divisor:
@@ -230,7 +250,7 @@ def _quotient(x: Index, divisor: int) -> Index:
     # With x = g * coarse + fine and 0 <= fine < g, the fine part cannot carry: x // (g * d) = coarse // d.
     for g in sorted({math.gcd(c, divisor) for _, c in rest.terms} - {1}, reverse=True):
         coarse = combine(((atom, c // g) for atom, c in rest.terms if c % g == 0), rest.offset // g)
-        fine = rest - coarse * g
+        fine = combine([(rest, 1), (coarse, -g)])
         if fine.low >= 0 and fine.high < g:
             return whole + coarse // (divisor // g)
     if isinstance(rest, Quotient):

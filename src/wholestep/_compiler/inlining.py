@@ -1,5 +1,6 @@
 """The expression for one element of a value, with every node inlined down to the values that are stored."""
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from wholestep._compiler.expr import Const, Expr, bitcast, op
 from wholestep._compiler.halves import convert, storage_dtype
-from wholestep._compiler.index import Index, clamp, flatten, position, unflatten
+from wholestep._compiler.index import Axis, Index, clamp, constant, flatten, position, unflatten
 from wholestep._compiler.primitives import OptimizationBarrier, Verify, Window
 from wholestep._graph import indexing
-from wholestep._graph.core import Graph, Origin, Value
+from wholestep._graph.core import Graph, Origin, Shape, Value
 from wholestep._graph.movement import Reshape
 from wholestep._graph.scalar import Bitcast, Cast, Iota, Literal, Map
 
@@ -61,8 +62,7 @@ class Inliner:
             case Window() as view:
                 return (yield node.inputs[0], view.source(point))
             case Reshape(shape):
-                flat = _bounded(flatten(point, shape), value.size)
-                return (yield node.inputs[0], unflatten(flat, node.inputs[0].shape))
+                return (yield node.inputs[0], _reshaped(point, shape, node.inputs[0].shape))
             case Verify():
                 return (yield node.inputs[0], point)
             case OptimizationBarrier(call):
@@ -87,6 +87,17 @@ class Inliner:
             case Bitcast(dtype):
                 return bitcast(operands[0], storage_dtype(dtype))
         raise NotImplementedError(f"no lowering for {node.primitive}")
+
+
+def _reshaped(point: Point, shape: Shape, source: Shape) -> Point:
+    """The point of `source` that has the same row-major position as `point` has in `shape`."""
+    # Most reshapes only add or drop axes of size 1, as a broadcast does. Those need no division.
+    kept = [(index, size) for index, size in zip(point, shape, strict=True) if size != 1]
+    is_plain = all(isinstance(index, Axis) and index.size == size for index, size in kept)
+    if is_plain and [size for _, size in kept] == [size for size in source if size != 1]:
+        indices = iter(kept)
+        return tuple([constant(0) if size == 1 else next(indices)[0] for size in source])
+    return unflatten(_bounded(flatten(point, shape), math.prod(shape)), source)
 
 
 def _bounded(flat: Index, size: int) -> Index:

@@ -75,13 +75,13 @@ class Kernel(Step):
     def accesses(self) -> list[Load | Store]:
         return [*self.loads, *self.stores]
 
-    @property
+    @functools.cached_property
     def reads(self) -> tuple[Buffer, ...]:
-        return unique(load.buffer for load in self.loads)
+        return unique([load.buffer for load in self.loads])
 
-    @property
+    @functools.cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        return unique(store.buffer for store in self.stores)
+        return unique([store.buffer for store in self.stores])
 
     @functools.cached_property
     def flops(self) -> int:
@@ -92,7 +92,7 @@ class Kernel(Step):
             if isinstance(expr, Op | Reduction)
         )
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         """The memory that it touches, counting each element once."""
         touched: dict[tuple[Buffer, bool], int] = {}
@@ -103,6 +103,8 @@ class Kernel(Step):
 
     def substitute(self, replacements: Mapping[Any, Expr], buffers: Mapping[Buffer, Buffer] | None = None) -> Self:
         """Replace expressions or buffers throughout. The loops over a replaced axis follow, as in `loop_axes`."""
+        if not (replacements or buffers):
+            return self
         renamed = buffers or {}
 
         def rename(expr: Expr) -> Expr:
@@ -162,9 +164,9 @@ class Scatter(Kernel):
 
     op: str | None
 
-    @property
+    @functools.cached_property
     def reads(self) -> tuple[Buffer, ...]:
-        return unique([*super().reads, *self.writes])
+        return unique([*(load.buffer for load in self.loads), *self.writes])
 
 
 class HostArray(NamedTuple):

@@ -16,6 +16,7 @@ from wholestep._graph.scalar import Map
 
 # A pad that joins a sum is compared with each piece so far, so the time grows with the square of their number.
 _MAX_PIECES_PER_SUM = 256
+_ADD = Map("add")
 
 
 def simplify(graph: Graph, target: Target) -> Graph:
@@ -76,12 +77,12 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
 def _sum_pads(graph: Graph) -> Graph:
     """Turn a sum of pads into one `Assemble`. Otherwise the gradient of n slices would add n whole arrays."""
     uses = collections.Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
-    additions = collections.Counter(x for node in graph.nodes if node.primitive == Map("add") for x in node.inputs)
+    additions = collections.Counter(x for node in graph.nodes if node.primitive == _ADD for x in node.inputs)
     open_sums: dict[Value, tuple[Assemble, tuple[Value, ...]]] = {}
     nodes = []
     for node in graph.nodes:
         primitive, inputs = node.primitive.map_graphs(_sum_pads), node.inputs
-        if primitive == Map("add") and any(x in open_sums for x in inputs):
+        if primitive == _ADD and any(x in open_sums for x in inputs):
             sides = [open_sums.get(x) or (Assemble(x.shape, (Region.dense(x.shape),), 1), (x,)) for x in inputs]
             primitive, inputs = _joined(*sides)
         if isinstance(primitive, Assemble) and len(inputs) < _MAX_PIECES_PER_SUM:

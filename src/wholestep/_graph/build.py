@@ -1,14 +1,18 @@
 """Short ways to apply primitives, for rules and passes. Each skips a node that would change nothing."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from wholestep._base.observing import unobserved
-from wholestep._graph.core import DType, Flags, Shape, Value, Values
+from wholestep._graph.core import DType, Flags, Shape, Value, Values, bind
 from wholestep._graph.movement import Broadcast, Reshape, Transpose
 from wholestep._graph.reduction import Reduce
 from wholestep._graph.scalar import Cast, Iota, Literal, Map
+
+# Primitives are frozen, which makes them slow to construct, so the commonest are shared.
+_map = functools.cache(Map)
 
 
 def full(shape: Shape, number: complex, dtype: DType) -> Value:
@@ -43,7 +47,7 @@ def apply(op: str, *operands: Value | float) -> Value:
     values = [x for x in operands if isinstance(x, Value)]
     if len(values) < len(operands):
         values = [x if isinstance(x, Value) else full(values[-1].shape, x, values[-1].dtype) for x in operands]
-    return Map(op)(*values)
+    return bind(_map(op), values)[0]
 
 
 def cast(x: Value, dtype: DType) -> Value:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholestep._base.errors import DonatedError, TraceError
+from wholestep._base.observing import unobserved
 from wholestep._graph import varying
 
 Shape: TypeAlias = tuple[int, ...]
@@ -124,21 +125,28 @@ class Primitive:
     @property
     def graphs(self) -> tuple["Graph", ...]:
         """The nested graphs, such as the body of a loop. A field may hold one graph or a tuple of them."""
-        return tuple(graph for field in vars(self).values() for graph in graphs_in(field))
+        found: tuple[Graph, ...] = ()
+        for field in vars(self).values():
+            if isinstance(field, _GRAPH_OR_TUPLE):
+                found += graphs_in(field)
+        return found
 
     @property
     def has_effects(self) -> bool:
         """Whether running it does more than give results, as a print does. Such a node is never dropped or merged."""
-        return any(node.primitive.has_effects for graph in self.graphs for node in graph.nodes)
+        graphs = self.graphs
+        return bool(graphs) and any(node.primitive.has_effects for graph in graphs for node in graph.nodes)
 
     def map_graphs(self, change: Callable[["Graph"], "Graph"]) -> Self:
         """The same primitive, with each nested graph replaced by `change(graph)`."""
+        if not self.graphs:
+            return self
         changed: dict[str, Any] = {
             name: change(field) if isinstance(field, Graph) else tuple(map(change, field))
             for name, field in vars(self).items()
             if graphs_in(field)
         }
-        return dataclasses.replace(self, **changed) if changed else self
+        return dataclasses.replace(self, **changed)
 
     def __call__(self, *inputs: Value) -> Value:
         (output,) = bind(self, inputs)
@@ -209,6 +217,9 @@ class Graph:
     outputs: tuple[Value, ...]
 
 
+_GRAPH_OR_TUPLE = Graph, tuple
+
+
 def graphs_in(field: object) -> tuple[Graph, ...]:
     """The graphs that one field of a primitive holds."""
     if isinstance(field, tuple):
@@ -254,8 +265,8 @@ def bind(primitive: Primitive, inputs: Sequence[Value]) -> tuple[Value, ...]:
 
 def record(primitive: Primitive, inputs: Values, outputs: tuple[Value, ...]) -> None:
     """Append a node to the tape, if anything is recording."""
-    if tape.nodes is not None:
-        tape.nodes.append(Node(primitive, tuple(inputs), outputs, tape.origin or caller()))
+    if (nodes := tape.nodes) is not None:
+        nodes.append(Node(primitive, tuple(inputs), outputs, tape.origin or caller()))
         if varying.watched and primitive.differentiable:
             varying.propagate(inputs, outputs)
 
@@ -338,6 +349,7 @@ def tracing() -> Iterator[list[Node]]:
         tape.nodes, tape.tracing = outer
 
 
+@unobserved
 def cut(nodes: Sequence[Node], arguments: Values, outputs: Values) -> tuple[Graph, list[Value]]:
     """The graph from `arguments` to `outputs`, and the other values that it needs, which are its leading inputs."""
     inside = {value: value for value in arguments}
@@ -362,6 +374,7 @@ def cut(nodes: Sequence[Node], arguments: Values, outputs: Values) -> tuple[Grap
     return Graph((*map(name, captured), *arguments), tuple(kept), results), captured
 
 
+@unobserved
 def live_nodes(nodes: Sequence[Node], outputs: Sequence[Value], *, effects: bool = True) -> list[Node]:
     """The nodes that `outputs` depend on, in order. With `effects`, the nodes that have any count as outputs too."""
     needed = set(outputs)

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from wholestep._base.observing import unobserved
 from wholestep._graph import build, varying
 from wholestep._graph.core import (
     Alias,
@@ -168,6 +169,7 @@ def useful_inputs(graph: Graph, useful: Flags) -> Flags:
     return [x in values for x in graph.inputs]
 
 
+@unobserved
 def _active(nodes: Iterable[Node], arguments: Values) -> set[Value]:
     active = set(arguments)
     for node in nodes:
@@ -176,6 +178,7 @@ def _active(nodes: Iterable[Node], arguments: Values) -> set[Value]:
     return active
 
 
+@unobserved
 def _useful(nodes: Sequence[Node], outputs: Values) -> set[Value]:
     useful = {y for y in outputs if is_float(y.dtype)}
     for node in reversed(nodes):

@@ -88,8 +88,11 @@ class Map(Elementwise):
     def infer(self, *inputs: Value) -> Type:
         op, last = SCALAR_OPS[self.op], inputs[-1]
         shape, dtype = last.shape, last.dtype
-        expected = [(shape, BOOL if self.op == "select" else dtype), (shape, dtype), (shape, dtype)][: op.arity]
-        assert [(x.shape, x.dtype) for x in inputs] == expected, (self, [x.type for x in inputs])
+        assert len(inputs) == op.arity, (self, len(inputs))
+        expected = BOOL if self.op == "select" else dtype
+        for x in inputs:
+            assert x.shape == shape and x.dtype == expected, (self, [x.type for x in inputs])
+            expected = dtype
         assert ("f" if is_float(dtype) else dtype.kind) in op.kinds, (self, dtype)
         return Type(shape, BOOL if op.compares else dtype)
 

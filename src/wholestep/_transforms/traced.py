@@ -12,6 +12,7 @@ from wholestep._array.array import Array, as_array
 from wholestep._array.conversion import range_error
 from wholestep._array.standins import Readable, Recorder, StandIn, derive, recording
 from wholestep._backends.interface import Backend, Executable, Storage
+from wholestep._base.collecting import collecting_rarely
 from wholestep._base.errors import DTypeError, TraceError
 from wholestep._graph.core import Donated, Graph, Host, Type, Value, Values, tape, trace, transform
 from wholestep._graph.pruning import prune
@@ -64,7 +65,8 @@ class Traced:
 
     def compile(self, backend: Backend) -> Executable:
         if backend not in self.executables:
-            self.executables[backend] = backend.compile(self.graph, self.donated)
+            with collecting_rarely():
+                self.executables[backend] = backend.compile(self.graph, self.donated)
         return self.executables[backend]
 
 
@@ -97,6 +99,7 @@ class StandInsRefused(Exception):
     """The function may have told a stand-in from its value, so it has to be traced without any."""
 
 
+@collecting_rarely()
 def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced, list[Host]]:
     """The trace, and the further inputs of this call. Raises `StandInsRefused` only if `stand_ins` is true."""
     recorder = Recorder(earlier_numbers=history.numbers)

@@ -55,7 +55,7 @@ def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repetition |
                 if isinstance(step, Contraction)
                 else _pack_table(step, processor, loop)
             )
-            packed += [coalesce(dataclasses.replace(kernel, origins=step.origins)) for kernel in kernels]
+            packed += [coalesce(k if k is step else dataclasses.replace(k, origins=step.origins)) for k in kernels]
         else:
             inner = step if isinstance(step, Stage | Repetition) else None
             packed.append(step.with_bodies([pack(body, processor, inner) for body in step.bodies]))

@@ -4,6 +4,7 @@ No instruction carries a fast-math flag, and only "fma" may fuse. So an expressi
 inlined, and a value that is computed twice still equals itself.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 I64 = np.dtype(np.int64)
 
 
+@functools.cache
 def scalar_type(dtype: DType) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"

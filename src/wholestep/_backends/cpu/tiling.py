@@ -11,15 +11,18 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from wholestep._backends.cpu.caches import Caches
 from wholestep._backends.cpu.costs import FMA_LATENCY_CYCLES, FMAS_PER_CYCLE, LOADS_PER_CYCLE
 from wholestep._backends.cpu.nests import Level
 from wholestep._backends.cpu.processor import Processor
 from wholestep._base.memory import LINE
-from wholestep._compiler.index import Axis, Load, Quotient, volume
+from wholestep._compiler.index import Axis, Quotient, volume
 from wholestep._compiler.plan import Contraction
+from wholestep._graph.core import DType
 
 # The terms of the cost model. An iteration adds one product to each accumulator.
 _LOOP_OVERHEAD_CYCLES = 0.4
@@ -53,21 +56,52 @@ class Tile:
         return next((level.runs[0].extent for level in self.levels if level.axis is axis), 1)
 
 
+class _Operand(NamedTuple):
+    axes: frozenset[Axis]  # those of the result that it varies along
+    stride_bytes: tuple[int, ...]  # along each axis of the result
+    sum_stride_bytes: int  # along the innermost summed axis
+    is_contiguous: bool  # along the result's last axis
+
+
+class _Geometry(NamedTuple):
+    """All that the choice of a tile depends on. It is equal for like layers, so the search runs once for them all."""
+
+    axes: tuple[Axis, ...]  # stand-ins for the kernel's, which depend only on size and position
+    dtype: DType
+    terms: int  # of each sum
+    operands: tuple[_Operand, ...]
+    panels: tuple[Level, ...]  # an operand that was packed in panels along an axis has fixed the tile's extent there
+
+    @classmethod
+    def of(cls, kernel: Contraction) -> "_Geometry":
+        stand_ins = {axis: Axis(axis.size, position) for position, axis in enumerate(kernel.axes)}
+        operands = tuple(
+            _Operand(
+                frozenset(stand_ins[axis] for axis in kernel.axes if axis in load.index.axes),
+                tuple(map(load.stride_bytes, kernel.axes)),
+                load.stride_bytes(kernel.total.over[-1]),
+                load.index.coefficient(kernel.axes[-1]) in (-1, 0, 1),
+            )
+            for load in kernel.operands
+        )
+        quotients = [atom for load in kernel.operands for atom, _ in load.index.terms if isinstance(atom, Quotient)]
+        panels = (Level.cut(new, x.divisor) for old, new in stand_ins.items() for x in quotients if x.dividend is old)
+        return cls(tuple(stand_ins.values()), kernel.total.dtype, kernel.total.count, operands, tuple(panels))
+
+    def panels_along(self, axis: Axis) -> list[Level]:
+        return [level for level in self.panels if level.axis is axis]
+
+
 def outer_tile(kernel: Contraction, processor: Processor, *, packed: bool = False) -> Tile:
     """The best tile of the outer form. If `packed`, it is as though every operand lay along the last axis."""
-    width, columns = processor.lanes(kernel.total.dtype), kernel.axes[-1]
-    cuts = _panels(kernel, columns) or [
-        Level.cut(columns, n * width) for n in range(1, _MAX_COLUMN_VECTORS + 1) if (n - 1) * width < columns.size
-    ]
-    return _best(kernel, processor, cuts, is_inner=False, packed=packed)
+    return _best(kernel, processor, is_inner=False, packed=packed)
 
 
 def inner_tile(kernel: Contraction, processor: Processor) -> Tile | None:
     width, along = processor.lanes(kernel.total.dtype), kernel.total.over[-1]
     if along.size % width or any(operand.index.stride(along) != 1 for operand in kernel.operands):
         return None
-    cuts = [Level.cut(kernel.axes[-1], count) for count in (2, 4) if count <= width]
-    return _best(kernel, processor, cuts, is_inner=True, packed=True)
+    return _best(kernel, processor, is_inner=True, packed=True)
 
 
 def best_tile(kernel: Contraction, processor: Processor) -> Tile:
@@ -76,36 +110,46 @@ def best_tile(kernel: Contraction, processor: Processor) -> Tile:
     )
 
 
-def _panels(kernel: Contraction, axis: Axis) -> list[Level]:
-    """An operand that was packed in panels along `axis` has fixed the tile's extent there."""
-    atoms = (atom for operand in kernel.operands for atom, _ in operand.index.terms)
-    return [Level.cut(axis, atom.divisor) for atom in atoms if isinstance(atom, Quotient) and atom.dividend is axis]
+def _best(kernel: Contraction, processor: Processor, *, is_inner: bool, packed: bool) -> Tile:
+    geometry = _Geometry.of(kernel)
+    tile = _search(geometry, processor, is_inner=is_inner, packed=packed)
+    levels = tuple(Level(kernel.axes[geometry.axes.index(level.axis)], level.runs) for level in tile.levels)
+    return Tile(levels, is_inner, tile.cycles)
 
 
-def _best(kernel: Contraction, processor: Processor, cuts: list[Level], *, is_inner: bool, packed: bool) -> Tile:
-    """The fastest tile that fits in the registers, with one of `cuts` for its columns."""
-    width = processor.lanes(kernel.total.dtype)
-    columns = kernel.axes[-1]
-    iterations = kernel.total.count // (width if is_inner else 1)
-    gathers = [1 if packed or _is_contiguous(operand, columns) else width for operand in kernel.operands]
+@functools.lru_cache(1024)
+def _search(geometry: _Geometry, processor: Processor, *, is_inner: bool, packed: bool) -> Tile:
+    """The fastest tile that fits in the registers."""
+    width, columns, operands = processor.lanes(geometry.dtype), geometry.axes[-1], geometry.operands
+    iterations = geometry.terms // (width if is_inner else 1)
+    gathers = [1 if packed or operand.is_contiguous else width for operand in operands]
+    broadcast = [] if is_inner else [operand for operand in operands if columns not in operand.axes]
+
+    @functools.cache
+    def cycles_of(*extents: tuple[Axis, int]) -> float:
+        """The cycles of one tile, which are infinite if it needs too many registers. Its columns come last."""
+        sizes = dict(extents)
+        sizes[columns] = sizes[columns] if is_inner else -(-sizes[columns] // width)
+        accumulators = math.prod(sizes.values())
+        held = [math.prod([n for axis, n in sizes.items() if axis in operand.axes]) for operand in operands]
+        # One operand stays in registers, and the other passes through one more.
+        if accumulators + min(held) + 1 > processor.registers:
+            return math.inf
+        loads = sum(map(operator.mul, held, gathers))
+        l1_misses = sum([_l1_misses(geometry, operand, sizes, processor.caches) for operand in broadcast])
+        return _tile_cycles(iterations, accumulators, loads, sizes[columns], l1_misses, is_inner=is_inner)
+
     tiles = []
-    for levels in ((*rows, cut) for cut in cuts for rows in _row_levels(kernel, processor)):
-        cycles = 0.0
-        for runs in itertools.product(*(level.runs for level in levels)):
-            sizes = {level.axis: run.extent for level, run in zip(levels, runs, strict=True)}
-            sizes[columns] = sizes[columns] if is_inner else -(-sizes[columns] // width)
-            accumulators = math.prod(sizes.values())
-            held = [math.prod(n for axis, n in sizes.items() if axis in x.index.axes) for x in kernel.operands]
-            # One operand stays in registers, and the other passes through one more.
-            if accumulators + min(held) + 1 > processor.registers:
+    for cut, rows in itertools.product(_column_levels(geometry, width, is_inner), _row_levels(geometry, processor)):
+        levels, cycles = (*rows, cut), 0.0
+        for runs in itertools.product(*[level.runs for level in levels]):
+            each = cycles_of(*[(level.axis, run.extent) for level, run in zip(levels, runs, strict=True)])
+            if each == math.inf:
                 break
-            loads = sum(count * gather for count, gather in zip(held, gathers, strict=True))
-            l1_misses = 0 if is_inner else sum(_l1_misses(kernel, x, sizes, processor.caches) for x in kernel.operands)
-            each = _tile_cycles(iterations, accumulators, loads, sizes[columns], l1_misses, is_inner=is_inner)
-            cycles += each * math.prod(run.count for run in runs)
+            cycles += each * math.prod([run.count for run in runs])
         else:
-            untiled = volume(kernel.axes) // volume(level.axis for level in levels)
-            copies = math.prod(len(level.runs) for level in levels)
+            untiled = volume(geometry.axes) // volume([level.axis for level in levels])
+            copies = math.prod([len(level.runs) for level in levels])
             tiles.append(Tile(levels, is_inner, cycles * untiled * (1 + copies * _PENALTY_PER_CODE_COPY)))
     return min(tiles, key=lambda tile: tile.cycles)
 
@@ -122,12 +166,10 @@ def _tile_cycles(
     return loop + accumulators * _STORE_CYCLES_PER_ACCUMULATOR + _TILE_OVERHEAD_CYCLES
 
 
-def _l1_misses(kernel: Contraction, operand: Load, sizes: Mapping[Axis, int], caches: Caches) -> int:
-    """The number of rows of a tile that miss the L1 cache in every iteration of the sum."""
-    if kernel.axes[-1] in operand.index.axes:
-        return 0
-    rows = tuple([(count, operand.stride_bytes(axis)) for axis, count in sizes.items() if axis in operand.index.axes])
-    return _missing_lines(rows, operand.stride_bytes(kernel.total.over[-1]), caches)
+def _l1_misses(geometry: _Geometry, operand: _Operand, sizes: Mapping[Axis, int], caches: Caches) -> int:
+    """The number of a broadcast operand's rows in a tile that miss the L1 cache in every iteration of the sum."""
+    rows = [(n, operand.stride_bytes[geometry.axes.index(axis)]) for axis, n in sizes.items() if axis in operand.axes]
+    return _missing_lines(tuple(rows), operand.sum_stride_bytes, caches)
 
 
 @functools.lru_cache(4096)
@@ -144,10 +186,19 @@ def _missing_lines(rows: tuple[tuple[int, int], ...], step: int, caches: Caches)
     return sum(count for count in lines_per_set.values() if count >= caches.l1_ways)
 
 
-def _row_levels(kernel: Contraction, processor: Processor) -> Iterator[tuple[Level, ...]]:
+def _column_levels(geometry: _Geometry, width: int, is_inner: bool) -> list[Level]:
+    """The choices for a tile's columns: a few elements in the inner form, and whole vectors in the outer form."""
+    columns = geometry.axes[-1]
+    if is_inner:
+        return [Level.cut(columns, count) for count in (2, 4) if count <= width]
+    counts = [n for n in range(1, _MAX_COLUMN_VECTORS + 1) if (n - 1) * width < columns.size]
+    return geometry.panels_along(columns) or [Level.cut(columns, n * width) for n in counts]
+
+
+def _row_levels(geometry: _Geometry, processor: Processor) -> Iterator[tuple[Level, ...]]:
     """The choices for a tile's rows: none, part of one axis, or all of a short axis and part of the one before it."""
-    candidates = kernel.axes[:-1][::-1][:_MAX_ROW_AXES]
-    if fixed := [level for axis in candidates for level in _panels(kernel, axis)]:
+    candidates = geometry.axes[:-1][::-1][:_MAX_ROW_AXES]
+    if fixed := [level for axis in candidates for level in geometry.panels_along(axis)]:
         yield (fixed[0],)
         return
     yield ()
@@ -161,7 +212,3 @@ def _row_levels(kernel: Contraction, processor: Processor) -> Iterator[tuple[Lev
 
 def _balanced(axis: Axis, most: int) -> list[Level]:
     return list(dict.fromkeys(Level.balanced(axis, extent) for extent in range(2, min(axis.size, most) + 1)))
-
-
-def _is_contiguous(operand: Load, axis: Axis) -> bool:
-    return operand.index.coefficient(axis) in (-1, 0, 1)

@@ -1,10 +1,11 @@
 """Primitives that only move elements, as windows and assemblies."""
 
+import functools
 import itertools
 
 from wholestep._compiler.index import constant
-from wholestep._compiler.primitives import Assemble, Region, WindowScatter, new_axes, window
-from wholestep._graph.core import Primitive, Value, Values
+from wholestep._compiler.primitives import Assemble, Region, Window, WindowScatter, new_axes
+from wholestep._graph.core import Primitive, Type, Value, Values
 from wholestep._graph.movement import Broadcast, Concat, Pad, SetSlice, Slice, Transpose
 
 
@@ -16,14 +17,19 @@ def as_window(primitive: Primitive, inputs: Values) -> Values | None:
         return [WindowScatter("set", Region(primitive.starts, primitive.steps, inputs[1].shape).window)(*inputs)]
     if not isinstance(primitive, Broadcast | Transpose):
         return None
-    (x,) = inputs
+    return [_window_of(primitive, inputs[0].type)(*inputs)]
+
+
+@functools.lru_cache(1024)
+def _window_of(primitive: Broadcast | Transpose, source: Type) -> Window:
+    x = Value(*source)
     axes = new_axes(primitive.infer(x).shape)
     match primitive:
         case Broadcast():
             point = [axis if size > 1 else constant(0) for axis, size in zip(axes, x.shape, strict=True)]
         case Transpose(order):
             point = [axes[order.index(source)] for source in range(x.ndim)]
-    return [window(x, axes, point)]
+    return Window.of(axes, point)
 
 
 def as_assembly(primitive: Primitive, inputs: Values) -> Values | None:

@@ -70,7 +70,10 @@ def intercepts(thing: Any) -> bool:
 
 def owner_of(kind: type, attribute: str) -> type | None:
     """The class, or the base of it, that defines an attribute."""
-    return next((base for base in kind.__mro__ if attribute in vars(base)), None)
+    for base in kind.__mro__:
+        if attribute in base.__dict__:
+            return base
+    return None
 
 
 def class_member(kind: type, attribute: str) -> Any:
