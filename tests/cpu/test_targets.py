@@ -73,10 +73,12 @@ def test_arm64_under_emulation(program, tmp_path):
     if not (compiler and emulator):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs qemu-user and gcc-aarch64-linux-gnu")
     image = Build(program.graph, program.donated, ARM64).image()
-    (tmp_path / "program.o").write_bytes(image.code)
+    parts = [tmp_path / f"part{number}.o" for number in range(len(image.objects))]
+    for path, code in zip(parts, image.objects, strict=True):
+        path.write_bytes(code)
     (tmp_path / "pool.o").write_bytes(native.object_code(pool.source(ARM64), ARM64))
     layout = [f"-D{name}={getattr(pool, '_' + name)}" for name in ("RUN", "THREADS", "MUTEX", "CONDITION")]
-    sources = [Path(__file__).with_name("runner.c"), "program.o", "pool.o"]
+    sources = [Path(__file__).with_name("runner.c"), *parts, "pool.o"]
     subprocess.run(
         [compiler, "-static", "-pthread", *layout, *sources, "-lm", "-o", "runner"], cwd=tmp_path, check=True
     )

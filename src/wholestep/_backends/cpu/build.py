@@ -1,8 +1,10 @@
 """Compiling a graph for a CPU: to an image that can be run, or to text that can be read."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from wholestep._backends.cpu import native
+from wholestep._backends.cpu.generating import generating
 from wholestep._backends.cpu.image import Failure, Image, Operand, Place, Request
 from wholestep._backends.cpu.module import Module
 from wholestep._backends.cpu.processor import Processor
@@ -19,30 +21,35 @@ from wholestep._graph.core import Graph
 
 class Build:
     def __init__(self, graph: Graph, donated: Mapping[int, int], processor: Processor, *, timed: bool = False) -> None:
-        self._graph, self._processor = graph, processor
+        self._graph, self._processor, self._timed = graph, processor, timed
         self.sites = Sites(graph)
         with compiling:
             self.plan = cpu_plan(graph, donated, processor)
-            self.module = Module(self.plan, processor, timed=timed)
+
+    @functools.cached_property
+    def module(self) -> Module:
+        with compiling:
+            return Module(self.plan, self._processor, timed=self._timed)
 
     def image(self) -> Image:
-        module, number = self.module, self.sites.number
+        with generating(self._processor) as generator:
+            with compiling:
+                self.module = module = Module(self.plan, self._processor, timed=self._timed, printed=generator.add)
+            objects = generator.finish(module.callers)
+        number = self.sites.number
         failures = [Failure(number(guard.check), guard.least.dtype.kind == "i") for guard in module.guards]
 
         def operands(arrays: Sequence[HostArray]) -> list[Operand]:
             return [(module.slots.get(buffer, -1), type_.shape, type_.dtype.name) for buffer, type_ in arrays]
 
         requests = [Request(number(x.call), operands(x.inputs), operands(x.outputs)) for x in module.host_calls]
-        code = native.object_code(module.source, self._processor)
         flags = module.uses_pool, module.reenters, module.pauses_while_overwriting
-        return Image(code, _places(self.plan, module), failures, requests, *flags)
+        return Image(objects, _places(self.plan, module), failures, requests, *flags)
 
     def describe(self) -> dict[str, str]:
+        scheduled = self.module.scheduled
         with compiling:
-            loops = (
-                f"{kernel_name(k)}  ({r.tasks} tasks)\n{loops_text(r.statements)}"
-                for k, r in self.module.scheduled.items()
-            )
+            loops = (f"{kernel_name(k)}  ({r.tasks} tasks)\n{loops_text(r.statements)}" for k, r in scheduled.items())
             texts = {"plan": plan_text(self.plan), "loops": "\n\n".join(loops), "source": self.module.source}
         return texts | {"assembly": native.assembly(self.module.source, self._processor)}
 

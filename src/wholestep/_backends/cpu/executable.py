@@ -58,7 +58,7 @@ class CallTable:
 
 class CpuExecutable(Executable):
     def __init__(self, image: Image, graph: Graph, donated: Mapping[int, int], sites: Sites, *symbols: str) -> None:
-        self.library = native.Library(image.code, "call", *symbols)
+        self.library = native.Library(image.objects, "call", *symbols)
         self._image, self._sites = image, sites
         self.pauses_while_overwriting = image.pauses_while_overwriting
         self._call = _CALL(self.library["call"])

@@ -1,6 +1,7 @@
 """A compiled program in the form that the disk cache keeps. Running one imports nothing of the compiler."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -42,7 +43,7 @@ class Request(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Image:
-    code: bytes
+    objects: list[bytes]  # object files, to be linked together
     places: list[Place]
     failures: list[Failure]
     requests: list[Request]
@@ -51,15 +52,16 @@ class Image:
     pauses_while_overwriting: bool  # whether it does so after it has written a donated input
 
     def to_bytes(self) -> bytes:
-        header = self.places, self.failures, self.requests, self.uses_pool, self.reenters, self.pauses_while_overwriting
-        return json.dumps(header).encode() + b"\n" + self.code
+        flags = self.uses_pool, self.reenters, self.pauses_while_overwriting
+        header = [len(code) for code in self.objects], self.places, self.failures, self.requests, *flags
+        return b"".join([json.dumps(header).encode(), b"\n", *self.objects])
 
     @classmethod
     def from_bytes(cls, contents: bytes) -> "Image":
         header, _, code = contents.partition(b"\n")
-        places, failures, requests, *flags = json.loads(header)
+        sizes, places, failures, requests, *flags = json.loads(header)
         return cls(
-            code,
+            [code[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])],
             [Place(*place) for place in places],
             [Failure(*failure) for failure in failures],
             [Request(*request) for request in requests],

@@ -4,7 +4,7 @@
 inputs, the outputs that are not inputs, and then `Module.scratch`.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from wholestep._backends.cpu import entry, pool, printer, reentry
 from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING
@@ -12,6 +12,7 @@ from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scalars import scalar_type
 from wholestep._backends.cpu.schedule import buffers_of, schedule
 from wholestep._backends.cpu.steps import Local, Prefetching, ScheduledKernel, Stage
+from wholestep._base import progress
 from wholestep._compiler.expr import Buffer, Const, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Load, Parameter, Quotient, Reduction
 from wholestep._compiler.plan import (
@@ -37,10 +38,20 @@ _MAX_WORK_WITHOUT_POLL = 2**28
 
 
 class Module:
-    """If `timed`, each of `timers` adds the nanoseconds that it takes to a word of the exported array `@times`."""
+    """If `timed`, each of `timers` adds the nanoseconds that it takes to a word of the exported array `@times`.
 
-    def __init__(self, plan: Plan, processor: Processor, *, timed: bool = False) -> None:
-        self._processor = processor
+    `printed` is called with each distinct kernel as soon as its text is ready.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        processor: Processor,
+        *,
+        timed: bool = False,
+        printed: Callable[[printer.Function], None] = lambda _: None,
+    ) -> None:
+        self._processor, self._printed = processor, printed
         self._read_only = set(plan.inputs).difference(plan.outputs)
         external = unique([*plan.inputs, *plan.outputs])
         used = (buffer for step in all_steps(plan.steps) for buffer in step.writes)
@@ -56,7 +67,7 @@ class Module:
         self.scheduled: dict[Kernel, ScheduledKernel] = {}
         self.timers = [step for step in all_steps(plan.steps) if timed and isinstance(step, Kernel | Stage)]
         self._functions: dict[Hashable, tuple[str, ScheduledKernel]] = {}
-        self._declarations: set[str] = set()
+        self._kernels: dict[str, printer.Function] = {}
         self._parts = [pool.mode_functions(processor), entry.source(len(external))]
         if timed:
             self._parts.append(entry.TIMER_SOURCE)
@@ -68,8 +79,13 @@ class Module:
         self._parts += [reentry.SOURCE] * self.reenters + [entry.CLOCK_SOURCE] * (self.reenters or timed)
 
     @property
+    def callers(self) -> str:
+        """The text of everything but the kernels."""
+        return "\n".join([*self._parts, ""])
+
+    @property
     def source(self) -> str:
-        return "\n".join([*self._parts, *sorted(self._declarations), ""])
+        return self.callers + printer.module_text(internal=list(self._kernels.values()))
 
     def _define(self, signature: str, lines: Sequence[str]) -> None:
         """These functions only make calls, so LLVM's quick instruction selector will do."""
@@ -148,11 +164,12 @@ class Module:
         key = _form(kernel), block is None, *(buffer in self._read_only for buffer in kernel.reads)
         if key not in self._functions:
             scheduled = schedule(kernel, self._processor, block, self._read_only)
-            body, declarations = printer.function_body(scheduled)
-            name = f"@kernel{len(self._functions)}"
-            self._parts.append(f"define internal void {name}({printer.PARAMETERS}) nounwind {{\n{body}\n}}\n")
-            self._declarations |= declarations
-            self._functions[key] = name, scheduled
+            function = printer.function(scheduled)
+            if function.name not in self._kernels:
+                self._kernels[function.name] = function
+                progress.report(f"printing kernel {len(self._kernels)}")
+                self._printed(function)
+            self._functions[key] = function.name, scheduled
         name, self.scheduled[kernel] = self._functions[key]
         slots, buffers, tasks = self._name("@slots"), buffers_of(kernel), self.scheduled[kernel].tasks
         numbers = ", ".join(f"i32 {self.slots[buffer]}" for buffer in buffers)

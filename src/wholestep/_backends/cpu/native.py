@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from wholestep._backends.cpu.processor import Processor, host
 from wholestep._base.forks import delay_forks
@@ -15,16 +17,32 @@ VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
 _serials = itertools.count()
 
 # A child that is forked while another thread is inside LLVM would find LLVM's own locks taken for ever.
-delay_forks(llvm.ffi.lib._lock._lock)
+delay_forks(ffi.lib._lock._lock)
 
 
-def object_code(source: str, processor: Processor) -> bytes:
-    """The text is already vectorised and in SSA form, so only code generation runs, in a quarter of the time."""
+def object_code(source: str, processor: Processor, *, concurrent: bool = False) -> bytes:
+    """The text is already vectorised and in SSA form, so only code generation runs, in a quarter of the time.
+
+    If `concurrent`, other threads can use LLVM meanwhile, and it is for the caller to keep the process from forking.
+    """
     with _parsed(source, processor) as module:
-        code = bytes(_machine(processor).emit_object(module))
+        if not concurrent:
+            return bytes(_machine(processor).emit_object(module))
+        # llvmlite holds one lock over every call. LLVM needs none between threads with their own contexts and machines.
+        emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        with _new_machine(processor) as machine, ffi.OutputString() as error:
+            if not (buffer := emit(machine, module, True, error)):
+                raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the megabytes that LLVM has freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc would keep the megabytes that LLVM has just freed
-    return code
+        trim(0)
 
 
 def assembly(source: str, processor: Processor) -> str:
@@ -33,10 +51,12 @@ def assembly(source: str, processor: Processor) -> str:
 
 
 class Library:
-    """Object code in this process's memory, for as long as this object lives."""
+    """Object files, linked together in this process's memory, for as long as this object lives."""
 
-    def __init__(self, code: bytes, *symbols: str) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(self, objects: Sequence[bytes], *symbols: str) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for symbol in symbols:
             builder.export_symbol(symbol)
         self._tracker = builder.link(_linker(), f"wholestep{next(_serials)}")
@@ -61,6 +81,10 @@ def _machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    return _new_machine(processor)
+
+
+def _new_machine(processor: Processor) -> Any:
     return llvm.Target.from_triple(processor.triple).create_target_machine(
         cpu=processor.cpu, features=processor.features, opt=2, reloc="pic", codemodel="small"
     )

@@ -324,7 +324,7 @@ def _library() -> native.Library:
     code = cache.fetch(
         ["pool", repr(processor), native.VERSION], lambda: native.object_code(source(processor), processor)
     )
-    library = native.Library(code, "run", "worker")
+    library = native.Library([code], "run", "worker")
     library.keep_for_ever()
     return library
 

@@ -6,7 +6,9 @@ the block of rows, and the address of a local buffer counts from `local`, which 
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,14 +22,39 @@ from wholestep._compiler.loops import For, Horizontal, If, Lane, Let, Statement,
 from wholestep._graph.scalar import BOOL
 
 PARAMETERS = "ptr %addresses, ptr %slots, i64 %begin, i64 %end, i64 %block, ptr %local"
+_NAME_HEX_DIGITS = 24
 _BYTE = np.dtype(np.uint8)
 
 
-def function_body(scheduled: ScheduledKernel) -> tuple[str, set[str]]:
-    """The text between the braces, and the declarations that it needs."""
+class Function(NamedTuple):
+    """A kernel's function. Its name is a digest of its body, and so means the same code in every program."""
+
+    name: str
+    body: str  # the text between the braces
+    lines: int
+    declarations: Collection[str]  # those that the body needs
+
+
+def function(scheduled: ScheduledKernel) -> Function:
     printer = _Printer(scheduled)
     printer.statements(scheduled.statements)
-    return "\n".join(["entry:", *printer.stack, *printer.lines, "  ret void"]), printer.declarations
+    body = "\n".join(["entry:", *printer.stack, *printer.lines, "  ret void"])
+    name = f"@kernel.{hashlib.sha256(body.encode()).hexdigest()[:_NAME_HEX_DIGITS]}"
+    return Function(name, body, len(printer.lines), printer.declarations)
+
+
+def module_text(
+    *, internal: Sequence[Function] = (), exported: Sequence[Function] = (), imported: Sequence[Function] = ()
+) -> str:
+    """Kernels for one module: those that only it calls, those that others call, and those that others define."""
+    definitions = [
+        f"define {linkage}void {kernel.name}({PARAMETERS}) nounwind {{\n{kernel.body}\n}}\n"
+        for linkage, kernels in (("internal ", internal), ("", exported))
+        for kernel in kernels
+    ]
+    declarations = {line for kernel in (*internal, *exported) for line in kernel.declarations}
+    declarations.update(f"declare void {kernel.name}({PARAMETERS}) nounwind" for kernel in imported)
+    return "\n".join([*definitions, *sorted(declarations), ""])
 
 
 class _Printer(Instructions):
