@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,10 +33,8 @@ def test_every_row_comes_once_with_its_length_and_padding(shuffle, buckets):
     assert sorted(seen) == list(range(203))
 
 
-def test_natural_sentences_need_five_programs_and_little_padding():
-    path = Path(os.environ.get("WHOLESTEP_TEST_DATA", "")) / "text" / "tinyshakespeare.txt"
-    if not path.exists():
-        pytest.skip("needs text/tinyshakespeare.txt under WHOLESTEP_TEST_DATA")
+def test_natural_sentences_need_five_programs_and_little_padding(real_data):
+    path = real_data / "text" / "tinyshakespeare.txt"
     sentences = [list(text.encode()) for text in re.split(r"(?<=[.!?])\s+", path.read_text())[: 50 * 32 - 9]]
     batches = data.batches(data.Ragged(sentences), 32, shuffle=True)
     total, traces = ws.jit(lambda x: traces.append(1) or ws.where(x.mask, x.values, 0).sum(), device="interpreter"), []

@@ -66,7 +66,7 @@ MISTAKES = [
     (lambda: update("weight", ROWS[0]), ws.ArgumentError, "weight is not a buffer"),
     (lambda: update("running_mean", ROWS), ws.ShapeError, r"has shape \(3,\), got \(2, 3\)"),
     (lambda: nn.replace(nn.Dropout(), "p"), ws.ArgumentError, "a path and a value"),
-    (lambda: ws.jit(nn.dropout)(ROWS, 0.5, key=ws.random.key(0)), ws.TraceError, "p while tracing.*`static`"),
+    (lambda: ws.jit(nn.dropout)(ROWS, 1.5, key=ws.random.key(0)), ws.ArgumentError, "p to be a number from 0 to 1"),
     (lambda: ws.jit(nn.huber_loss)(ROWS, ROWS, delta=0.5), ws.TraceError, "delta while tracing.*`static`"),
     (lambda: ws.jit(nn.hardtanh)(ROWS, -0.5), ws.TraceError, "min_val while tracing.*`static`"),
     (lambda: ws.jit(nn.one_hot)(LABELS, 2), ws.TraceError, "num_classes while tracing.*`static`"),

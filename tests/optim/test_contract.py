@@ -140,7 +140,7 @@ MISTAKES = [
     (lambda: optim.add_decayed_weights(1, "wieght").update(ONE, (), ONE), ws.NotFoundError, "nearest are weight"),
     (lambda: optim.apply_updates(ONE, {"weight": ws.ones(1)}), ws.ShapeError, r"shape \(1,\) for 'weight'"),
     (lambda: optim.adam(0.1).init({"a.weight": 1.0, "a": ONE}), ws.ArgumentError, "two have the path 'a.weight'"),
-    (lambda: ws.jit(lambda x: optim.clip(x))(1.0), ws.TraceError, "clip needs max_delta while tracing.*`static`"),
+    (lambda: ws.jit(lambda x: optim.clip(x))(-1.0), ws.ArgumentError, "clip needs max_delta to be a number from 0"),
     (lambda: optim.with_learning_rate((), 0.1), ws.ArgumentError, "no learning rate"),
     (lambda: optim.averaged_params((), ONE), ws.ArgumentError, "no averages"),
     (unfrozen_with_an_old_state, ws.ShapeError, r"'0.weight'.* make the optimiser's state again"),

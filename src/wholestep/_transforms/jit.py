@@ -21,7 +21,7 @@ from wholestep._transforms.flat import Flat, Signature, UnknownLeaf, flatten
 from wholestep._transforms.interruption import run_concealed, settle
 from wholestep._transforms.parameters import Parameters, Place, Selection, static_key
 from wholestep._transforms.parts import Parts, name_of, require_callable
-from wholestep._transforms.retracing import TRACES_BEFORE_WARNING, Static, difference
+from wholestep._transforms.retracing import TRACES_BEFORE_WARNING, TRIALS_BEFORE_WARNING, Static, difference
 from wholestep._transforms.shortcut import MISSED, Shortcut, make_shortcut
 from wholestep._transforms.traced import Call, Traced, call_with
 from wholestep._transforms.traces import Traces
@@ -83,7 +83,8 @@ class Jitted(Generic[P, R]):
         self._marker = Donated(self.__name__)
         self._traces = Traces()
         self._shortcuts: list[Shortcut] = []  # the latest first
-        self._times_traced = 0
+        self._times_traced = self._trials = 0
+        self._has_warned = False
         self._last_traced: dict[str, Signature | Static] = {}
         self._lock = new_lock()
 
@@ -221,18 +222,22 @@ class Jitted(Generic[P, R]):
         with self._lock:
             if found := self._traces.find(key, inputs):  # another thread has just made it
                 return found
-            traced, further, reason = self._traces.add(key, call)
+            traced, further, reason, is_trial = self._traces.add(key, call)
             self._shortcuts = []
             self._count_trace(
                 {names[place]: signatures.get(place) or Static(static_key(x), x) for place, x in arguments.items()},
                 reason,
+                is_trial,
             )
         return traced, further
 
-    def _count_trace(self, arguments: dict[str, Signature | Static], reason: str | None) -> None:
+    def _count_trace(self, arguments: dict[str, Signature | Static], reason: str | None, is_trial: bool) -> None:
         last, self._last_traced = self._last_traced, arguments
         self._times_traced += 1
-        if self._times_traced == TRACES_BEFORE_WARNING:
+        self._trials += is_trial
+        is_due = self._times_traced - self._trials == TRACES_BEFORE_WARNING or self._trials == TRIALS_BEFORE_WARNING
+        if is_due and not self._has_warned:
+            self._has_warned = True
             warnings.warn(
                 f"jit has now traced {self.__name__} {self._times_traced} times. "
                 f"This time {reason or difference(last, arguments)}.",

@@ -8,6 +8,8 @@ from wholestep._graph.core import Type
 from wholestep._transforms.flat import Constant, Signature, Spec
 
 TRACES_BEFORE_WARNING = 8  # a few are normal: training and evaluation, each with a short last batch
+# A trial of a sweep is traced but not compiled. This many suggest a loop that makes a new optimiser for each step.
+TRIALS_BEFORE_WARNING = 256
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The traces that one compiled function keeps, and making another when none of them fits a call."""
 
+import itertools
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from wholestep._backends.interface import Storage
 from wholestep._graph.core import Host, all_nodes
@@ -12,6 +14,14 @@ from wholestep._transforms.traced import Call, History, StandInsRefused, Traced,
 
 _MAX_SIGNATURES = 256  # the oldest goes first
 _MAX_TRACES_PER_SIGNATURE = 8  # such as one for each value of a flag
+_MAX_COMPARED = 8  # the latest signatures, whose programs a new trace may share
+
+
+class Added(NamedTuple):
+    traced: Traced
+    further: list[Host]  # the inputs that follow the arguments
+    reason: str | None  # why it was traced, if its signature has been traced before
+    is_trial: bool  # whether it only gives other numbers to the program of another signature
 
 
 class Traces:
@@ -28,8 +38,8 @@ class Traces:
                 return traced, further
         return None
 
-    def add(self, key: Hashable, call: Call) -> tuple[Traced, list[Host], str | None]:
-        """Trace a call. The last result says why, if its signature has been traced before."""
+    def add(self, key: Hashable, call: Call) -> Added:
+        """Trace a call."""
         earlier = self._by_signature.get(key, [])
         latest = earlier[:1] or next(reversed(self._by_signature.values()), [])[:1]
         changes = [change for traced in latest for change in traced.watch.changes()]
@@ -50,13 +60,17 @@ class Traces:
         if refused:  # outside the handler, so that an error of the function's own is shown alone
             new, further = trace_call(call, history, stand_ins=False)
             self._stand_ins = False
-        if earlier and _is_same_program(new, earlier[0]):
-            new.executables.update(earlier[0].executables)
+        # Other signatures may have the same program, as the states of a sweep over an optimiser's numbers do.
+        others = [traces[0] for traces in itertools.islice(reversed(self._by_signature.values()), _MAX_COMPARED)]
+        twin = next((traced for traced in (*earlier[:1], *others) if _is_same_program(new, traced)), None)
+        if twin is not None:
+            new.executables.update(twin.executables)
+        is_trial = not earlier and twin is not None and _has_other_constants(new, twin)
         self._by_signature.pop(key, None)
         if len(self._by_signature) >= _MAX_SIGNATURES:
             del self._by_signature[next(iter(self._by_signature))]
         self._by_signature[key] = [new, *kept[: _MAX_TRACES_PER_SIGNATURE - 1]]
-        return new, further, _reason(earlier[0], changes) if earlier else None
+        return Added(new, further, _reason(earlier[0], changes) if earlier else None, is_trial)
 
 
 def _keeps_its_kind(change: Change) -> bool:
@@ -70,7 +84,14 @@ def _may_be_undone(change: Change) -> bool:
     return change.location is not None and is_setting(change.old) and not _keeps_its_kind(change)
 
 
+def _has_other_constants(a: Traced, b: Traced) -> bool:
+    pairs = zip(a.constants, b.constants, strict=False)
+    return any(not x.shape and not y.shape and x.host() != y.host() for x, y in pairs)
+
+
 def _is_same_program(a: Traced, b: Traced) -> bool:
+    if len(a.graph.nodes) != len(b.graph.nodes) or [x.type for x in a.graph.inputs] != [x.type for x in b.graph.inputs]:
+        return False
     if any(isinstance(node.primitive, HostCall) for node in all_nodes(a.graph)):
         return False  # the text leaves out the functions that they call
     return a.donated == b.donated and graph_text(a.graph, origins=True) == graph_text(b.graph, origins=True)

@@ -15,6 +15,7 @@ from wholestep.nn import _arguments, init
 from wholestep.nn._activations import softmax
 from wholestep.nn._arguments import cast, widened
 from wholestep.nn._dropout import dropout as drop, key_if_dropping
+from wholestep.nn._hyperparameters import Real, as_field, is_on, real
 from wholestep.nn._linear import Linear, linear
 from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
@@ -25,7 +26,7 @@ def scaled_dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     attn_mask: ArrayLike | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: Real = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
@@ -48,7 +49,7 @@ def scaled_dot_product_attention(
         k, v = (ws.repeat(x, q.shape[-3] // x.shape[-3], axis=-3) for x in (k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ShapeError(f"{name} takes query [..., L, E], key [..., S, E] and value [..., S, width], {shapes}.")
-    if _arguments.number(name, "dropout_p", dropout_p, high=1) and dropout_key is None:
+    if is_on(real(name, "dropout_p", dropout_p, high=1)) and dropout_key is None:
         raise ArgumentError(
             f"{name} needs a dropout_key for dropout_p={dropout_p}. In a layer, pass nn.next_key(self) when "
             "nn.is_training(), and otherwise dropout_p=0."
@@ -97,11 +98,13 @@ class MultiheadAttention(Module):
     Inputs are `[length, batch, features]`, or `[batch, length, features]` with `batch_first`, or lack the batch axis.
     """
 
+    _fractions = ("dropout",)
+
     def __init__(
         self,
         embed_dim: int,
         num_heads: int,
-        dropout: float = 0.0,
+        dropout: Real = 0.0,
         bias: bool = True,
         *,
         kdim: int | None = None,
@@ -118,7 +121,7 @@ class MultiheadAttention(Module):
             raise ArgumentError(f"{name} cannot split embed_dim={width} into {num_heads} equal heads.")
         self.kdim = width if kdim is None else _arguments.count(name, "kdim", kdim)
         self.vdim = width if vdim is None else _arguments.count(name, "vdim", vdim)
-        self.dropout = _arguments.number(name, "dropout", dropout, high=1)
+        self.dropout = as_field(real(name, "dropout", dropout, high=1))
         self.batch_first = batch_first
         source, glorot = Source(name, key, dtype), init.glorot_uniform()
         if self.kdim == self.vdim == width:

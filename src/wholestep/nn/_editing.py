@@ -9,6 +9,7 @@ import wholestep as ws
 from wholestep._array import record
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep.nn import _paths
+from wholestep.nn._hyperparameters import as_field, real
 from wholestep.nn._module import Module
 
 _Model = TypeVar("_Model")
@@ -94,6 +95,8 @@ def _replaced(node: Any, steps: list[str], depth: int, value: Any) -> Any:
     entries = record.entries(node) if _is_node(node) else {}
     for name, entry in entries.items():
         if str(name) == steps[depth]:
+            if isinstance(node, Module) and name in node._fractions and isinstance(value, ws.Array):
+                value = as_field(real("nn.replace", ".".join(steps), value, high=1))
             return _rebuilt(node, {name: _replaced(entry, steps, depth + 1, value)})
     nearby = [".".join([*steps[:depth], str(name)]) for name in entries] or [".".join(steps[:depth])]
     raise _paths.not_found("nn.replace", ".".join(steps), nearby)

@@ -5,7 +5,7 @@ import functools
 import textwrap
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import wholestep as ws
 from wholestep._array import record
@@ -47,6 +47,9 @@ class Module(Record):
     other field is structure, which must be hashable. One array at two paths raises `ArgumentError`, and so does a
     function in a field that holds on to the model's arrays.
     """
+
+    # The fields of a built-in layer that hold a number from 0 to 1, and are buffers if that number is traced.
+    _fractions: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Subclasses define this, or `forward` as in PyTorch."""

@@ -11,6 +11,7 @@ from wholestep._base.options import check_bools
 from wholestep._graph.core import DType
 from wholestep.nn import _arguments
 from wholestep.nn._arguments import Sizes, cast, factor, widened
+from wholestep.nn._hyperparameters import Real, as_field, as_input, real
 from wholestep.nn._module import Buffer, Module, Shapes
 from wholestep.nn._moments import standardize, unit_rms
 from wholestep.nn._parameters import float_dtype
@@ -174,11 +175,13 @@ class _BatchNorm(Module):
     running_var: Any
     num_batches_tracked: Any
 
+    _fractions = ("momentum",)
+
     def __init__(
         self,
         num_features: int | None,
         eps: float = 1e-5,
-        momentum: float | None = 0.1,
+        momentum: Real | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
         *,
@@ -188,7 +191,7 @@ class _BatchNorm(Module):
         check_bools(name, affine=affine, track_running_stats=track_running_stats)
         self.num_features = num_features
         self.eps = _arguments.number(name, "eps", eps)
-        self.momentum = None if momentum is None else _arguments.number(name, "momentum", momentum, high=1)
+        self.momentum = None if momentum is None else as_field(real(name, "momentum", momentum, high=1))
         dtype = float_dtype(name, dtype)
 
         def create(layer: _BatchNorm, size: int) -> None:
@@ -238,13 +241,14 @@ class _BatchNorm(Module):
     def _track(self, mean: ws.Array, variance: ws.Array) -> None:
         update_buffer(self, "num_batches_tracked", self.num_batches_tracked + 1)
         share = 1 / ws.astype(self.num_batches_tracked, mean.dtype) if self.momentum is None else self.momentum
+        share, rest = as_input(share), as_input(1 - share)
         before = widened(self.running_mean)
         after = before + share * (mean - before)
         # Rounding stops the average a few units in the last place short of a constant channel's value. Divided by a
         # variance of 0, that gap would be a huge output in inference.
         is_stuck = (after == before) & (variance == 0) & (self.momentum != 0)
         update_buffer(self, "running_mean", ws.where(is_stuck, mean, after))
-        update_buffer(self, "running_var", (1 - share) * widened(self.running_var) + share * variance)
+        update_buffer(self, "running_var", rest * widened(self.running_var) + share * variance)
 
 
 class BatchNorm1d(_BatchNorm):

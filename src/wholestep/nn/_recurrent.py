@@ -11,6 +11,7 @@ from wholestep._base.options import check_bools
 from wholestep.nn import _arguments, init
 from wholestep.nn._activations import sigmoid
 from wholestep.nn._dropout import dropout as drop, key_if_dropping
+from wholestep.nn._hyperparameters import Real, as_field, real
 from wholestep.nn._labels import checked
 from wholestep.nn._linear import linear
 from wholestep.nn._module import Module, Shapes
@@ -30,7 +31,7 @@ class Direction(NamedTuple):
     bias_ih: ws.Array | None = None
     bias_hh: ws.Array | None = None
 
-    def sweep(self, x: ws.Array, start: State, reverse: bool, real: ws.Array | None = None) -> tuple[State, ws.Array]:
+    def sweep(self, x: ws.Array, start: State, reverse: bool, mask: ws.Array | None = None) -> tuple[State, ws.Array]:
         # Widened outside the loop, so that the gradients of all times add up in float32.
         weight_ih, weight_hh, bias_ih, bias_hh = ws.tree.map(_arguments.widened, self[1:])
         hidden = start[-1].shape[-1]
@@ -50,9 +51,9 @@ class Direction(NamedTuple):
             return kept, ws.where(is_real, output, 0)
 
         from_inputs = project(x, weight_ih, bias_ih)
-        if real is None:
+        if mask is None:
             return ws.scan(step, start, from_inputs, reverse=reverse)
-        return ws.scan(masked_step, start, (from_inputs, real), reverse=reverse)
+        return ws.scan(masked_step, start, (from_inputs, mask), reverse=reverse)
 
 
 def run_layers(
@@ -60,21 +61,21 @@ def run_layers(
     x: ws.Array,
     starts: Sequence[ws.Array],
     between: Callable[[ws.Array], ws.Array],
-    real: ws.Array | None = None,
+    mask: ws.Array | None = None,
 ) -> tuple[ws.Array, State]:
     """The outputs and the final states for `[time, batch, features]`. `between` is applied between layers.
 
-    `real` is `[time, batch, 1]`, and False at padding.
+    `mask` is `[time, batch, 1]`, and False at padding.
     """
-    if real is not None:
-        x = ws.where(real, x, 0)  # or a NaN in the padding would reach the gradients of the weights
+    if mask is not None:
+        x = ws.where(mask, x, 0)  # or a NaN in the padding would reach the gradients of the weights
     finals: list[State] = []
     for depth, directions in enumerate(layers):
         x = between(x) if depth else x
         outputs: list[ws.Array] = []
         for direction in directions:
             start = tuple(part[len(finals)] for part in starts)
-            final, output = direction.sweep(x, start, reverse=bool(outputs), real=real)
+            final, output = direction.sweep(x, start, reverse=bool(outputs), mask=mask)
             finals.append(final)
             outputs.append(output)
         x = ws.concat(outputs, axis=-1) if len(outputs) > 1 else outputs[0]
@@ -97,6 +98,7 @@ class _Recurrent(Module):
     _gates: ClassVar[int]
     _advance: ClassVar[Advance]
     _state_names: ClassVar[tuple[str, ...]]
+    _fractions = ("dropout",)
     weight_ih_l0: ws.Array
 
     def __init__(
@@ -106,7 +108,7 @@ class _Recurrent(Module):
         num_layers: int = 1,
         bias: bool = True,
         batch_first: bool = False,
-        dropout: float = 0.0,
+        dropout: Real = 0.0,
         bidirectional: bool = False,
         *,
         weight_init: init.Initializer | None = None,
@@ -120,7 +122,7 @@ class _Recurrent(Module):
         self.hidden_size = _arguments.count(name, "hidden_size", hidden_size)
         self.num_layers = _arguments.count(name, "num_layers", num_layers)
         self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
-        self.dropout = _arguments.number(name, "dropout", dropout, high=1)
+        self.dropout = as_field(real(name, "dropout", dropout, high=1))
         source = Source(name, key, dtype)
         default = init.uniform(-1 / math.sqrt(hidden_size), 1 / math.sqrt(hidden_size))
 
@@ -163,13 +165,13 @@ class _Recurrent(Module):
                 _arguments.shaped(type(self).__name__, *pair, outer_shape, x.dtype).reshape(shape) for pair in named
             ]
         layers = [[self._direction(suffix) for suffix in self._suffixes(depth)] for depth in range(self.num_layers)]
-        real = None if lengths is None else self._real_steps(lengths, len(x), outer_shape[1:-1])
-        x, states = run_layers(layers, x, starts, self._dropped, real)
+        mask = None if lengths is None else self._mask(lengths, len(x), outer_shape[1:-1])
+        x, states = run_layers(layers, x, starts, self._dropped, mask)
         x = x[:, 0] if not is_batched else x.swapaxes(0, 1) if self.batch_first else x
         dtype = self.weight_ih_l0.dtype
         return _arguments.cast(x, dtype), tuple(_arguments.cast(state, dtype).reshape(outer_shape) for state in states)
 
-    def _real_steps(self, lengths: ArrayLike, steps: int, batch_shape: tuple[int, ...]) -> ws.Array:
+    def _mask(self, lengths: ArrayLike, steps: int, batch_shape: tuple[int, ...]) -> ws.Array:
         """`[time, batch, 1]`, and True within each sequence's length."""
         name = type(self).__name__
         lengths = _arguments.integers(name, "lengths", lengths)

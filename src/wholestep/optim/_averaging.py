@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 
 import wholestep as ws
 from wholestep._base.errors import ArgumentError
-from wholestep.nn import _arguments
+from wholestep.nn import _arguments, _hyperparameters
+from wholestep.nn._hyperparameters import Count, Real, as_input
 from wholestep.optim._core import Optimizer, flat, matching, merged, only, require_optimizer, trained, zeros_for
 from wholestep.optim._rate import Wrapper
+from wholestep.optim._tunable import Tunable
 
 _Tree = TypeVar("_Tree")
 _AVERAGE = "averaged_params"
@@ -114,20 +116,20 @@ def accumulations(state: Any) -> dict[str, Mapping[str, Any]]:
     return found
 
 
-def average_params(decay: float | None = None, *, start: int = 0) -> Optimizer:
+def average_params(decay: Real | None = None, *, start: Count = 0) -> Optimizer:
     """Keeps an average of the parameters after each update, for `averaged_params` to read. It goes last in a chain.
 
     With `decay`, `average = decay * average + (1 - decay) * p`; without, every step counts the same. The average
     begins at the parameters after update number `start` (from 0), and until then follows them.
     """
-    decay = None if decay is None else _arguments.number("average_params", "decay", decay, high=1)
-    return AverageParams(decay, _arguments.count("average_params", "start", start, least=0))
+    decay = None if decay is None else _hyperparameters.real("average_params", "decay", decay, high=1)
+    return AverageParams(decay, _hyperparameters.count("average_params", "start", start, least=0))
 
 
 @dataclasses.dataclass(frozen=True)
-class AverageParams:
-    decay: float | None
-    start: int
+class AverageParams(Tunable):
+    decay: Real | None
+    start: Count
 
     def init(self, params: Any) -> dict[str, Any]:
         copies = {path: _arguments.widened(x).copy() for path, x in trained(params).items()}
@@ -137,10 +139,11 @@ class AverageParams:
         updates, count = trained(grads), ws.asarray(state["count"])
         weights = matching("average_params", updates, params, is_state=False)
         averages = matching("average_params", updates, state[_AVERAGE], is_state=True)
-        seen = ws.maximum(count - self.start, 0)
+        seen = ws.maximum(count - as_input(self.start), 0)
+        fixed_share = None if self.decay is None else as_input(1 - self.decay)
         for path, average in averages.items():
             latest = _arguments.widened(weights[path]) + _arguments.cast(updates[path], average.dtype)
-            share = 1 / ws.astype(seen + 1, average.dtype) if self.decay is None else 1 - self.decay
+            share = 1 / ws.astype(seen + 1, average.dtype) if fixed_share is None else fixed_share
             averages[path] = ws.where(seen == 0, latest, average + share * (latest - average))
         return grads, {_AVERAGE: merged(state[_AVERAGE], averages), "count": count + 1}
 

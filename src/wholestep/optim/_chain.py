@@ -8,6 +8,7 @@ from wholestep._array.upgrades import MASTERS
 from wholestep.nn._arguments import cast
 from wholestep.optim._core import Optimizer, flat, foreign_state, gives_updates, merged, require_optimizer
 from wholestep.optim._masters import halves, in_float32, masters_for, update_masters
+from wholestep.optim._tunable import Tunable
 
 
 def chain(*optimizers: Optimizer) -> Optimizer:
@@ -21,7 +22,7 @@ def chain(*optimizers: Optimizer) -> Optimizer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Chain:
+class Chain(Tunable):
     """If it `gives_updates`, its state ends with any master copies. If not, it passes on gradients in their dtype."""
 
     links: tuple[Optimizer, ...]

@@ -12,6 +12,7 @@ from wholestep._array.array import ArrayLike
 from wholestep._array.upgrades import MASTERS
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph.core import tape
+from wholestep.nn._hyperparameters import as_input
 from wholestep.nn._module import Module
 from wholestep.optim._chain import Chain
 from wholestep.optim._core import (
@@ -27,6 +28,7 @@ from wholestep.optim._core import (
 )
 from wholestep.optim._masters import Masters, masters_for, update_masters
 from wholestep.optim._schedules import Schedule
+from wholestep.optim._tunable import Tunable
 
 Rate: TypeAlias = float | ws.Array | Schedule
 _State = TypeVar("_State")
@@ -36,7 +38,7 @@ _UNSET = -1.0  # no rate is negative, and NaN would trip a search of the state f
 
 
 @dataclasses.dataclass(frozen=True)
-class Descent:
+class Descent(Tunable):
     """An optimiser whose update is `-rate * direction`. A subclass says how to find the direction.
 
     Its state is a dict: "count" of the updates so far, "rate_override", and a tree like the parameters for each of
@@ -56,6 +58,7 @@ class Descent:
         # Outside a transform an array becomes a number, so that the optimiser stays hashable.
         if not (callable(self.learning_rate) or (isinstance(self.learning_rate, ws.Array) and tape.nodes is not None)):
             object.__setattr__(self, "learning_rate", _as_rate(self.name, self.learning_rate))
+        super().__post_init__()
 
     @property
     def moments(self) -> tuple[str, ...]:
@@ -90,7 +93,8 @@ class Descent:
         return only(grads, updates), {**state, "count": count + 1, **advanced}
 
     def rate(self, state: Mapping[str, Any], dtype: Any) -> ws.Array:
-        own = self.learning_rate(ws.asarray(state["count"])) if callable(self.learning_rate) else self.learning_rate
+        rate = self.learning_rate
+        own = rate(ws.asarray(state["count"])) if callable(rate) else as_input(rate)
         own, override = ws.asarray(own, dtype=dtype), ws.asarray(state[_OVERRIDE], dtype=dtype)
         if own.shape != ():
             raise ShapeError(f"{self.name} needs a scalar learning rate, got shape {own.shape}.")
@@ -98,7 +102,7 @@ class Descent:
 
 
 @dataclasses.dataclass(frozen=True)
-class Wrapper:
+class Wrapper(Tunable):
     """An optimiser round another, whose state it keeps under "inner"."""
 
     inner: Optimizer

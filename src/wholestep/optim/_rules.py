@@ -2,28 +2,28 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, ClassVar
 
 import wholestep as ws
+from wholestep._array.conversion import exact
 from wholestep._base.errors import ArgumentError
 from wholestep._base.options import check_bools
-from wholestep.nn._arguments import number
+from wholestep.nn._hyperparameters import Real, as_input, is_on, log, real, required
 from wholestep.optim._core import Flat, Optimizer
 from wholestep.optim._limits import decayed
 from wholestep.optim._masks import Mask, as_mask
 from wholestep.optim._rate import Descent, Rate
 
 
-def sgd(learning_rate: Rate, momentum: float | None = None, nesterov: bool = False) -> Optimizer:
+def sgd(learning_rate: Rate, momentum: Real | None = None, nesterov: bool = False) -> Optimizer:
     """Gradient descent.
 
     trace = g + momentum * trace
     p -= rate * trace, or with `nesterov`, rate * (g + momentum * trace)
     """
     check_bools("sgd", nesterov=nesterov)
-    momentum = number("sgd", "momentum", momentum or 0.0, high=1)
-    if nesterov and not momentum:
+    momentum = real("sgd", "momentum", momentum if is_on(momentum) else 0.0, high=1)
+    if nesterov and not is_on(momentum):
         raise ArgumentError("sgd needs a momentum for nesterov=True. Try momentum=0.9.")
     return SGD(learning_rate, momentum, nesterov)
 
@@ -31,36 +31,37 @@ def sgd(learning_rate: Rate, momentum: float | None = None, nesterov: bool = Fal
 @dataclasses.dataclass(frozen=True)
 class SGD(Descent):
     name: ClassVar[str] = "sgd"
-    momentum: float
+    momentum: Real
     nesterov: bool
 
     @property
     def moments(self) -> tuple[str, ...]:
-        return ("trace",) if self.momentum else ()
+        return ("trace",) if is_on(self.momentum) else ()
 
     def directions(self, grads: Flat, moments: dict[str, Flat], count: ws.Array, params: Any) -> Flat:
-        if not self.momentum:
+        if not is_on(self.momentum):
             return grads
-        trace = moments["trace"] = {path: g + self.momentum * moments["trace"][path] for path, g in grads.items()}
-        return {path: g + self.momentum * trace[path] for path, g in grads.items()} if self.nesterov else trace
+        momentum = as_input(self.momentum)
+        trace = moments["trace"] = {path: g + momentum * moments["trace"][path] for path, g in grads.items()}
+        return {path: g + momentum * trace[path] for path, g in grads.items()} if self.nesterov else trace
 
 
 def adam(
-    learning_rate: Rate, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8, *, bias_correction: bool = True
+    learning_rate: Rate, b1: Real = 0.9, b2: Real = 0.999, eps: Real = 1e-8, *, bias_correction: bool = True
 ) -> Optimizer:
     """`adamw` without weight decay."""
     check_bools("adam", bias_correction=bias_correction)
     b1, b2 = _decay("adam", "b1", b1), _decay("adam", "b2", b2)
-    return Adam(learning_rate, b1, b2, number("adam", "eps", eps), 0.0, None, bias_correction)
+    return Adam(learning_rate, b1, b2, real("adam", "eps", eps), 0.0, None, bias_correction)
 
 
 def adamw(
     learning_rate: Rate,
-    b1: float = 0.9,
-    b2: float = 0.999,
-    eps: float = 1e-8,
+    b1: Real = 0.9,
+    b2: Real = 0.999,
+    eps: Real = 1e-8,
     *,
-    weight_decay: float = 1e-4,
+    weight_decay: Real = 1e-4,
     mask: Any = None,
     bias_correction: bool = True,
 ) -> Optimizer:
@@ -73,18 +74,18 @@ def adamw(
     Without `bias_correction`, mu and nu are not divided.
     """
     check_bools("adamw", bias_correction=bias_correction)
-    b1, b2, eps = _decay("adamw", "b1", b1), _decay("adamw", "b2", b2), number("adamw", "eps", eps)
-    weight_decay = number("adamw", "weight_decay", weight_decay)
+    b1, b2, eps = _decay("adamw", "b1", b1), _decay("adamw", "b2", b2), real("adamw", "eps", eps)
+    weight_decay = real("adamw", "weight_decay", weight_decay)
     return AdamW(learning_rate, b1, b2, eps, weight_decay, as_mask("adamw", mask), bias_correction)
 
 
 @dataclasses.dataclass(frozen=True)
 class Adam(Descent):
     name: ClassVar[str] = "adam"
-    b1: float
-    b2: float
-    eps: float
-    weight_decay: float
+    b1: Real
+    b2: Real
+    eps: Real
+    weight_decay: Real
     mask: Mask
     bias_correction: bool
 
@@ -93,16 +94,12 @@ class Adam(Descent):
         return ("mu", "nu")
 
     def directions(self, grads: Flat, moments: dict[str, Flat], count: ws.Array, params: Any) -> Flat:
-        @functools.cache
-        def correction(decay: float, dtype: Any) -> ws.Array:
-            return -1 / ws.expm1(ws.astype(count + 1, dtype) * math.log(decay))  # 1 - decay**t would cancel
-
-        def corrected(moment: ws.Array, decay: float) -> ws.Array:
-            return moment * correction(decay, moment.dtype) if self.bias_correction and decay else moment
-
         mu = moments["mu"] = _blend(moments["mu"], grads, self.b1)
         nu = moments["nu"] = _blend(moments["nu"], _squares(grads), self.b2)
-        steps = {path: corrected(mu[path], self.b1) / (ws.sqrt(corrected(nu[path], self.b2)) + self.eps) for path in mu}
+        if self.bias_correction:
+            mu, nu = _corrected(mu, self.b1, count), _corrected(nu, self.b2, count)
+        eps = as_input(self.eps)
+        steps = {path: mu[path] / (ws.sqrt(nu[path]) + eps) for path in mu}
         return decayed(self.name, steps, params, self.weight_decay, self.mask)
 
 
@@ -112,12 +109,12 @@ class AdamW(Adam):
 
 def rmsprop(
     learning_rate: Rate,
-    decay: float = 0.9,
-    eps: float = 1e-8,
+    decay: Real = 0.9,
+    eps: Real = 1e-8,
     *,
     eps_in_sqrt: bool = True,
     centered: bool = False,
-    momentum: float | None = None,
+    momentum: Real | None = None,
 ) -> Optimizer:
     """RMSprop. PyTorch's has `decay=0.99` and `eps_in_sqrt=False`.
 
@@ -128,23 +125,23 @@ def rmsprop(
     With `centered`, the square of the like average of g is taken from nu under the root.
     """
     check_bools("rmsprop", eps_in_sqrt=eps_in_sqrt, centered=centered)
-    decay, eps = _decay("rmsprop", "decay", decay), number("rmsprop", "eps", eps)
-    momentum = number("rmsprop", "momentum", momentum or 0.0, high=1)
+    decay, eps = _decay("rmsprop", "decay", decay), real("rmsprop", "eps", eps)
+    momentum = real("rmsprop", "momentum", momentum if is_on(momentum) else 0.0, high=1)
     return RMSprop(learning_rate, decay, eps, eps_in_sqrt, centered, momentum)
 
 
 @dataclasses.dataclass(frozen=True)
 class RMSprop(Descent):
     name: ClassVar[str] = "rmsprop"
-    decay: float
-    eps: float
+    decay: Real
+    eps: Real
     eps_in_sqrt: bool
     centered: bool
-    momentum: float
+    momentum: Real
 
     @property
     def moments(self) -> tuple[str, ...]:
-        return ("nu", *(["mu"] if self.centered else []), *(["trace"] if self.momentum else []))
+        return ("nu", *(["mu"] if self.centered else []), *(["trace"] if is_on(self.momentum) else []))
 
     def directions(self, grads: Flat, moments: dict[str, Flat], count: ws.Array, params: Any) -> Flat:
         spread = moments["nu"] = _blend(moments["nu"], _squares(grads), self.decay)
@@ -152,17 +149,19 @@ class RMSprop(Descent):
             mu = moments["mu"] = _blend(moments["mu"], grads, self.decay)
             # Rounding can take the variance of a steady gradient below zero.
             spread = {path: ws.maximum(nu - ws.square(mu[path]), 0) for path, nu in spread.items()}
+        eps = as_input(self.eps)
         steps = {
-            path: g / (ws.sqrt(spread[path] + self.eps) if self.eps_in_sqrt else ws.sqrt(spread[path]) + self.eps)
+            path: g / (ws.sqrt(spread[path] + eps) if self.eps_in_sqrt else ws.sqrt(spread[path]) + eps)
             for path, g in grads.items()
         }
-        if self.momentum:
-            steps = moments["trace"] = {path: x + self.momentum * moments["trace"][path] for path, x in steps.items()}
+        if is_on(self.momentum):
+            momentum = as_input(self.momentum)
+            steps = moments["trace"] = {path: x + momentum * moments["trace"][path] for path, x in steps.items()}
         return steps
 
 
 def lion(
-    learning_rate: Rate, b1: float = 0.9, b2: float = 0.99, *, weight_decay: float = 1e-3, mask: Any = None
+    learning_rate: Rate, b1: Real = 0.9, b2: Real = 0.99, *, weight_decay: Real = 1e-3, mask: Any = None
 ) -> Optimizer:
     """Lion, which steps by a sign and so wants a rate some ten times lower than Adam's.
 
@@ -170,15 +169,15 @@ def lion(
     mu = b2 * mu + (1 - b2) * g
     """
     b1, b2 = _decay("lion", "b1", b1), _decay("lion", "b2", b2)
-    return Lion(learning_rate, b1, b2, number("lion", "weight_decay", weight_decay), as_mask("lion", mask))
+    return Lion(learning_rate, b1, b2, real("lion", "weight_decay", weight_decay), as_mask("lion", mask))
 
 
 @dataclasses.dataclass(frozen=True)
 class Lion(Descent):
     name: ClassVar[str] = "lion"
-    b1: float
-    b2: float
-    weight_decay: float
+    b1: Real
+    b2: Real
+    weight_decay: Real
     mask: Mask
 
     @property
@@ -191,15 +190,25 @@ class Lion(Descent):
         return decayed(self.name, signs, params, self.weight_decay, self.mask)
 
 
-def _blend(averages: Flat, values: Flat, decay: float) -> Flat:
-    return {path: decay * averages[path] + (1 - decay) * x for path, x in values.items()}
+def _blend(averages: Flat, values: Flat, decay: Real) -> Flat:
+    kept, added = as_input(decay), as_input(1 - decay)
+    return {path: kept * averages[path] + added * x for path, x in values.items()}
+
+
+def _corrected(averages: Flat, decay: Real, count: ws.Array) -> Flat:
+    """Each average divided by `1 - decay**t`, which is computed in a form that does not cancel."""
+    if not is_on(decay):
+        return averages
+    log_decay = as_input(log(decay))
+    correction = functools.cache(lambda dtype: -1 / ws.expm1(ws.astype(count + 1, dtype) * log_decay))
+    return {path: x * correction(x.dtype) for path, x in averages.items()}
 
 
 def _squares(values: Flat) -> Flat:
     return {path: ws.square(x) for path, x in values.items()}
 
 
-def _decay(operation: str, name: str, value: float) -> float:
-    if number(operation, name, value, high=1) == 1:
-        raise ArgumentError(f"{operation} needs {name} to be less than 1, or its average would never leave zero.")
-    return float(value)
+def _decay(operation: str, name: str, value: Real) -> Real:
+    decay = real(operation, name, value, high=1)
+    message = f"{operation} needs {name} to be less than 1, or its average would never leave zero."
+    return required(decay, exact(decay) < 1, message)

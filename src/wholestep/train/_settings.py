@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+import wholestep as ws
 from wholestep._array import record
 from wholestep.data._batches import Batches
+from wholestep.nn import Module
 from wholestep.optim._chain import Chain
 from wholestep.train import _rates
 from wholestep.train._changes import Change, changed
@@ -94,6 +96,8 @@ def _optimizer(optimizer: Any, name: str) -> Entries:
             value = getattr(optimizer, field.name)
             if field.name == "inner":
                 yield from _optimizer(value, f"{name}.inner")
+            elif isinstance(value, ws.Array):  # the optimiser was made under a transform
+                yield f"{name}.{field.name}", value.item()
             elif isinstance(value, int | float | str) or (field.name == "learning_rate" and callable(value)):
                 yield f"{name}.{field.name}", value
     else:
@@ -117,7 +121,9 @@ def _model(node: Any, name: str) -> Entries:
         if isinstance(node, record.Record) and _is_built_in(node):
             yield name, type(node).__name__
         for key, child in record.entries(node).items():
-            if not str(key).startswith("_"):
+            if isinstance(node, Module) and key in node._fractions and isinstance(child, ws.Array):
+                yield f"{name}.{key}", child.tolist()
+            elif not str(key).startswith("_"):
                 yield from _model(child, f"{name}.{key}")
     elif type(node) in (int, float):
         yield name, node

@@ -14,6 +14,7 @@ from wholestep.nn import _precision
 from wholestep.optim import Optimizer
 from wholestep.optim._chain import with_masters
 from wholestep.optim._core import updated
+from wholestep.optim._tunable import Tunable
 from wholestep.train import _window
 from wholestep.train._weighing import current_scales, weight_of_mean
 
@@ -85,6 +86,7 @@ class TrainState(record.Record):
         model, metrics, extra = copy_arrays((_numbers_as_arrays(model), _as_metrics(metrics), extra))
         if dtype is not None:
             model = _precision.cast(model, dtype)
+        optimizer = copy_arrays(optimizer) if isinstance(optimizer, Tunable) else optimizer
         return cls(model, optimizer, key=ws.random.key(seed), metrics=metrics, extra=extra)
 
     def replace(self, **changes: Any) -> Self:
