@@ -31,7 +31,7 @@ class _Identity:
 
 
 class Arguments:
-    __slots__ = ("args", "kwargs", "numbers", "objects", "signature", "tensors")
+    __slots__ = ("_positions", "args", "kwargs", "numbers", "objects", "signature", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raises `Unsupported`."""
@@ -39,9 +39,12 @@ class Arguments:
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []  # those that are arguments themselves. One inside a container is structure
         self.objects: list[Any] = []
+        self._positions: dict[int, int] = {}  # in `tensors`, by id
         parts: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
-        for x in (*args, *kwargs.values()):
-            if is_number(x):
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if type(x) is torch.Tensor:
+                parts.append(self._tensor_form(x))
+            elif is_number(x):
                 self.numbers.append(x)
                 parts.append(type(x))
             else:
@@ -52,18 +55,21 @@ class Arguments:
             parts.append("inference")
         self.signature = tuple(parts)
 
+    def _tensor_form(self, x: torch.Tensor) -> Any:
+        count = len(self.tensors)
+        if (position := self._positions.setdefault(id(x), count)) < count:
+            return position
+        if x.layout is not torch.strided or x.is_nested:
+            raise Unsupported("is given a sparse or nested tensor")
+        self.tensors.append(x)
+        form = _FORM(x)
+        if form[-1] and form[-2]:  # it is a leaf that requires a gradient
+            return form, x.stride(), x.grad is None, *map(_Identity, _private.hooks_of(x))
+        return form, x.stride()
+
     def _form(self, x: Any) -> Any:
         if type(x) is torch.Tensor:
-            for position, earlier in enumerate(self.tensors):
-                if earlier is x:
-                    return position
-            if x.layout is not torch.strided or x.is_nested:
-                raise Unsupported("is given a sparse or nested tensor")
-            self.tensors.append(x)
-            form = _FORM(x)
-            if form[-1] and form[-2]:  # it is a leaf that requires a gradient
-                return form, x.stride(), x.grad is None, *map(_Identity, _private.hooks_of(x))
-            return form, x.stride()
+            return self._tensor_form(x)
         if isinstance(x, _SETTINGS):
             return type(x), repr(x)
         if isinstance(x, tuple | list):

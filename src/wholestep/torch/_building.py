@@ -10,7 +10,7 @@ from wholestep._array.standins import StandIn
 from wholestep._graph.core import Graph, Value, tape, trace
 from wholestep._graph.pruning import prune
 from wholestep._transforms.placement import dense
-from wholestep._transforms.prologue import Prologue
+from wholestep._transforms.prologue import ARGUMENTS, Prologue
 from wholestep._transforms.reads.watch import Watch
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._capture import Capture
@@ -57,7 +57,7 @@ def build_step(name: str, captured: Capture) -> Step:
         watch=_watch(captured, inputs),
         tensors=TensorWatch(inputs.fixed),
         same_arguments=inputs.same_arguments,
-        prologue=Prologue(recording.numbers, arrays, without=recording.numbers.from_tensors),
+        prologue=Prologue(recording.numbers, arrays, without={ARGUMENTS, *recording.numbers.from_tensors}),
         fixed=[inputs.memory(storages[x]) if x in storages else dense(x.host()) for x in fixed],
         movables=inputs.movables,
         read=list(movable.values()),

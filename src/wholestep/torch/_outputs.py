@@ -35,8 +35,12 @@ class Outputs:
         self._known: dict[int, tuple[Fetch, torch.Tensor]] = {
             id(before.tensor): (_constant(before.tensor), before.tensor) for before in inputs.fixed
         }
+        self._fixed = set(self._known)
+        self._new_gradients: list[tuple[torch.Tensor, int]] = []  # a fixed tensor, and the position of an output
         for holder in inputs.holders:
             self._add_changes(holder)
+        if self._new_gradients:
+            self.effects.append((functools.partial(_store_gradients, self._new_gradients), operator.attrgetter("made")))
         for place, old, new in captured.assignments:
             self._add_assignment(place, old, new)
         for deferred in captured.observer.deferred:
@@ -55,7 +59,11 @@ class Outputs:
         if tensor.is_leaf and tensor.grad is not before.grad:
             changes["grad"] = tensor.grad
         for attribute, value in changes.items():
-            self.effects.append((_setter(holder.find, attribute), self._fetch(value)))
+            position, fetch = len(self.sources), self._fetch(value)
+            if attribute == "grad" and id(tensor) in self._fixed and len(self.sources) > position:
+                self._new_gradients.append((tensor, position))  # the usual case, which has a faster loop of its own
+            else:
+                self.effects.append((_setter(holder.find, attribute), fetch))
 
     def _add_assignment(self, place: Location, old: Any, new: Any) -> None:
         """A step applies only while a location has its old value, so assigning the recorded setting is right."""
@@ -81,6 +89,7 @@ class Outputs:
 
     def _tensor(self, tensor: torch.Tensor) -> Fetch:
         if (position := self._inputs.movable_of.get(id(tensor))) is not None:
+            self._inputs.movables[position] = self._inputs.movables[position]._replace(is_passed_on=True)
             return lambda call: call.movables[position]
         if problem := problem_with(tensor):
             raise Unsupported(f"returns {problem}")
@@ -137,6 +146,13 @@ def _constant(thing: Any) -> Fetch:
 
 def _setter(find: Finder, attribute: str) -> Callable[[Sequence[torch.Tensor], Any], None]:
     return lambda arguments, value: setattr(find(arguments), attribute, value)
+
+
+def _store_gradients(
+    places: list[tuple[torch.Tensor, int]], arguments: Sequence[torch.Tensor], made: list[torch.Tensor]
+) -> None:
+    for tensor, position in places:
+        tensor.grad = made[position]
 
 
 def _step(scheduler: Any, tensors: Sequence[torch.Tensor], arguments: dict[str, Any]) -> None:

@@ -21,17 +21,20 @@ from wholestep.torch._tensors import reader_for
 MISSED: Any = object()
 
 
-class Call(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Call:
     """The tensors of one call."""
 
-    movables: list[torch.Tensor]
+    movables: dict[int, torch.Tensor]  # those that it reads or passes on, by position
     made: list[Any]  # from the program's outputs
 
 
 Fetch: TypeAlias = Callable[[Call], Any]
 Effect: TypeAlias = tuple[Callable[[Sequence[torch.Tensor], Any], None], Fetch]  # it is given the arguments' tensors
-_form = operator.attrgetter("shape", "dtype", "is_cpu", "layout", "requires_grad")
-_grad = operator.attrgetter("grad")
+_form = operator.attrgetter("shape", "dtype", "is_cpu", "layout")
+_type, _grad = operator.attrgetter("shape", "dtype"), operator.attrgetter("grad")
+_requires_grad = operator.attrgetter("requires_grad")
+_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 
 
 class Movable(NamedTuple):
@@ -39,14 +42,15 @@ class Movable(NamedTuple):
     form: Any  # None where the signature has checked it
     strides: tuple[int, ...]
     read: Callable[[torch.Tensor], Host]
+    is_passed_on: bool = False  # as a result, or to a variable
 
     @classmethod
     def like(cls, example: torch.Tensor, find: Any, *, is_checked: bool) -> "Movable":
-        return cls(find, _form(example)[:-1] if is_checked else None, example.stride(), reader_for(example))
+        return cls(find, _form(example) if is_checked else None, example.stride(), reader_for(example))
 
 
 class TensorWatch:
-    """The check that each fixed tensor has the memory, the flags and the hooks that it had."""
+    """The check that each fixed tensor has the memory, the type, the flags and the hooks that it had."""
 
     def __init__(self, tensors: Sequence[Before]) -> None:
         self.leaves = [before.tensor for before in tensors if before.requires_grad or before.grad is not None]
@@ -54,20 +58,23 @@ class TensorWatch:
         self._tensors, self._still = [before.tensor for before in tensors], [before.tensor for before in still]
         self._memory = [before.data for before in still]  # it stays allocated, so no other tensor can get its address
         self._expected = (
-            list(map(torch.Tensor.data_ptr, self._memory)),
-            list(map(torch.Tensor.stride, self._memory)),
+            list(map(_address, self._memory)),
+            list(map(_strides, self._memory)),
+            list(map(_type, self._memory)),
             [before.requires_grad for before in tensors],
             [type(before.grad) for before in tensors if before.requires_grad or before.grad is not None],
             [before.hooks for before in tensors if before.requires_grad or before.grad is not None],
         )
 
     def holds(self) -> bool:
+        still, leaves = self._still, self.leaves
         return self._expected == (
-            list(map(torch.Tensor.data_ptr, self._still)),
-            list(map(torch.Tensor.stride, self._still)),
-            [tensor.requires_grad for tensor in self._tensors],
-            list(map(type, map(_grad, self.leaves))),
-            list(map(_private.hooks_of, self.leaves)),
+            [*map(_address, still)],
+            [*map(_strides, still)],
+            [*map(_type, still)],
+            [*map(_requires_grad, self._tensors)],
+            [*map(type, map(_grad, leaves))],
+            [*map(_private.hooks_of, leaves)],
         )
 
 
@@ -97,8 +104,12 @@ class Step:
     result: Fetch
     substituted: list[Location]
     executable: Executable | None = None
+    _passed_on: list[int] = dataclasses.field(init=False)
 
-    def inputs(self, arguments: Arguments) -> tuple[list[Host], list[torch.Tensor]] | None:
+    def __post_init__(self) -> None:
+        self._passed_on = [position for position, movable in enumerate(self.movables) if movable.is_passed_on]
+
+    def inputs(self, arguments: Arguments) -> tuple[list[Host], dict[int, torch.Tensor]] | None:
         """The program's inputs and the movable tensors, or None if the step does not apply to this call."""
         tensors = arguments.tensors
         if not (self.watch.holds() and self.tensors.holds()) or (numbers := self.prologue(arguments.numbers)) is None:
@@ -106,11 +117,12 @@ class Step:
         for position, tensor in self.same_arguments:
             if tensors[position] is not tensor:
                 return None
-        movables = [movable.find(tensors) for movable in self.movables]
+        movables: dict[int, torch.Tensor] = {}
         inputs, addresses = [*self.fixed], []
         for position in self.read:
-            (_, form, strides, read), tensor = self.movables[position], movables[position]
-            if form is not None and (not isinstance(tensor, torch.Tensor) or _form(tensor)[:-1] != form):
+            find, form, strides, read, _ = self.movables[position]
+            movables[position] = tensor = find(tensors)
+            if form is not None and (not isinstance(tensor, torch.Tensor) or _form(tensor) != form):
                 return None
             if tensor.stride() != strides:
                 if form is not None or position in self.written:
@@ -120,7 +132,12 @@ class Step:
             inputs.append(read(tensor))
         if not self.written_addresses.isdisjoint(addresses) or (self.written and self._overlap(addresses)):
             return None
-        return [*inputs, *numbers, *map(draw_key, self.generators)], movables
+        for position in self._passed_on:
+            movables[position] = self.movables[position].find(tensors)
+        inputs += numbers
+        if self.generators:
+            inputs += map(draw_key, self.generators)
+        return inputs, movables
 
     def _overlap(self, addresses: list[int]) -> bool:
         """Whether a movable tensor that is updated shares its storage with another."""
@@ -138,13 +155,13 @@ class Step:
             outputs = self.executable.run(tuple(inputs))
         except BoundsError:  # an assumption has failed, or an index is out of range and PyTorch will say so
             return MISSED
-        for output, source in self.donated.items():
-            if outputs[output] is not inputs[source]:  # on another device than the CPU
-                np.copyto(inputs[source], np.asarray(outputs[output]))
-        if self.donated:
-            torch.autograd.graph.increment_version([*self.changed, *[movables[position] for position in self.written]])
-        rest = map(np.asarray, outputs[len(self.donated) :])
-        call = Call(movables, [make(output) for make, output in zip(self.makers, rest, strict=False)])
+        if donated := self.donated:
+            for output, source in donated.items():
+                if outputs[output] is not inputs[source]:  # on another device than the CPU
+                    np.copyto(inputs[source], np.asarray(outputs[output]))
+            changed = [*self.changed, *map(movables.__getitem__, self.written)] if self.written else self.changed
+            torch.autograd.graph.increment_version(changed)
+        call = Call(movables, [*map(operator.call, self.makers, map(np.asarray, outputs[len(donated) :]))])
         if self.needs_graph:
             self._connect(call, arguments, function)
         for apply, fetch in self.effects:

@@ -1,8 +1,10 @@
 """The locations that a trace read, and the check before each call that they hold what they held."""
 
+import collections
 import dataclasses
 import enum
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
@@ -15,6 +17,8 @@ from wholestep._graph.core import Host
 
 MISSING: Any = object()  # what a location holds when its variable, attribute or item does not exist
 _BYTES_COMPARED_AT_ONCE = 1 << 18
+_FALSE_IF_EMPTY = (dict, collections.OrderedDict, list, set)
+_chain = itertools.chain.from_iterable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +39,7 @@ class Contents(NamedTuple):
     size: int = 0  # the length of a container
     subject: Any = MISSING  # the container or the array
     is_quick: bool = False  # its length, and a dict's keys, are all that it checks
+    members: list[Any] | None = None  # it holds if the container has its length, and yields these same objects
 
 
 class Change(NamedTuple):
@@ -50,11 +55,17 @@ class Watch:
         self._locations, self._values = list(values), list(values.values())
         self._readers = [location.read for location in values]
         self._contents = [*contents, *([] if volatile is None else [Contents(volatile, lambda: False)])]
-        self._checks = [check.holds for check in self._contents if not check.is_quick]
-        quick = [check for check in self._contents if check.is_quick]
-        self._containers, self._lengths = [check.subject for check in quick], [check.size for check in quick]
-        self._dicts = [x for x in self._containers if isinstance(x, dict) and len(x) > 1]
-        self._keys = list(map(list, self._dicts))
+        self._checks = [check.holds for check in self._contents if not check.is_quick and check.members is None]
+        # The containers are checked together, with no Python code for each. Most of a PyTorch module's are empty.
+        sized = [check for check in self._contents if check.is_quick or check.members is not None]
+        self._empty = [check.subject for check in sized if not check.size and type(check.subject) in _FALSE_IF_EMPTY]
+        sized = [check for check in sized if check.size or type(check.subject) not in _FALSE_IF_EMPTY]
+        self._containers, self._lengths = [check.subject for check in sized], [check.size for check in sized]
+        self._dicts = [c.subject for c in sized if c.is_quick and isinstance(c.subject, dict) and len(c.subject) > 1]
+        self._keys = [*_chain(self._dicts)]
+        self._listed = [check for check in sized if not check.is_quick]
+        self._collections = [check.subject for check in self._listed]
+        self._members = [*_chain(check.members or () for check in self._listed)]
 
     @property
     def locations(self) -> list[Location]:
@@ -63,7 +74,7 @@ class Watch:
     def holds(self) -> bool:
         try:
             if all(map(operator.is_, map(operator.call, self._readers), self._values)):
-                if self._containers and not self._containers_hold():
+                if any(self._empty) or (self._containers and not self._containers_hold()):
                     return False
                 return all(map(operator.call, self._checks))
         except Exception:  # a variable was deleted, or a list has become shorter
@@ -71,7 +82,11 @@ class Watch:
         return not self.changes()
 
     def _containers_hold(self) -> bool:
-        return list(map(len, self._containers)) == self._lengths and list(map(list, self._dicts)) == self._keys
+        if [*map(len, self._containers)] != self._lengths or [*_chain(self._dicts)] != self._keys:
+            return False
+        if all(map(operator.is_, _chain(self._collections), self._members)):
+            return True
+        return all(check.holds() for check in self._listed)
 
     def changes(self) -> list[Change]:
         """What differs now. A location that was bound to an equal number or string has not changed."""
@@ -141,7 +156,7 @@ def members(name: str, collection: Collection[Any]) -> Contents:
             return False
         return all(map(operator.is_, collection, copy)) or all(map(is_same, collection, copy))
 
-    return Contents(name, holds, len(copy), collection)
+    return Contents(name, holds, len(copy), collection, members=copy)
 
 
 def keys(name: str, mapping: dict[Any, Any]) -> Contents:
