@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 CONTENDERS = ("wholestep", "torch", "torch.compile", "jax")
+JIT, BACKEND = "wholestep.torch.jit", "torch.compile with wholestep"  # PyTorch's code, run by wholestep
+# glibc would return freed memory to the system, and PyTorch would then fault it in again on every step.
+KEEPING_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}
 # Each of these would tie a library to fewer threads or older instructions than it would choose for itself.
 _HANDICAPS = ("OPENBLAS_", "OMP_", "GOMP_", "KMP_", "MKL_", "VECLIB_", "ONEDNN_", "DNNL_", "ATEN_CPU_", "XLA_FLAGS")
 
@@ -20,7 +23,9 @@ class Failure(Exception):
 class Contender:
     """A process that sleeps between requests. `cache` is the folder for its compiled code: empty for a cold start."""
 
-    def __init__(self, name: str, cache: Path, *, device: str = "cpu", threads: int | None = None) -> None:
+    def __init__(
+        self, name: str, cache: Path, *, device: str = "cpu", threads: int | None = None, keeps_memory: bool = False
+    ) -> None:
         self.name = name
         environment = {key: value for key, value in os.environ.items() if not key.startswith(_HANDICAPS)}
         environment |= {
@@ -29,6 +34,7 @@ class Contender:
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "torch"),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # contenders share the GPU
         }
+        environment |= KEEPING_MEMORY if keeps_memory else {}
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", name, device],
             cwd=Path(__file__).parent.parent,

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import catalog
+from benchmarks.contenders import BACKEND, JIT
 
 Row = dict[str, Any]
 
 # The least that wholestep is meant to reach, in times the speed of the fastest peer.
 TARGETS = {"cnn": 2.5, "mlp": 1.8, "tiny": 2.5, "mlp-full": 1.6, "linear-full": 2, "nnue": 6, "gpt": 1.3}
 SWEEP_TARGET = 0.9
+JIT_TARGETS = {"cnn": 2.4, "tiny": 8}  # for wholestep.torch.jit, in times the speed of PyTorch eager
+JIT_SHARE, JIT_SECONDS = 0.15, 30e-6  # it may take either of these longer than the same model in wholestep.nn
 TITLES = {"torch": "PyTorch", "jax": "JAX"}
 _COLUMNS = ["wholestep", "wholestep cold", "wholestep warm", "torch", "torch.compile", "jax"]
 _COLUMNS += ["torch.compile cold", "torch.compile warm"]
@@ -51,6 +54,9 @@ def markdown(results: dict[str, Any]) -> str:
         parts += ["### Peak memory, MB", _memory(rows)]
     if rows := results.get("scaling"):
         parts += ["### Scaling", _scaling(rows)]
+    if rows := ordered(results.get("pytorch", {})):
+        parts += ["### A step through `wholestep.torch.jit`, ms", _jit(rows)]
+        parts += ["### The `torch.compile` back end against Inductor", _backend(rows)]
     return "\n\n".join(parts)
 
 
@@ -99,6 +105,36 @@ def _scaling(rows: dict[str, Row]) -> str:
         elif name in rows:
             lines.append([title, "**failed**"])
     return _table(["", "This, ms", "Against, ms", "Ratio"], lines)
+
+
+def _jit(rows: dict[str, Row]) -> str:
+    lines = []
+    for name, row in rows.items():
+        if not (times := medians(row)):
+            lines.append([f"`{name}`", "**failed**"])
+            continue
+        own, native, eager = (times[label] for label in (JIT, "wholestep", "torch"))
+        extra = f"{own / native - 1:+.0%}, {1e6 * (own - native):+,.0f} µs"
+        is_met = own - native <= max(JIT_SHARE * native, JIT_SECONDS)
+        ratios = [
+            extra if is_met else f"**{extra}, over the target**",
+            _ratio(eager / own, least=JIT_TARGETS.get(name)),
+        ]
+        lines.append([f"`{name}`", *(_number(1e3 * x) for x in (own, native, eager)), *ratios])
+    return _table(["Workload", f"`{JIT}`", "`wholestep.nn`", "PyTorch", "Over `wholestep.nn`", "Times PyTorch"], lines)
+
+
+def _backend(rows: dict[str, Row]) -> str:
+    lines = []
+    for name, row in rows.items():
+        if BACKEND in (steps := medians(row)):
+            first = medians(row, "first_step")
+            (own, peer), (own_first, peer_first) = ((x[BACKEND], x["torch.compile"]) for x in (steps, first))
+            step = [_number(1e3 * own), _number(1e3 * peer), _ratio(peer / own, least=1)]
+            compile_ = [_number(own_first), _number(peer_first), _ratio(own_first / peer_first, most=0.5)]
+            lines.append([f"`{name}`", *step, *compile_])
+    steps_header = ["Step, ms", "Inductor's", "Times Inductor's speed"]
+    return _table(["Workload", *steps_header, "First step, s", "Inductor's", "Share of Inductor's"], lines)
 
 
 def _by_contender(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import catalog
-from benchmarks.contenders import Contender, Failure
+from benchmarks.contenders import BACKEND, JIT, Contender, Failure
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -22,6 +22,7 @@ CHECKED_STEPS = 10
 TOLERANCE = 0.01  # of the distance that PyTorch's loss moves in those steps, so a step that learns nothing fails
 MNIST_STEPS_PER_EPOCH = 468
 CROWD, CROWDED_STEPS = 4, 50  # processes, each with a thread for every core
+JITTED, COMPILED = ("cnn", "mlp", "tiny", "gpt", "lstm"), ("cnn", "mlp", "gpt")  # in the section `pytorch`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +128,31 @@ def scaling(plan: Plan) -> Rows:
     return _each(names, lambda name: parts[name][1]())
 
 
-SECTIONS = {section.__name__: section for section in (start, steps, sweep, scaling)}
+def pytorch(plan: Plan) -> Rows:
+    """PyTorch's code through wholestep.torch.jit and the torch.compile back end, against its alternatives."""
+    if plan.device != "cpu" or not {"wholestep", "torch"} <= set(plan.contenders):
+        return
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def started(name: str) -> Contender:
+            contender = stack.enter_context(Contender(name, plan.empty_cache(), keeps_memory=True))
+            if name in ("torch.compile", BACKEND):
+                # Inductor's first compile also probes the processor and builds its headers, which would flatter us.
+                contender.ask("load", "tiny")
+            return contender
+
+        def measure(workload: str) -> Row:
+            compilers = (
+                ["torch.compile", BACKEND] if workload in COMPILED and "torch.compile" in plan.contenders else []
+            )
+            contenders = {name: started(name) for name in ("wholestep", JIT, "torch", *compilers)}
+            return _time_steps(plan, contenders, workload, plan.seconds)
+
+        yield from _each(plan.chosen(JITTED), measure)
+
+
+SECTIONS = {section.__name__: section for section in (start, steps, sweep, scaling, pytorch)}
 
 
 def loss_error(losses: Sequence[float], reference: Sequence[float]) -> float:
@@ -144,22 +169,24 @@ def _race(plan: Plan, workloads: Sequence[str], names: Sequence[str], seconds: f
             if not all(started(name).alive for name in names):
                 stack.close()
                 started.cache_clear()
-            contenders = {name: started(name) for name in names}
-            losses = {
-                name: [contender.ask("load", workload)["loss"], *contender.ask("losses", CHECKED_STEPS - 1)]
-                for name, contender in contenders.items()
-            }
-            errors = {name: loss_error(losses[name], losses["torch"]) for name in names} if "torch" in names else {}
-            for name, error in errors.items():
-                if error > TOLERANCE:
-                    raise Failure(f"{name} disagrees with PyTorch's loss:\n{losses[name]}\n{losses['torch']}")
-            return {
-                "seconds": _alternate(plan.rounds, contenders, seconds),
-                "loss_error": errors,
-                "flops": catalog.WORKLOADS[workload].flops,
-            }
+            return _time_steps(plan, {name: started(name) for name in names}, workload, seconds)
 
         yield from _each(workloads, measure)
+
+
+def _time_steps(plan: Plan, contenders: dict[str, Contender], workload: str, seconds: float) -> Row:
+    first = {name: contender.ask("load", workload) for name, contender in contenders.items()}
+    losses = {name: [first[name]["loss"], *contenders[name].ask("losses", CHECKED_STEPS - 1)] for name in contenders}
+    errors = {name: loss_error(losses[name], losses["torch"]) for name in losses} if "torch" in losses else {}
+    for name, error in errors.items():
+        if error > TOLERANCE:
+            raise Failure(f"{name} disagrees with PyTorch's loss:\n{losses[name]}\n{losses['torch']}")
+    return {
+        "seconds": _alternate(plan.rounds, contenders, seconds),
+        "first_step": {name: [reply["seconds"]] for name, reply in first.items()},
+        "loss_error": errors,
+        "flops": catalog.WORKLOADS[workload].flops,
+    }
 
 
 def _alternate(rounds: int, contenders: dict[str, Contender], seconds: float) -> dict[str, list[float]]:

@@ -1,5 +1,6 @@
 """Every workload of the catalog in PyTorch: channels-last, with fused optimisers, fused attention and EmbeddingBag."""
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -204,10 +205,11 @@ _OPTIMIZERS = {
 }
 
 
-def prepare(name: str, device: str = "cpu", *, compiled: bool = False) -> Callable[[], float]:
+def prepare(name: str, device: str = "cpu", *, backend: str | None = None, jit: bool = False) -> Callable[[], float]:
     """A function that takes the workload's next step and reads back its loss.
 
-    With `compiled`, the model and loss go through torch.compile, which on a GPU also records CUDA graphs.
+    With a `backend`, the model and loss go through torch.compile, which on a GPU also records CUDA graphs. With `jit`,
+    the whole step goes through wholestep.torch.jit.
     """
     # Every contender works in full float32.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -218,24 +220,29 @@ def prepare(name: str, device: str = "cpu", *, compiled: bool = False) -> Callab
         parameter.data = torch.tensor(catalog.first_weights(path, tuple(parameter.shape)))
     model.to(device, memory_format=torch.channels_last)
     optimizer = _OPTIMIZERS[workload.optimizer](model.parameters(), workload.rate)
-    *inputs, targets = (_tensor(array, device) for array in workload.batch())
+    batch = [_tensor(array, device) for array in workload.batch()]
 
-    def loss_fn(inputs: list[Tensor], targets: Tensor) -> Tensor:
-        return criterion(model(*inputs), targets)
+    def loss_fn(*batch: Tensor) -> Tensor:
+        return criterion(model(*batch[:-1]), batch[-1])
 
-    if compiled:
+    if backend:
         torch.compiler.reset()  # or the workloads of one process would count as recompilations of one function
         mode = None if device == "cpu" else "reduce-overhead"
-        loss_fn = torch.compile(loss_fn, dynamic=False, fullgraph=True, mode=mode)
+        options = {"strict": True} if backend == "wholestep" else None  # an error, and never PyTorch's time for ours
+        loss_fn = torch.compile(loss_fn, dynamic=False, fullgraph=True, mode=mode, backend=backend, options=options)
 
-    def advance() -> float:
+    def step(*batch: Tensor) -> float:
         optimizer.zero_grad()
-        loss = loss_fn(inputs, targets)
+        loss = loss_fn(*batch)
         loss.backward()
         optimizer.step()
         return loss.item()
 
-    return advance
+    if jit:
+        import wholestep.torch
+
+        step = wholestep.torch.jit(step, strict=True)
+    return functools.partial(step, *batch)
 
 
 def _tensor(array: np.ndarray, device: str) -> Tensor:

@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.contenders import BACKEND, JIT
+
 _CHUNK_SECONDS = 0.01
 
 
@@ -23,7 +25,8 @@ class Worker:
         else:
             from benchmarks import torch_workloads
 
-            prepare = functools.partial(torch_workloads.prepare, compiled=contender == "torch.compile")
+            backend = {"torch.compile": "inductor", BACKEND: "wholestep"}.get(contender)
+            prepare = functools.partial(torch_workloads.prepare, backend=backend, jit=contender == JIT)
         self._prepare, self._device = prepare, device
         self._advance: Callable[[], float]
 
