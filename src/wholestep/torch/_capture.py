@@ -105,7 +105,6 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
     except BaseException:
         captured.finish()
         raise
-    captured.observer.walk.add_methods()
     return captured
 
 

@@ -13,11 +13,12 @@ import torch
 
 import wholestep
 from wholestep._graph.core import Origin
+from wholestep._transforms.reads.ownership import is_installed
 from wholestep.torch import _private
 
 _TORCH, _OURS = (os.path.dirname(package.__file__) + os.sep for package in (torch, wholestep))
 _NOT_THE_USERS = (_TORCH, _OURS, "<frozen")
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STANDARD = sysconfig.get_path("stdlib")
 _PLUMBING = (_OURS, *(_TORCH + file for file in _private.PLUMBING))
 
 
@@ -35,7 +36,9 @@ def users_line() -> Origin:
 
 @functools.cache
 def _kind_of_file(file: str) -> str:
-    return "ours" if file.startswith(_NOT_THE_USERS) else "library" if file.startswith(_INSTALLED) else "user"
+    if file.startswith(_NOT_THE_USERS):
+        return "ours"
+    return "library" if is_installed(file) or file.startswith(_STANDARD) else "user"
 
 
 def call_user(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -93,11 +93,18 @@ class TorchWalk(Walk):
             self._all_fields(thing, name)
         return None
 
-    def _attribute(self, thing: Any, attribute: str, use: Use, name: str, *, must_exist: bool = False) -> None:
+    def _missing(self, thing: Any, attribute: str, name: str) -> None:
+        """The number of each object's fields is watched already."""
+
+    def _guess(self, thing: Any, attribute: str, use: Use, name: str) -> None:
+        is_asked = isinstance(thing, LRScheduler) and hasattr(thing, attribute)
+        (self._attribute if is_asked else super()._guess)(thing, attribute, use, name)
+
+    def _attribute(self, thing: Any, attribute: str, use: Use, name: str) -> None:
         # A scheduler's fields change on every step, so they count as read only if code asks it for something.
         if isinstance(thing, LRScheduler) and attribute not in ("step", "optimizer") and hasattr(thing, attribute):
             self._all_fields(thing, name)
-        super()._attribute(thing, attribute, use, name, must_exist=must_exist)
+        super()._attribute(thing, attribute, use, name)
 
     def _all_fields(self, thing: Any, name: str) -> None:
         for field, value in list(fields_of(thing).items()):

@@ -84,6 +84,10 @@ def is_python_class(kind: type) -> bool:
     return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
+def is_users_function(thing: Any) -> bool:
+    return isinstance(thing, types.FunctionType) and is_users(thing.__globals__.get("__name__"))
+
+
 def is_users_class(kind: type) -> bool:
     return is_python_class(kind) and is_users(vars(kind).get("__module__"))
 

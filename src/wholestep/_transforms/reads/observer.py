@@ -8,6 +8,7 @@ coverage alone, since they use the tracing hook.
 import contextlib
 import functools
 import gc
+import inspect
 import os
 import sys
 import types
@@ -99,7 +100,6 @@ class Observer(Observing):
         last = Walk(substitutes.covers)
         for action in self._history:
             action(last)
-        last.add_methods()
         values: dict[Location, Any] = {}
         for key, (location, after) in last.values.items():
             before = self._before.get(key, first.values[key][1] if key in first.values else MISSING)
@@ -116,8 +116,9 @@ class Observer(Observing):
         """The name of something that each call of the plain function would find changed."""
         if self._was_displaced:
             return "the profiler"
-        if self._walk.iterators and not self._names.isdisjoint(["next", "__next__", "send"]):
-            return self._walk.iterators[0]
+        started = [name for name, iterator in self._walk.iterators.items() if not _is_unstarted(iterator)]
+        if started and not self._names.isdisjoint(["next", "__next__", "send"]):
+            return started[0]
         unchecked = [name for key, (name, _, _) in last.generators.items() if key not in self._walk.generators]
         return next(iter(unchecked), None)
 
@@ -193,9 +194,6 @@ class Observer(Observing):
     def _find_function(self, frame: types.FrameType) -> None:
         """Find a function that was reached through a library's objects. A frame knows its code but not its function."""
         code = frame.f_code
-        self._walk.add_methods()
-        if any(_is_running(function, frame) for function in self._walk.functions[code]):
-            return
         for function in _referrers(code):
             if isinstance(function, types.FunctionType) and _is_running(function, frame):
                 self.add_argument(function, code.co_name)
@@ -208,6 +206,10 @@ def _is_running(function: types.FunctionType, frame: types.FrameType) -> bool:
     variables = frame.f_locals
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return all(name not in variables or cell.cell_contents is variables[name] for name, cell in cells if _is_set(cell))
+
+
+def _is_unstarted(iterator: Iterator[Any]) -> bool:
+    return isinstance(iterator, types.GeneratorType) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED
 
 
 def _is_set(cell: types.CellType) -> bool:

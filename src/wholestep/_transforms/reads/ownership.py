@@ -18,6 +18,11 @@ def is_users(module: Any) -> bool:
     return not (package in _LIBRARIES or package.startswith("namedtuple_") or is_standard(package))
 
 
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to a package that was installed, and is not being worked on."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
 def package_of(module: Any) -> str:
     """`module` is a `__name__` or a `__module__`, which need not be a string."""
     return module.partition(".")[0] if isinstance(module, str) else ""

@@ -31,10 +31,11 @@ from wholestep._transforms.reads.objects import (
     intercepts,
     is_python_class,
     is_users_class,
+    is_users_function,
     module_of_builtin,
     owner_of,
 )
-from wholestep._transforms.reads.ownership import is_ours, is_users
+from wholestep._transforms.reads.ownership import is_installed, is_ours, is_users, package_of
 from wholestep._transforms.reads.uses import Use, uses_of
 from wholestep._transforms.reads.watch import (
     MISSING,
@@ -67,11 +68,14 @@ class Walk:
         self.values: dict[Hashable, tuple[Location, Any]] = {}
         self.contents: dict[Hashable, Contents] = {}
         self.generators: dict[int, tuple[str, Callable[[], Any], Any]] = {}  # each with its name and its state
-        self.iterators: list[str] = []
+        self.iterators: dict[str, Iterator[Any]] = {}
         self.functions: dict[types.CodeType, list[types.FunctionType]] = collections.defaultdict(list)
         self.escaped: dict[int, tuple[Any, str]] = {}
         self._substitute = substitute
         self._ran: set[types.CodeType] = set()
+        self._instances: dict[type, list[tuple[Any, str]]] = {}  # of each class that has escaped
+        self._methods: dict[types.CodeType, list[tuple[type, type, str]]] = collections.defaultdict(list)
+        self._methods_run: dict[type, set[str]] = collections.defaultdict(set)
         self._unknown: list[Use] = []  # these apply to every object that has escaped
         self._visited: dict[tuple[int, Use, bool], Any] = {}  # the values keep each id from being reused
         self._queue: collections.deque[tuple[Any, Use, str, bool]] = collections.deque()
@@ -83,7 +87,9 @@ class Walk:
     def add_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
         """Take in code that ran. Without its global `namespace`, only the attributes that it names count."""
         uses = uses_of(code, self.includes_writes)
-        self._add_unknown(uses.unknown)
+        # An installed package reflects on its own objects. To follow that through all objects would cost too much.
+        is_limited = uses.unknown.reflected and is_installed(code.co_filename)
+        self._add_unknown(Use(uses.unknown.attributes) if is_limited else uses.unknown)
         if namespace is not None:
             self._ran.add(code)
             for name, use in uses.globals.items():
@@ -97,19 +103,35 @@ class Walk:
                     name = importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
                     for imported in (name, name.partition(".")[0]):
                         self._reach(sys.modules.get(imported), ESCAPES, imported)
+            for method in self._methods[code]:
+                self._method_that_ran(*method)
             for function in self.functions[code]:
                 self._function_that_ran(function)
         self._finish()
 
-    def add_methods(self) -> None:
-        """Watch the methods that ran, including those that no code names, such as `__getitem__` and `forward`."""
-        for kind in {thing if isinstance(thing, type) else type(thing) for thing, _ in self.escaped.values()}:
+    def _index_methods(self, thing: Any, name: str) -> None:
+        """Prepare to watch each method once it runs, whether or not code names it, as none names `__getitem__`."""
+        kind = thing if isinstance(thing, type) else type(thing)
+        if kind not in self._instances:
+            self._instances[kind] = []
             for base in filter(is_users_class, kind.__mro__):
-                for name, member in list(vars(base).items()):
-                    if not self._ran.isdisjoint(code_of(member)):
-                        self._class_attribute(kind, name, ESCAPES, kind.__name__)
-                        self._class_attribute(base, name, ESCAPES, base.__name__)
-        self._finish()
+                for attribute, member in list(vars(base).items()):
+                    for code in code_of(member):
+                        self._methods[code].append((kind, base, attribute))
+                        if code in self._ran:
+                            self._method_that_ran(kind, base, attribute)
+        if thing is not kind and kind.__dictoffset__ and not isinstance(thing, Record):
+            self._instances[kind].append((thing, name))
+            for attribute in self._methods_run[kind]:
+                self._item(fields_of(thing), attribute, ESCAPES, f"{name}.{attribute}")
+
+    def _method_that_ran(self, kind: type, base: type, attribute: str) -> None:
+        self._class_attribute(kind, attribute, ESCAPES, kind.__name__)
+        self._class_attribute(base, attribute, ESCAPES, base.__name__)
+        if not attribute.startswith("__"):  # an attribute of an instance would hide it
+            self._methods_run[kind].add(attribute)
+            for thing, name in self._instances[kind]:
+                self._item(fields_of(thing), attribute, ESCAPES, f"{name}.{attribute}")
 
     def _add_unknown(self, use: Use) -> None:
         if (use.attributes or use.reflected) and use not in self._unknown:
@@ -141,8 +163,10 @@ class Walk:
         if isinstance(thing, np.ndarray):
             return self._array(thing, use, name)
         for attribute, inner in use.attributes.items():
-            if self.includes_writes or not (isinstance(thing, _CONTAINERS) and attribute in _WRITERS):
-                self._attribute(thing, attribute, inner, name, must_exist=is_guess and not inner.optional)
+            if is_guess:
+                self._guess(thing, attribute, inner, name)
+            elif self.includes_writes or not (isinstance(thing, _CONTAINERS) and attribute in _WRITERS):
+                self._attribute(thing, attribute, inner, name)
         if use.reflected and not isinstance(thing, types.ModuleType if is_guess else ()):
             self._every_attribute(thing, name)
         if not is_guess:
@@ -158,7 +182,7 @@ class Walk:
             elif type(thing) is tuple and isinstance(key, int) and -len(thing) <= key < len(thing):
                 self._reach(thing[key], inner, f"{name}[{key}]")
             else:
-                self._attribute(thing, "get", ESCAPES, name, must_exist=True)
+                self._guess(thing, "get", ESCAPES, name)
                 self._escape(thing, name)
                 self._add_unknown(inner)
 
@@ -176,13 +200,34 @@ class Walk:
 
     # Attributes.
 
-    def _attribute(self, thing: Any, attribute: str, use: Use, name: str, *, must_exist: bool = False) -> None:
+    def _guess(self, thing: Any, attribute: str, use: Use, name: str) -> None:
+        """As `_attribute`, for one that code may never ask of this object. A method is watched only if it runs."""
+        kind = thing if isinstance(thing, type) else type(thing)
+        if attribute in fields_of(thing) or (thing is np and attribute == "random"):
+            self._attribute(thing, attribute, use, name)
+        elif (owner := owner_of(kind, attribute)) is None:
+            if use.optional and kind.__dictoffset__ and not isinstance(thing, Record | type | types.FunctionType):
+                self._missing(thing, attribute, name)
+            if hasattr(kind, "__getattr__"):
+                self._add_unknown(use)
+        elif not attribute.startswith("__"):
+            member = vars(owner)[attribute]
+            is_code = hasattr(type(member), "__get__") and not isinstance(member, _STORED_BY_C)
+            is_seen_running = is_users_function(member.fget if isinstance(member, property) else member)
+            if not is_code or is_ours(owner.__module__) or (is_users_class(owner) and not is_seen_running):
+                self._attribute(thing, attribute, use, name)
+            else:
+                self._add_unknown(use)
+
+    def _missing(self, thing: Any, attribute: str, name: str) -> None:
+        self._item(fields_of(thing), attribute, ESCAPES, f"{name}.{attribute}")
+
+    def _attribute(self, thing: Any, attribute: str, use: Use, name: str) -> None:
         path = f"{name}.{attribute}"
         if thing is np and attribute == "random":
             importlib.import_module("numpy.random")  # NumPy loads it on first use, too late to note its state
         if isinstance(thing, type):
-            if not must_exist or owner_of(thing, attribute):
-                self._class_attribute(thing, attribute, use, name)
+            self._class_attribute(thing, attribute, use, name)
             if not isinstance(class_member(thing, attribute), _INERT):
                 self._escape(thing, name)  # as the `cls` of a class method
             return
@@ -191,7 +236,7 @@ class Walk:
             self._slot(thing, inherited, use, path)
         elif attribute in own and not hasattr(type(inherited), "__set__"):
             self._field(thing, attribute, use, path)
-        elif inherited is not MISSING or not must_exist:
+        else:
             if not isinstance(thing, Record) and type(thing).__dictoffset__:
                 self._item(own, attribute, use, path)  # which would hide the class's
             self._class_attribute(type(thing), attribute, use, name)
@@ -236,7 +281,7 @@ class Walk:
         inherited = [key for base in filter(is_users_class, kind.__mro__) for key in vars(base)]
         for attribute in {*inherited, *fields_of(thing)}:
             if isinstance(attribute, str) and not attribute.startswith("__"):
-                self._attribute(thing, attribute, ESCAPES, name)
+                self._guess(thing, attribute, ESCAPES, name)
         if kind.__dictoffset__ and not isinstance(thing, Record | type):
             self.contents[id(thing), "attributes"] = keys(name, fields_of(thing))
 
@@ -254,9 +299,10 @@ class Walk:
     # Values that escape.
 
     def _escape(self, thing: Any, name: str) -> None:
-        if id(thing) in self.escaped:
+        if id(thing) in self.escaped or package_of(type(thing).__module__) == "logging":  # whose code is muted
             return
         self.escaped[id(thing)] = thing, name
+        self._index_methods(thing, name)
         self._queue += [(thing, use, name, True) for use in self._unknown]
         if layout(thing) is not None:  # a record, or a frozen container
             for key, value in entries(thing).items():
@@ -271,8 +317,8 @@ class Walk:
         elif isinstance(thing, operator.attrgetter | operator.methodcaller):
             self._add_unknown(Use(reflected=True))
         elif isinstance(thing, Iterator):
-            self.iterators.append(name)
-        elif isinstance(thing, types.FunctionType) and is_users(thing.__globals__.get("__name__")):
+            self.iterators[name] = thing
+        elif is_users_function(thing):
             self.functions[thing.__code__].append(thing)
             if thing.__code__ in self._ran:
                 self._function_that_ran(thing)
