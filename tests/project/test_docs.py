@@ -1,3 +1,5 @@
+import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -24,11 +26,11 @@ runpy.run_path(sys.argv.pop(), run_name="__main__")
 """
 
 
-def examples(page):
+def examples(page, with_torch=True):
     """The page's Python blocks as one script, each on the lines that it has in the page."""
     text, script = page.read_text(), ""
     for block in FENCED.finditer(text):
-        if block[1] == "python":
+        if block[1] == "python" and (with_torch or "torch" not in block[2]):
             script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
     return script
 
@@ -41,7 +43,10 @@ def each(pages):
 def test_the_python_blocks_of_a_page_run(page, tmp_path):
     assert examples(page), "the README needs an example"
     script = tmp_path / f"page_{page.stem}.py"
-    script.write_text(examples(page))
+    has_torch = bool(os.environ.get("CI") or importlib.util.find_spec("torch"))
+    if page.name == "torch.md" and not has_torch:
+        pytest.skip("PyTorch is not installed")
+    script.write_text(examples(page, has_torch or page.name != "README.md"))
     done = subprocess.run([sys.executable, "-c", RUN_OFFLINE, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, f"The line numbers of {script.name} are those of {page.name}.\n{done.stderr}"
 
