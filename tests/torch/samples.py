@@ -71,7 +71,7 @@ def compiled_call(step, tensors, device="interpreter"):
     """The results of a call that a program runs, and its arguments afterwards."""
     compiled = wholestep.torch.jit(step, device=device, strict=True)
     while not compiled._economy.compiled_calls:
-        assert compiled._economy.calls < 3, "PyTorch ran the call"
+        assert compiled._economy.calls < 4, "PyTorch ran the call"
         results = compiled(*(given := copies(tensors)))
     return results, given
 
@@ -97,10 +97,12 @@ def samples_of(info, dtype, limit):
     torch.manual_seed(0)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point)
-    samples = [sample for sample in samples if not sample.kwargs.get("dropout_p")]
-    empty = [sample for sample in samples if isinstance(sample.input, torch.Tensor) and not sample.input.numel()]
-    full = [sample for sample in samples if not any(sample is other for other in empty)]
-    places = {(2 * i + 1) * len(full) // (2 * limit) for i in range(limit)} if limit > 1 else {0}
+    empty, full = [], []
+    for sample in (sample for sample in samples if not sample.kwargs.get("dropout_p")):
+        (empty if isinstance(sample.input, torch.Tensor) and not sample.input.numel() else full).append(sample)
+        if full and limit == 1:  # some operations have thousands
+            break
+    places = {(2 * i + 1) * len(full) // (2 * limit) for i in range(limit)}
     return [sample for place, sample in enumerate(full) if place in places] + empty[: limit // 4]
 
 

@@ -26,6 +26,9 @@ from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, whole_storag
 _READERS = frozenset(
     ["__bool__", "__float__", "__int__", "__index__", "__format__", "__contains__", "item", "is_nonzero"]
 )
+# PyTorch would read a tensor that is given for one of these, such as an optimiser's rate, into a fixed number.
+_FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+_READ_SIZES = ("tensor_split", "_pad_packed_sequence")  # out of a tensor's memory, with no operation to record
 _ONLY_TAKE_NUMBERS = (torch.tensor, torch.as_tensor)  # and not stand-ins
 
 
@@ -320,6 +323,17 @@ class _FunctionMode(TorchFunctionMode):
                 return peek(self._recording.returned)
             if function in FUNCTIONS and (function not in CONDITIONS or CONDITIONS[function](*args, **kwargs)):
                 return self._recording.whole(function, tuple(args), kwargs)
+            name = getattr(function, "__name__", "")
+            if name in _READ_SIZES and any(isinstance(x, torch.Tensor) for x in (*args[1:], *kwargs.values())):
+                self._recording.refuse(f"gives {name} its sizes in a tensor, so values decide a shape")
+            if keyword := _FACTORS.get(name.rstrip("_")):
+                factor = kwargs.get(keyword)
+                if (
+                    isinstance(factor, torch.Tensor)
+                    and factor.is_floating_point()
+                    and not (factor.ndim or factor.requires_grad)
+                ):
+                    kwargs = {**kwargs, keyword: self._recording.item(factor)}
         if function in _ONLY_TAKE_NUMBERS:
             args = mapped(peek, tuple(args))
         outer, self._recording.function = self._recording.function, getattr(function, "__name__", "")

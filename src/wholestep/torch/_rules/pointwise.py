@@ -87,14 +87,19 @@ def div(op: Operation, x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return ws.divide(x, y)
     if rounding_mode == "floor":
-        return ws.floor_divide(x, _divisor(op, y))
+        return floor_divide(op, x, y)
     return ws.trunc(elementwise("div", NUMERIC, "div", x, _divisor(op, y)))
 
 
 @rule("floor_divide")
 @arithmetic
 def floor_divide(op: Operation, x: Any, y: Any) -> Any:
-    return ws.floor_divide(x, _divisor(op, y))
+    """PyTorch works from the remainder, which an infinite dividend does not have."""
+    quotient = ws.floor_divide(x, _divisor(op, y))
+    if not is_float(quotient):
+        return quotient
+    quotient = ws.where(ws.isinf(y) & (x * y < 0), -1, quotient)
+    return ws.where(ws.isinf(x) & (y != 0), math.nan, quotient)
 
 
 @rule("remainder")

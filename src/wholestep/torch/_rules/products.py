@@ -50,12 +50,14 @@ def cdist(op: Operation, a: ws.Array, b: ws.Array, p: float, compute_mode: Any) 
 @rule("_cdist_backward")
 @widened
 def cdist_backward(op: Operation, grad: ws.Array, a: ws.Array, b: ws.Array, p: float, distances: ws.Array) -> Any:
+    if not grad.size or not p:
+        return 0
     differences, distances = a[..., :, None, :] - b[..., None, :, :], distances[..., None]
     if p == ws.inf:
         slopes = ws.where(ws.abs(differences) == distances, ws.sign(differences), 0)
     else:
         slopes = ws.where(differences == 0, 0, ws.sign(differences) * (ws.abs(differences) / distances) ** (p - 1))
-    return (grad[..., None] * slopes).sum(axis=-2) if p else 0
+    return (grad[..., None] * slopes).sum(axis=-2)
 
 
 @dataclasses.dataclass(frozen=True)
