@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import wholestep as ws
+from tests.train.losses import entropy, step_of
 from tests.train.problems import At, Net, Recorder, bits, echo_loss, number_state, numbers, points, quiet
-from wholestep import data, optim
-from wholestep.train import Callback
+from wholestep import data, nn, optim
+from wholestep.train import Callback, _code
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -189,3 +190,68 @@ def test_a_pytorch_loader_is_known_by_its_tensors_and_its_batch_size(tmp_path, t
     fit(tmp_path, source=loader(0, 4), epochs=2)
     with pytest.raises(ws.ArgumentError, match="batch_size was 4, and is now 2\n  the data's contents have changed"):
         fit(tmp_path, source=loader(1, 2), epochs=3)
+
+
+def fit_with(folder, loss_fn, *, form=list, epochs=1, **options):
+    source = form([(X[:4], Y[:4]), (X[4:], Y[4:])])
+    trainer = quiet(loss_fn, checkpoints=folder, **options)
+    return trainer.fit(ws.TrainState.create(Net(), optim.sgd(0.1)), source, epochs=epochs)[0]
+
+
+def penalised(weight):
+    return lambda model, x, y: entropy(model, x, y) + weight * ws.square(model.first.weight).sum()
+
+
+def weighted(*weights):
+    return lambda *batch: entropy(*batch, weight=np.float32(weights))
+
+
+OTHER_LOSSES = {
+    "function": (entropy, lambda *batch: entropy(*batch, label_smoothing=0.1), "computes something else"),
+    "input": (entropy, lambda model, x, y: entropy(model, ws.tanh(x), y), "computes something else"),
+    "number": (penalised(0.1), penalised(0.25), "was 0.1, and is now 0.25"),
+    "class weights": (weighted(1, 2, 3, 4), weighted(4, 3, 2, 1), "a constant in the loss function"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LOSSES)
+@pytest.mark.parametrize("form", [list, iter])
+def test_another_loss_is_refused_unless_that_is_allowed(tmp_path, name, form):
+    first, second, message = OTHER_LOSSES[name]
+    assert bits(fit_with(tmp_path, first, form=form)) == bits(fit_with(tmp_path, lambda *all: first(*all), form=form))
+    with pytest.raises(ws.ArgumentError, match=rf"(?s){message}.*allow_changes=\['loss'\]"):
+        fit_with(tmp_path, second, form=form)
+    assert int(fit_with(tmp_path, second, epochs=2, allow_changes="loss").step) == 4
+    assert int(fit_with(tmp_path, second, epochs=2).step) == 4
+
+
+def test_another_loss_in_a_step_of_ones_own_is_refused(tmp_path):
+    fit_with(tmp_path, None, step=step_of(entropy))
+    fit_with(tmp_path, None, step=step_of(entropy), epochs=2)
+    with pytest.raises(ws.ArgumentError, match="computes something else"):
+        fit_with(tmp_path, None, step=step_of(penalised(0.1)), epochs=2)
+
+
+def test_a_number_that_a_callback_anneals_is_no_change(tmp_path):
+    class Annealing(Callback):
+        weight = 0.5
+
+        def on_epoch_end(self, loop):
+            self.weight /= 2
+
+    def loss_fn(*batch):
+        return penalised(annealing.weight)(*batch)
+
+    annealing = Annealing()
+    for epochs in (1, 2):
+        assert int(fit_with(tmp_path, loss_fn, epochs=epochs, callbacks=[annealing]).step) == 2 * epochs
+    with pytest.raises(ws.ArgumentError, match="computes something else"):
+        fit_with(tmp_path, entropy, epochs=2, callbacks=[annealing])
+
+
+def test_a_release_that_traces_the_loss_differently_resumes(tmp_path, monkeypatch):
+    fit_with(tmp_path, entropy)
+    usual = nn.cross_entropy
+    monkeypatch.setattr(nn, "cross_entropy", lambda logits, y: usual(logits + 1, y))
+    monkeypatch.setattr(_code, "_library", lambda: 0)
+    assert int(fit_with(tmp_path, entropy, epochs=2).step) == 4

@@ -1,6 +1,7 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -93,3 +94,11 @@ def test_a_run_gets_every_loss_each_epoch_the_scores_and_the_speed(steps_per_cal
     assert_array_equal(record.history("val/accuracy").steps, [6, 9, 12])
     assert record.summary["perf/step_ms"] * record.summary["perf/examples_per_sec"] == pytest.approx(4000)
     assert record.summary["train/learning_rate"] == pytest.approx(0.05 / 12)
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 3])
+def test_an_interval_prints_the_loss_of_its_batches_taken_as_one(capsys, steps_per_call):
+    batches = [np.float32(rows) for rows in ([1, 1, 1], [5], [3], [7])]
+    trainer = ws.Trainer(lambda model, x: (x + 0 * model["w"]).mean(), steps_per_call=steps_per_call)
+    trainer.fit(number_state(), batches, epochs=1, log_every=2)
+    assert re.findall(r"(?m)^step \d  loss: (\S+)", capsys.readouterr().out) == ["2.00000", "5.00000"]

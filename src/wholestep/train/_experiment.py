@@ -9,6 +9,7 @@ from wholestep.data._order import changed_settings
 from wholestep.data.chess._stream import Stream
 from wholestep.train._changes import Change, shortened
 from wholestep.train._checkpoints import epochs_begun
+from wholestep.train._code import CodeCheck
 from wholestep.train._cursor import Cursor, Mark
 from wholestep.train._folder import CheckpointInfo
 from wholestep.train._loop import Loop
@@ -26,18 +27,19 @@ class Experiment:
     stage's checkpoint, and must be let through.
     """
 
-    def __init__(self, loop: Loop, cursor: Cursor, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, loop: Loop, cursor: Cursor, metadata: Mapping[str, Any], code: CodeCheck) -> None:
         """Describe a fit that has not resumed yet, and start to record the rates of its `learning_rate` function."""
         self._rates = None if loop._rate_function is None else RateLog(loop._rate_function)
         self._settings = Settings.of(loop.state, cursor.source, loop._schedule, metadata, self._rates is not None)
         self._earlier: list[Settings] = []
-        self._loop, self._cursor = loop, cursor
+        self._loop, self._cursor, self.code = loop, cursor, code
         loop._rate_function = self._rates
 
     def to_record(self) -> dict[str, Any]:
         return {
             "settings": vars(self._settings),
             "rates": self._rates.points if self._rates else [],
+            "code": self.code.code and self.code.code._asdict(),
             "earlier": [vars(settings) for settings in self._earlier],
         }
 
@@ -56,6 +58,9 @@ class Experiment:
             if text := self._rates.change(record["rates"], stretched=stretched, may_have_state=may_have_state):
                 changes.append(Change("learning_rate", f"learning_rate{text}"))
         changes += self._source_changes(saved, is_described="data.contents" in self._settings.values)
+        # Another layer or other data would explain another graph.
+        if not any(change.option in ("model", "data") for change in changes):
+            changes += self.code.changes(stretched=stretched)
         if schedule.last is not None:
             unit = "epochs" if schedule.batches is None else "superbatches"
             changes += shortened(unit, schedule.last, epochs_begun(saved))

@@ -78,7 +78,11 @@ class Fit:
         loader = Loader(self.feed.calls(loop._place), self.queue_length)
         try:
             self._idle_since = time.perf_counter()
+            experiment = self.ledger.experiment if self.saver is not None else None
             while (call := self._next_call(loader)) is not None:
+                if experiment is not None and call.batches:
+                    experiment.code.note_first_batch(loop.state, call.batches[0])
+                    experiment = None
                 self._take(call)
                 if self._must_stop():
                     break
@@ -128,7 +132,7 @@ class Fit:
             if loop.batch == 0:
                 loop._state = loop.state.reset_metrics()
                 loop._work_before_epoch = loop._work
-            loop.losses, loop._rates, loop.results = [], [], {}
+            loop.losses, loop._rates, loop._terms, loop.results = [], [], [], {}
             call = self._take_steps(call)
             for callback in self._all_callbacks:
                 if callback.every is None or loop.step % callback.every == 0:
@@ -187,6 +191,7 @@ class Fit:
         loop.batch += len(span)
         loop.losses += losses
         loop._rates += used
+        loop._terms.append((description, terms))
         now, work = time.perf_counter(), loop._work
         if not compiled:
             loop._work = Work(work.steps + len(span), work.examples + examples, work.seconds + now - self._idle_since)

@@ -10,6 +10,7 @@ from wholestep._base.errors import ArgumentError, DTypeError
 from wholestep.train._console import Console
 from wholestep.train._schedule import Place, Schedule
 from wholestep.train._state import TrainState
+from wholestep.train._weighing import Description
 from wholestep.train._window import with_weighting
 
 
@@ -52,6 +53,7 @@ class Loop:
         self._rate_function = rate_function
         self._held_rate: float | None = None  # takes the place of the function
         self._rates: list[float] = []  # of each step in the latest call
+        self._terms: list[tuple[Description, list[list[float]]]] = []  # of those steps' losses, as `Totals` takes them
         self._evaluate = evaluate
         self._console = console
         self._device = device

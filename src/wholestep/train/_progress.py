@@ -8,6 +8,7 @@ from wholestep._base.text import printable
 from wholestep.train._callbacks import Callback, scalars
 from wholestep.train._console import duration
 from wholestep.train._loop import Loop
+from wholestep.train._totals import Totals
 
 _REDRAW_SECONDS = 0.1
 _BAR_WIDTH = 20
@@ -33,7 +34,7 @@ class Reporter(Callback):
         self._unit = style._unit
         self._line = style._line or self._epoch_line
         self._log_every = log_every
-        self._unlogged_sum, self._unlogged_steps = 0.0, 0
+        self._unlogged = Totals()
         self._recent_rates: list[float] = []
         self._started, self._drawn, self._first_step = 0.0, -math.inf, 0
         self._evaluated: tuple[int, str] | None = None  # held back, in case the epoch ends at the same step
@@ -86,12 +87,12 @@ class Reporter(Callback):
                 )
 
     def _print_intervals(self, loop: Loop, every: int) -> None:
-        for step, loss in enumerate(loop.losses, loop.step - len(loop.losses) + 1):
-            self._unlogged_sum, self._unlogged_steps = self._unlogged_sum + loss, self._unlogged_steps + 1
+        steps = ((description, row) for description, terms in loop._terms for row in zip(*terms, strict=True))
+        for step, (description, row) in enumerate(steps, loop.step - len(loop.losses) + 1):
+            self._unlogged.add(description.formula, description.sizes.examples, [[number] for number in row])
             if step % every == 0:
-                mean = self._unlogged_sum / self._unlogged_steps
-                loop.print("  ".join([f"step {step:,}", f"loss: {_number(mean)}", *self._pace(loop)]))
-                self._unlogged_sum, self._unlogged_steps = 0.0, 0
+                loop.print("  ".join([f"step {step:,}", f"loss: {_number(self._unlogged.loss())}", *self._pace(loop)]))
+                self._unlogged = Totals()
 
     def _epoch_line(self, loop: Loop) -> str:
         return "  ".join([_title(loop), f"step {loop.step:,}", _scores(loop), *self._pace(loop)])

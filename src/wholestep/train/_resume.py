@@ -10,6 +10,7 @@ from wholestep._base.errors import ArgumentError, NotFoundError, StateError
 from wholestep.train._callbacks import Callback
 from wholestep.train._changes import Change, require_unchanged
 from wholestep.train._checkpoints import Checkpoints
+from wholestep.train._code import CodeCheck
 from wholestep.train._cursor import Cursor, Mark, is_resumable
 from wholestep.train._experiment import Experiment
 from wholestep.train._folder import CheckpointInfo
@@ -56,17 +57,21 @@ def resume(
     callbacks: Sequence[Callback],
     ranks: Ranks,
     metadata: Mapping[str, Any],
+    code: CodeCheck,
     allowed: Sequence[str] | bool,
 ) -> CheckpointInfo | None:
     """Put the latest checkpoint into the loop, the ledger, the source and the callbacks. Only rank 0 reads it.
 
     Raises ArgumentError if the fit's settings are not the checkpoint's, apart from those that are `allowed` to change.
     """
-    ledger.experiment = experiment = Experiment(loop, cursor, metadata)
+    ledger.experiment = experiment = Experiment(loop, cursor, metadata, code)
     try:
         found = checkpoints._read("latest", to_resume=True) if ranks.leads else None
     except NotFoundError:
         found = None
+    if ranks.leads:
+        record = ((found and found[1][1]) or {}).get("experiment") or {}
+        code.start(loop.state, cursor.source, from_json(record.get("code")))
     if (found := ranks.from_leader(found)) is None:
         return None
     info, (snapshot, saved) = found

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 import wholestep as ws
+from wholestep import nn
 from wholestep._base.errors import ArgumentError, DTypeError
 from wholestep._base.options import as_bool
 from wholestep._base.text import printable
@@ -19,9 +20,10 @@ from wholestep.train import _ranks
 from wholestep.train._agreement import leaders_state, require_same_settings, require_same_state
 from wholestep.train._arguments import count, optional_count
 from wholestep.train._best import BestScores
-from wholestep.train._callbacks import Callback, Evaluation
+from wholestep.train._callbacks import Callback, EarlyStopping, Evaluation
 from wholestep.train._changes import allowed_changes
 from wholestep.train._checkpoints import Checkpoints
+from wholestep.train._code import CodeCheck
 from wholestep.train._console import Console
 from wholestep.train._cursor import Cursor, is_resumable
 from wholestep.train._devices import is_gpu, training_device
@@ -29,7 +31,7 @@ from wholestep.train._evaluator import Evaluator
 from wholestep.train._feed import Feed, check_source
 from wholestep.train._fit import Fit
 from wholestep.train._loop import Loop
-from wholestep.train._objective import step_from_loss
+from wholestep.train._objective import step_from_loss, unpack
 from wholestep.train._plain import to_json
 from wholestep.train._progress import Progress, Reporter
 from wholestep.train._resume import Ledger, bookmark, resume
@@ -58,7 +60,7 @@ class Trainer:
 
     With `checkpoints` (or the path of their folder), `fit` resumes from the latest. It saves every `checkpoint_every`
     steps, or else after each epoch, and always at the end; `metadata` goes into each. It refuses a folder whose fit
-    had another optimiser, rate, seed, data or metadata, unless `allow_changes` is True or names what has changed.
+    had another loss, optimiser, rate, seed, data or metadata, unless `allow_changes` is True or names the change.
 
     With `run`, it logs the losses, scores and speed. `steps_per_call` steps run in one native call. A thread reads up
     to `prefetch` batches ahead, or with 0 there is no thread. Under an MPI launcher, every batch is shared out among
@@ -85,6 +87,7 @@ class Trainer:
         for name, function in (("loss_fn", loss_fn), ("step", step)):
             if function is not None and not callable(function):
                 raise DTypeError(f"Trainer: {name} must be a function, got a {type(function).__name__}.")
+        has_own_step = step is not None
         if (step := step or (loss_fn and step_from_loss(loss_fn))) is None:
             raise ArgumentError("Trainer needs a loss_fn(model, *batch), or a step=(state, *batch) of your own.")
         if checkpoint_every is not None and checkpoints is None:
@@ -93,7 +96,7 @@ class Trainer:
             raise DTypeError(f"Trainer: checkpoints is a ws.Checkpoints or the path of a folder, got {checkpoints!r}.")
         if run is not None and not hasattr(run, "log"):
             raise DTypeError(f"Trainer: run is what track.start returns, got {run!r}.")
-        self._loss_fn, self._step = loss_fn, step
+        self._loss_fn, self._step, self._has_own_step = loss_fn, step, has_own_step
         self._checkpoints = Checkpoints(checkpoints) if isinstance(checkpoints, str | os.PathLike) else checkpoints
         self._checkpoint_every = optional_count(checkpoint_every, "Trainer: checkpoint_every")
         if isinstance(callbacks, Callback):
@@ -152,7 +155,7 @@ class Trainer:
         It makes `epochs` passes over `data`, or takes superbatches `first_superbatch` to `superbatches` from one
         endless stream, and in either case stops at step `max_steps`. `learning_rate(batch, epoch)`, with batches
         counted from 0 and epochs or superbatches from 1, takes the place of the optimiser's rate. `validation` is
-        evaluated after each epoch and every `eval_every` steps. The mean loss is printed every `log_every` steps.
+        evaluated after each epoch and every `eval_every` steps. The loss of every `log_every` steps is printed.
 
         Raises NonFiniteError for a loss that is not finite, OutOfDataError, StorageError for a failed save, and
         whatever the source or a callback raises. After Ctrl-C or SIGTERM it finishes the step, saves, and raises
@@ -183,7 +186,15 @@ class Trainer:
                 if ranks.leads:
                     stack.enter_context(checkpoints._reserved())
                 info = resume(
-                    checkpoints, loop, ledger, cursor, callbacks, ranks, self._metadata, self._allowed_changes
+                    checkpoints,
+                    loop,
+                    ledger,
+                    cursor,
+                    callbacks,
+                    ranks,
+                    self._metadata,
+                    self._code_check(),
+                    self._allowed_changes,
                 )
                 if checkpoints._retention.best:
                     observers.insert(0, BestScores(checkpoints, callbacks, ranks))
@@ -228,6 +239,16 @@ class Trainer:
             "checkpoint_every": self._checkpoint_every,
             "evaluations": [callback.every for callback in callbacks if isinstance(callback, Evaluation)],
         }
+
+    def _code_check(self) -> CodeCheck:
+        def loss(state: TrainState, *batch: Any) -> Any:
+            if self._has_own_step:
+                return self._step(state, *batch)[1]
+            result, _ = nn.apply(state.model, *batch, train=True, key=state.key, method=self._loss_fn)
+            return unpack(result, batch, state)[0]
+
+        has_callbacks = any(type(callback) not in (Evaluation, EarlyStopping) for callback in self._callbacks)
+        return CodeCheck(loss, has_callbacks=has_callbacks, sees_step=self._has_own_step)
 
     def _axis_of(self, data: Any) -> int | None:
         return 0 if self._batch_axis is None and isinstance(data, Batches) else self._batch_axis
