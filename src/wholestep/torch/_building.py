@@ -36,12 +36,13 @@ def build_step(name: str, captured: Capture) -> Step:
         raise Unsupported("sets the state of a random number generator")
     changed = [before.tensor for before in inputs.fixed if recording.position_of(before.data) in updated]
     trains = bool(recording.accumulated) or any(tensor.requires_grad for tensor in changed)
-    if outputs.needs_graph and not trains and (updated or keys or outputs.effects):
+    if outputs.needs_graph and not trains and (updated or keys or outputs.effects or outputs.gradients):
         raise Unsupported(
             "leaves the backward pass to its caller. Compile the whole step, or call it under torch.no_grad()"
         )
 
     # The program takes the fixed tensors and the constants, then the movable tensors, the numbers and the keys.
+    # Last comes the memory for each new gradient.
     movable = {x: at for x in taken if x in storages and (at := inputs.movable_at(storages[x])) is not None}
     given_numbers, given_keys = [x for x in taken if x in numbers], [x for x in taken if x in keys]
     fixed = [x for x in taken if x not in movable and x not in numbers and x not in keys]
@@ -49,11 +50,14 @@ def build_step(name: str, captured: Capture) -> Step:
     position = {storages[x]: at for at, x in enumerate(order) if x in storages}
     named = dict(zip(taken, graph.inputs, strict=True))
     arrays = [recording.numbers.derived(functools.partial(np.array, dtype=x.dtype), numbers[x]) for x in given_numbers]
+    spaces = [Value(*gradient.type) for gradient in outputs.gradients]
+    names = [inputs.name_of(storages[x]) if x in storages else "a number or a constant" for x in order]
+    donated = [*(position[storage] for storage in updated), *range(len(order), len(order) + len(spaces))]
     return Step(
         name=name,
-        graph=prune(dataclasses.replace(graph, inputs=tuple(named[x] for x in order))),
-        input_names=[inputs.name_of(storages[x]) if x in storages else "a number or a constant" for x in order],
-        donated={output: position[storage] for output, storage in enumerate(updated)},
+        graph=prune(dataclasses.replace(graph, inputs=(*(named[x] for x in order), *spaces))),
+        input_names=[*names, *["a gradient"] * len(spaces)],
+        donated=dict(enumerate(donated)),
         watch=_watch(captured, inputs),
         tensors=TensorWatch(inputs.fixed),
         same_arguments=inputs.same_arguments,
@@ -64,6 +68,7 @@ def build_step(name: str, captured: Capture) -> Step:
         written=[at for x, at in movable.items() if storages[x] in updated],
         written_addresses=frozenset(recording.address_of(storage) for storage in updated if inputs.is_fixed(storage)),
         generators=[keys[x] for x in given_keys],
+        gradients=outputs.gradients,
         changed=changed,
         makers=outputs.makers,
         needs_graph=[] if trains else outputs.needs_graph,

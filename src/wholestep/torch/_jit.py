@@ -140,7 +140,7 @@ class TorchJitted(Generic[P, R]):
                     self._refuse(signature, problem)
                 finally:
                     captured.finish()
-                return plain_result(captured.result)
+                return plain_result(captured)
         result = self.__wrapped__(*arguments.args, **arguments.kwargs)  # an error of the step's own comes again here
         reason = f"raised {type(failure).__name__} while it was being recorded ({failure})"
         self._refuse(signature, failure if isinstance(failure, Unsupported) else Unsupported(reason), failure)

@@ -15,10 +15,11 @@ from wholestep._array.standins import StandIn, peek
 from wholestep._transforms.reads.watch import MISSING, Location
 from wholestep.torch import _private
 from wholestep.torch._capture import Capture
+from wholestep.torch._gradients import Gradient
 from wholestep.torch._inputs import Finder, Holder, Inputs
 from wholestep.torch._recording import Ref, problem_with
-from wholestep.torch._step import Effect, Fetch
-from wholestep.torch._tensors import Unsupported, maker_for
+from wholestep.torch._step import Call, Effect, Fetch
+from wholestep.torch._tensors import Geometry, Unsupported, maker_for
 
 _SETTINGS = (bool, str, type(None), enum.Enum)
 _CONSTANTS = (*_SETTINGS, int, float, bytes, np.generic, torch.dtype, torch.device, torch.Size)
@@ -28,7 +29,8 @@ class Outputs:
     def __init__(self, captured: Capture, inputs: Inputs) -> None:
         self._captured, self._inputs = captured, inputs
         self.sources: list[Ref | StandIn] = []  # of the program's outputs
-        self.makers: list[Callable[[Any], Any]] = []  # from each of those to a tensor or a number
+        self.gradients: list[Gradient] = []  # for the first of those
+        self.makers: list[Callable[[Any], Any]] = []  # from each of the others to a tensor or a number
         self.needs_graph: list[int] = []  # those that had a `grad_fn`
         self.effects: list[Effect] = []
         # How a later call finds each tensor, by its id. The tensor is kept so that the id stays its own.
@@ -36,11 +38,9 @@ class Outputs:
             id(before.tensor): (_constant(before.tensor), before.tensor) for before in inputs.fixed
         }
         self._fixed = set(self._known)
-        self._new_gradients: list[tuple[torch.Tensor, int]] = []  # a fixed tensor, and the position of an output
+        self._given = {captured.recording.position_of(before.data): before for before in captured.given}
         for holder in inputs.holders:
             self._add_changes(holder)
-        if self._new_gradients:
-            self.effects.append((functools.partial(_store_gradients, self._new_gradients), operator.attrgetter("made")))
         for place, old, new in captured.assignments:
             self._add_assignment(place, old, new)
         for deferred in captured.observer.deferred:
@@ -58,12 +58,20 @@ class Outputs:
             raise Unsupported(f"makes {before.name} part of an autograd graph, by changing it in place")
         if tensor.is_leaf and tensor.grad is not before.grad:
             changes["grad"] = tensor.grad
+        if list(changes) == ["grad"] and id(tensor) in self._fixed and self._is_new(gradient := changes["grad"]):
+            self.sources.insert(len(self.gradients), ref := self._captured.recording.ref(gradient))
+            self.gradients.append(Gradient(tensor, ref))
+            self._known[id(gradient)] = (lambda call: tensor.grad), gradient
+            return
         for attribute, value in changes.items():
-            position, fetch = len(self.sources), self._fetch(value)
-            if attribute == "grad" and id(tensor) in self._fixed and len(self.sources) > position:
-                self._new_gradients.append((tensor, position))  # the usual case, which has a faster loop of its own
-            else:
-                self.effects.append((_setter(holder.find, attribute), fetch))
+            self.effects.append((_setter(holder.find, attribute), self._fetch(value)))
+
+    def _is_new(self, tensor: torch.Tensor | None) -> bool:
+        """Whether it is a plain tensor that the step has made, and that has no other place so far."""
+        if tensor is None or id(tensor) in self._known or tensor.requires_grad or problem_with(tensor):
+            return False
+        recording = self._captured.recording
+        return recording.storages[recording.ref(tensor).storage].outside is None
 
     def _add_assignment(self, place: Location, old: Any, new: Any) -> None:
         """A step applies only while a location has its old value, so assigning the recorded setting is right."""
@@ -88,24 +96,32 @@ class Outputs:
         return lambda call: make([part(call) for part in parts])
 
     def _tensor(self, tensor: torch.Tensor) -> Fetch:
-        if (position := self._inputs.movable_of.get(id(tensor))) is not None:
-            self._inputs.movables[position] = self._inputs.movables[position]._replace(is_passed_on=True)
-            return lambda call: call.movables[position]
+        if id(tensor) in self._inputs.movable_of:
+            return self._movable(tensor)
         if problem := problem_with(tensor):
             raise Unsupported(f"returns {problem}")
         ref = self._captured.recording.ref(tensor)
         if self._inputs.is_fixed(ref.storage) and not tensor.requires_grad:
             view = tensor.detach()
             return lambda call: view.detach()
+        given = self._given.get(ref.storage)
+        if given and given.data.dtype == ref.dtype and not (tensor.requires_grad or given.has_moved):
+            geometry = Geometry(tuple(tensor.shape), tensor.stride(), ref.geometry.offset)
+            return functools.partial(_view, self._movable(given.tensor), given.data.stride(), geometry)
         if tensor.grad_fn is not None:
-            self.needs_graph.append(len(self.sources))
+            self.needs_graph.append(len(self.makers))
         make = maker_for(ref.geometry.without_gaps, ref.dtype)
         if tensor.is_leaf and tensor.requires_grad:
             raise Unsupported("returns or keeps a new tensor that requires a gradient. Detach it")
         return self._output(ref, make)
 
+    def _movable(self, tensor: torch.Tensor) -> Fetch:
+        position = self._inputs.movable_of[id(tensor)]
+        self._inputs.movables[position] = self._inputs.movables[position]._replace(is_passed_on=True)
+        return lambda call: call.movables[position]
+
     def _output(self, source: Ref | StandIn, make: Callable[[Any], Any]) -> Fetch:
-        position = len(self.sources)
+        position = len(self.makers)
         self.sources.append(source)
         self.makers.append(make)
         return lambda call: call.made[position]
@@ -128,31 +144,44 @@ def split(thing: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     return [getattr(thing, name) for name in names], make
 
 
-def plain_result(thing: Any) -> Any:
-    """The result of the recorded call, with numbers in the place of its stand-ins."""
-    if type(thing) is StandIn or isinstance(thing, (torch.Tensor, *_CONSTANTS)):
-        return peek(thing)
-    try:
-        children, make = split(thing)
-    except Unsupported:
-        return thing
-    plain = list(map(plain_result, children))
-    return thing if all(map(operator.is_, plain, children)) else make(plain)
+def plain_result(captured: Capture) -> Any:
+    """The result of a finished recording. Numbers replace its stand-ins, and a view of an argument's copy is moved."""
+    originals = {
+        before.data.untyped_storage(): before.tensor
+        for before in captured.given
+        if Geometry.of(before.tensor)[:2] == Geometry.of(before.data)[:2]
+    }
+
+    def plain(thing: Any) -> Any:
+        is_plain = isinstance(thing, torch.Tensor) and not (problem_with(thing) or thing.requires_grad)
+        if is_plain and (base := originals.get(thing.untyped_storage())) is not None and base.dtype == thing.dtype:
+            offset = base.storage_offset() + thing.storage_offset()
+            thing.data = base.detach().as_strided(thing.shape, thing.stride(), offset)
+        if type(thing) is StandIn or isinstance(thing, (torch.Tensor, *_CONSTANTS)):
+            return peek(thing)
+        try:
+            children, make = split(thing)
+        except Unsupported:
+            return thing
+        parts = list(map(plain, children))
+        return thing if all(map(operator.is_, parts, children)) else make(parts)
+
+    return plain(captured.result)
 
 
 def _constant(thing: Any) -> Fetch:
     return lambda call: thing
 
 
+def _view(find: Fetch, layout: tuple[int, ...], view: Geometry, call: Call) -> torch.Tensor:
+    """A view of an argument. One with gaps was recorded as a copy without them, whose strides are `layout`."""
+    base: torch.Tensor = find(call).detach()
+    base = base if base.stride() == layout else base.contiguous()
+    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
+
+
 def _setter(find: Finder, attribute: str) -> Callable[[Sequence[torch.Tensor], Any], None]:
     return lambda arguments, value: setattr(find(arguments), attribute, value)
-
-
-def _store_gradients(
-    places: list[tuple[torch.Tensor, int]], arguments: Sequence[torch.Tensor], made: list[torch.Tensor]
-) -> None:
-    for tensor, position in places:
-        tensor.grad = made[position]
 
 
 def _step(scheduler: Any, tensors: Sequence[torch.Tensor], arguments: dict[str, Any]) -> None:

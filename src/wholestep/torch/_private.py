@@ -114,6 +114,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def owners_of(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, int]:
+    """The numbers of references from PyTorch's C++ code to a tensor, and to its storage."""
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A count that rises with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -15,6 +15,7 @@ from wholestep._transforms.prologue import Prologue
 from wholestep._transforms.reads.watch import Location, Watch
 from wholestep.torch import _private
 from wholestep.torch._arguments import Arguments
+from wholestep.torch._gradients import Gradient, store_all
 from wholestep.torch._surroundings import Before
 from wholestep.torch._tensors import reader_for
 
@@ -81,7 +82,7 @@ class TensorWatch:
 @dataclasses.dataclass(slots=True, eq=False)
 class Step:
     name: str
-    graph: Graph  # its outputs are the storages that it updates, what the makers take, and any check
+    graph: Graph  # its outputs are the storages that it updates, the gradients, what the makers take, and any check
     input_names: list[str]
     donated: dict[int, int]
     # When it applies.
@@ -97,6 +98,7 @@ class Step:
     written_addresses: frozenset[int]  # of the fixed storages that it updates
     generators: list[torch.Generator | None]
     # Its outputs.
+    gradients: list[Gradient]
     changed: list[torch.Tensor]
     makers: list[Callable[[Any], Any]]
     needs_graph: list[int]  # the made tensors that the caller may differentiate
@@ -137,6 +139,7 @@ class Step:
         inputs += numbers
         if self.generators:
             inputs += map(draw_key, self.generators)
+        inputs += map(Gradient.memory, self.gradients)
         return inputs, movables
 
     def _overlap(self, addresses: list[int]) -> bool:
@@ -161,6 +164,7 @@ class Step:
                     np.copyto(inputs[source], np.asarray(outputs[output]))
             changed = [*self.changed, *map(movables.__getitem__, self.written)] if self.written else self.changed
             torch.autograd.graph.increment_version(changed)
+            store_all(self.gradients, inputs[len(inputs) - len(self.gradients) :])
         call = Call(movables, [*map(operator.call, self.makers, map(np.asarray, outputs[len(donated) :]))])
         if self.needs_graph:
             self._connect(call, arguments, function)
