@@ -123,6 +123,9 @@ def _names(treedef: TreeDef) -> list[str]:
 def _paths(treedef: TreeDef, path: tuple[str, ...] = ()) -> list[str]:
     if treedef.is_leaf():
         return [".".join(path)]
+    if treedef.num_nodes == treedef.num_leaves + 1:  # every child is a leaf
+        prefix = ".".join((*path, ""))
+        return [prefix + name for name in _names(treedef)]
     children = zip(_names(treedef), treedef.children(), strict=True)
     return [found for name, child in children for found in _paths(child, (*path, name))]
 

@@ -40,6 +40,8 @@ def asarray(
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
     """x as another dtype. From float to integer it rounds toward zero, saturates, and takes NaN to 0."""
+    if type(x) is Array and x._value.dtype is dtype and not x._weak and copy is False and device is None:
+        return x  # Layers and optimisers ask this of each of their arrays.
     array, wanted = convert("astype", x), as_dtype("astype", dtype)
     if array._exact is not None:
         array = Array(array._value, weak=True)  # a Python int wraps round too when it is cast on purpose

@@ -15,7 +15,7 @@ from wholestep._base.errors import DTypeError
 from wholestep._base.observing import unobserved
 from wholestep._graph import build
 from wholestep._graph.build import apply
-from wholestep._graph.core import DType, Value
+from wholestep._graph.core import DType, Value, caller, tape
 
 ANY, NUMERIC, INTEGER, BITS = "biuf", "iuf", "iu", "biu"
 FLOATING = "f"  # takes any dtype, and makes it floating first
@@ -53,7 +53,13 @@ def _applied(
         values = [build.broadcast(x, shape) for x in leading + [value_of(operation, x, working) for x in operands]]
         return apply(formula, *values) if isinstance(formula, str) else formula(*values)
 
-    result = compute(dtypes.working(dtype))
+    # A formula may make many nodes. They all have one origin, so the stack is searched for it once.
+    outer = tape.origin
+    tape.origin = outer or (None if tape.nodes is None else caller())
+    try:
+        result = compute(dtypes.working(dtype))
+    finally:
+        tape.origin = outer
     if result.dtype == dtypes.bool:
         return Array(result)
     for x in operands:

@@ -137,8 +137,11 @@ def _folded(name: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each expression under `roots` once, after its subexpressions, leaving out those that `enter` turns down."""
+    return _walk(roots, set(), enter)
+
+
+def _walk(roots: Iterable[Expr], seen: set[Expr], enter: Callable[[Expr], bool] | None) -> list[Expr]:
     order: list[Expr] = []
-    seen: set[Expr] = set()
     parents: list[Expr] = []
     unvisited = [iter(roots)]  # the rest of the roots, and then the rest of each parent's subexpressions
     while unvisited:
@@ -168,7 +171,7 @@ def substitute(
     if not (replacements or then):
         return list(roots)
     new: dict[Expr, Expr] = dict(replacements.items())
-    for expr in walk(roots, lambda expr: expr not in new):
+    for expr in _walk(roots, set(new), None):
         args = tuple(map(new.__getitem__, expr.args))
         rebuilt = expr if args == expr.args else expr.rebuild(args)
         new[expr] = then(rebuilt) if then else rebuilt

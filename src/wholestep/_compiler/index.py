@@ -56,8 +56,9 @@ class Index(Expr):
 
     def stride(self, axis: "Axis") -> int | None:
         """How far one step along `axis` moves this index, or None if that is not a constant."""
-        if any(atom is not axis and axis in atom.axes for atom, _ in self.terms):
-            return None
+        for atom, _ in self.terms:
+            if atom is not axis and axis in atom.axes:
+                return None
         return self.coefficient(axis)
 
 
@@ -76,9 +77,11 @@ class Parameter(Axis):
 
 
 class Affine(Index):
+    terms: tuple[tuple[Index, int], ...] = ()
+
     def __init__(self, terms: tuple[tuple[Index, int], ...], offset: int) -> None:
         super().__init__(_INDEX, tuple([atom for atom, _ in terms]))
-        self._terms = terms
+        self.terms = terms
         self.offset = offset
         low = high = offset
         for atom, coefficient in terms:
@@ -86,12 +89,8 @@ class Affine(Index):
             high += coefficient * (atom.high if coefficient > 0 else atom.low)
         self.low, self.high = low, high
 
-    @property
-    def terms(self) -> tuple[tuple[Index, int], ...]:
-        return self._terms
-
     def rebuild(self, args: Sequence[Index]) -> Index:
-        return combine(zip(args, [coefficient for _, coefficient in self._terms], strict=True), self.offset)
+        return combine(zip(args, [coefficient for _, coefficient in self.terms], strict=True), self.offset)
 
 
 class Quotient(Index):

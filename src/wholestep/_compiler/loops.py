@@ -44,7 +44,10 @@ def lanes(count: int) -> Lane:
 
 
 def lane_of(expr: Expr) -> Lane | None:
-    return next((axis for axis in expr.axes if isinstance(axis, Lane)), None)
+    for axis in expr.axes:
+        if isinstance(axis, Lane):
+            return axis
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Passes from graph to graph. After them, a graph has only the primitives that `lower` knows."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from wholestep._compiler.narrowing import narrow_updates
 from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
@@ -41,7 +41,13 @@ def simplify(graph: Graph, target: Target) -> Graph:
 def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
     """Replace each node through the first rewrite that accepts it, and treat the nodes that this makes likewise."""
 
+    # A rewrite sees only a primitive and the types of its inputs, so what all have declined once needs no second offer.
+    declined: set[Hashable] = set()
+
     def rewrite_node(primitive: Primitive, inputs: Values) -> Values:
+        form = None if primitive.graphs else (primitive, *[(x.shape, x.dtype) for x in inputs])
+        if form in declined:
+            return bind(primitive, inputs)
         assert tape.nodes is not None
         start = len(tape.nodes)
         for rewrite in rewrites:
@@ -49,6 +55,8 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
                 replacement = Graph(tuple(inputs), tuple(tape.nodes[start:]), tuple(results))
                 del tape.nodes[start:]
                 return replay(replacement, inputs, rewrite_node)
+        if form:
+            declined.add(form)
         return bind(primitive.map_graphs(lambda inner: apply_rewrites(inner, rewrites)), inputs)
 
     rewritten, captured = trace(lambda *inputs: replay(graph, inputs, rewrite_node), [x.type for x in graph.inputs])

@@ -18,7 +18,8 @@ class Broadcast(Linear):
     shape: Shape
 
     def infer(self, x: Value) -> Type:
-        assert all(old in (1, new) for old, new in zip(x.shape, self.shape, strict=True)), (self, x.shape)
+        for old, new in zip(x.shape, self.shape, strict=True):
+            assert old in (1, new), (self, x.shape)
         return Type(self.shape, x.dtype)
 
     def evaluate(self, x: Host) -> Host:

@@ -31,8 +31,9 @@ def long_sums(kernel: Kernel, terms: int) -> list[list[Reduction]]:
     """The reductions that have at least so many terms and contain no other, in groups that can share one loop."""
     groups = collections.defaultdict(list)
     for expr in kernel.expressions:
-        long = isinstance(expr, Reduction) and expr.count >= terms and expr.axes.issubset(kernel.axes)
-        if isinstance(expr, Reduction) and long and not any(isinstance(e, Reduction) for e in walk([expr.body])):
+        if not isinstance(expr, Reduction) or expr.count < terms or not expr.axes.issubset(kernel.axes):
+            continue
+        if not any(isinstance(e, Reduction) for e in walk([expr.body])):
             groups[expr.axes, *(axis.size for axis in expr.over)].append(expr)
     return list(groups.values())
 
