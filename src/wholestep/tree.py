@@ -116,7 +116,7 @@ def register_node(
 
 def _names(treedef: TreeDef) -> list[str]:
     """The part of a path that leads to each child of the root."""
-    is_named = treedef.kind == optree.PyTreeKind.NAMEDTUPLE
+    is_named = hasattr(treedef.type, "_fields") and treedef.kind == optree.PyTreeKind.NAMEDTUPLE  # `kind` is slow
     return [str(name) for name in (treedef.type._fields if is_named else treedef.entries())]  # type: ignore[union-attr]
 
 

@@ -21,6 +21,7 @@ from wholestep._array import dtypes, reading
 from wholestep._array.arguments import Axes, ShapeLike
 from wholestep._array.dtypes import DTypeLike
 from wholestep._base.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TraceError
+from wholestep._base.observing import PLAIN_TYPES, unobserved_if_plain
 from wholestep._graph import build, varying
 from wholestep._graph.core import DType, Host, Shape, Value, tape
 
@@ -31,9 +32,11 @@ _Operator: TypeAlias = Callable[["Array", "ArrayLike"], "Array"]
 def _operators(python: Callable[..., Any], find: Callable[[], Callable[..., Array]]) -> tuple[_Operator, _Operator]:
     """A binary operator and its reflection. `find` gives their function on arrays, which does not exist yet."""
 
+    @unobserved_if_plain
     def forward(self: Array, other: ArrayLike, /) -> Any:
         return _operate(python, find(), self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
+    @unobserved_if_plain
     def reflected(self: Array, other: ArrayLike, /) -> Any:
         return _operate(python, find(), other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
@@ -387,6 +390,7 @@ class Array:
 Number: TypeAlias = bool | int | float
 ArrayLike: TypeAlias = Array | Host | np.generic | Number | Sequence[Any]
 _OPERANDS = (Array, int, float, np.ndarray, np.generic, list, tuple)
+PLAIN_TYPES.add(Array)
 
 
 def as_array(x: Any) -> Array:

@@ -59,7 +59,7 @@ def operand(operation: str, x: Any) -> Array | Number:
 def value_of(operation: str, x: Any, dtype: DType | None = None) -> Value:
     """Any argument as a value of `dtype`, or of its own."""
     if isinstance(x, Array):
-        if dtype is None or dtype == x.dtype or not isinstance(x._exact, int):
+        if dtype is None or not isinstance(x._exact, int) or dtype == x.dtype:
             return x._as(x.dtype if dtype is None else dtype)
         x = x._exact  # a cast would wrap round where the number does not fit
     if is_number(x):
@@ -150,9 +150,9 @@ def common_dtype(operation: str, operands: Sequence[Array | Number | DType]) -> 
     strong: DType | None = None
     weak = dtypes.bool
     for x in operands:
-        if isinstance(x, np.dtype) or (isinstance(x, Array) and not x._weak):
-            dtype = x if isinstance(x, np.dtype) else x.dtype
-            strong = dtype if strong is None else _join(operation, strong, dtype)
+        if (isinstance(x, Array) and not x._weak) or isinstance(x, np.dtype):
+            dtype = x._value.dtype if isinstance(x, Array) else x
+            strong = dtype if strong is None or strong is dtype else _join(operation, strong, dtype)
         elif isinstance(x, Array):
             weak = _join(operation, weak, x.dtype)
         elif not isinstance(x, bool):

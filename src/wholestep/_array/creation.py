@@ -28,6 +28,8 @@ def asarray(
     An array keeps its dtype, and Python numbers become bool, int32 or float32; ints that int32 cannot hold get 64 bits.
     `copy=False` raises unless `obj` is an Array that needs no change.
     """
+    if type(obj) is Array and not obj._weak and dtype is None and device is None and copy is None:
+        return obj
     check_copy("asarray", copy)
     wanted = None if dtype is None else as_dtype("asarray", dtype)
     unchanged = isinstance(obj, Array) and not obj._weak and (wanted is None or wanted == obj.dtype)
@@ -40,7 +42,8 @@ def asarray(
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
     """x as another dtype. From float to integer it rounds toward zero, saturates, and takes NaN to 0."""
-    if type(x) is Array and x._value.dtype is dtype and not x._weak and copy is False and device is None:
+    keeps = copy is False and device is None
+    if keeps and type(x) is Array and x._value.dtype is dtype and not x._weak and x._exact is None:
         return x  # Layers and optimisers ask this of each of their arrays.
     array, wanted = convert("astype", x), as_dtype("astype", dtype)
     if array._exact is not None:

@@ -19,11 +19,13 @@ from wholestep._array.arguments import (
 from wholestep._array.array import Array, ArrayLike
 from wholestep._array.conversion import promoted, value_of
 from wholestep._base.errors import DTypeError, ShapeError
+from wholestep._base.observing import unobserved_if_plain
 from wholestep._graph import build
 from wholestep._graph.core import Value
 from wholestep._graph.movement import Concat, Slice
 
 
+@unobserved_if_plain
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements, in row-major order, in another shape. One size may be -1, and is then inferred."""
     check_copy("reshape", copy)
@@ -61,6 +63,7 @@ def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
     return Array(build.reshape(value, [size for i, size in enumerate(value.shape) if i not in axes]))
 
 
+@unobserved_if_plain
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
     """x with its axes reordered: axis i of the result is axis `axes[i]` of x."""
     value = value_of("permute_dims", x)
@@ -82,6 +85,7 @@ def moveaxis(x: ArrayLike, source: int | Sequence[int], destination: int | Seque
     return Array(moved(value, sources, destinations))
 
 
+@unobserved_if_plain
 def transpose(x: Array, axes: tuple[Any, ...]) -> Array:
     """`x.transpose(*axes)`, which is NumPy's: it takes the new order of all the axes, and reverses them by default."""
     order = axes[0] if len(axes) == 1 else axes or None
@@ -149,6 +153,7 @@ def stack(arrays: Sequence[ArrayLike] | Array, /, *, axis: int = 0) -> Array:
     return Array(joined([build.reshape(value, (*shape[:axis], 1, *shape[axis:])) for value in values], axis))
 
 
+@unobserved_if_plain
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """The slices of x along an axis, each without that axis."""
     value = value_of("unstack", x)

@@ -5,11 +5,15 @@ The hook runs for each call and return of any function, which would make tracing
 
 import functools
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# Nothing that is done with an object of exactly one of these types runs the user's code. `Array` adds itself.
+PLAIN_TYPES: set[type] = {bool, int, float, str, type(None)}
 
 
 class Observing:
@@ -18,16 +22,37 @@ class Observing:
 
 def unobserved(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that never runs the user's code, not even a method of an argument."""
+    return _pausing(function, checks_arguments=False)
 
+
+def unobserved_if_plain(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function that runs none of the user's code if its arguments are plain, or tuples and dicts of such."""
+    return _pausing(function, checks_arguments=True)
+
+
+def _pausing(function: Callable[P, R], *, checks_arguments: bool) -> Callable[P, R]:
     @functools.wraps(function)
     def paused(*args: P.args, **kwargs: P.kwargs) -> R:
         hook: Any = sys.getprofile()
-        if hook is None or not isinstance(getattr(hook, "__self__", None), Observing):
+        # Even a call of `isinstance` would run the hook twice.
+        if hook is None or type(hook) is not types.MethodType or Observing not in type(hook.__self__).__mro__:
             return function(*args, **kwargs)
         sys.setprofile(None)
         try:
-            return function(*args, **kwargs)
+            if not checks_arguments or _are_plain([*args, *kwargs.values()]):
+                return function(*args, **kwargs)
         finally:
             sys.setprofile(hook)
+        return function(*args, **kwargs)
 
     return paused
+
+
+def _are_plain(things: Iterable[Any]) -> bool:
+    for thing in things:
+        if type(thing) not in PLAIN_TYPES:
+            if type(thing) not in (tuple, dict):
+                return False
+            if not PLAIN_TYPES.issuperset(map(type, thing.values() if type(thing) is dict else thing)):
+                return False
+    return True

@@ -9,6 +9,7 @@ import numpy as np
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
+from wholestep._base.observing import unobserved_if_plain
 from wholestep._base.options import check_bools
 from wholestep._graph.scalar import is_float
 from wholestep.nn import _arguments, init
@@ -21,6 +22,7 @@ from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 
 
+@unobserved_if_plain
 def scaled_dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

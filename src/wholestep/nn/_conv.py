@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.observing import unobserved_if_plain
 from wholestep._base.options import check_bools
 from wholestep._graph.contraction import Conv
 from wholestep.nn import _arguments, init
@@ -17,6 +18,7 @@ from wholestep.nn._scope import create_or_defer, require_built
 _PAD_MODES: dict[str, Any] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+@unobserved_if_plain
 def conv1d(
     input: ArrayLike,
     weight: ArrayLike,
@@ -30,6 +32,7 @@ def conv1d(
     return _convolve("conv1d", 1, input, weight, bias, stride, padding, dilation, groups)
 
 
+@unobserved_if_plain
 def conv2d(
     input: ArrayLike,
     weight: ArrayLike,

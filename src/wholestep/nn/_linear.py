@@ -6,6 +6,7 @@ from typing import Any
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ShapeError
+from wholestep._base.observing import unobserved_if_plain
 from wholestep._base.options import check_bools
 from wholestep.nn import _arguments, init
 from wholestep.nn._module import Module, Shapes
@@ -13,6 +14,7 @@ from wholestep.nn._parameters import Source
 from wholestep.nn._scope import create_or_defer, require_built
 
 
+@unobserved_if_plain
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> ws.Array:
     """`input @ weight.T + bias`, from `[..., in]` to `[..., out]`, for a weight `[out, in]` and in its dtype."""
     weight = _arguments.floating(weight)

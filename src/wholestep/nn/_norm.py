@@ -7,6 +7,7 @@ import wholestep as ws
 from wholestep._array import dtypes
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.observing import unobserved_if_plain
 from wholestep._base.options import check_bools
 from wholestep._graph.core import DType
 from wholestep.nn import _arguments
@@ -18,6 +19,7 @@ from wholestep.nn._parameters import float_dtype
 from wholestep.nn._scope import create_or_defer, is_training, require_built, update_buffer
 
 
+@unobserved_if_plain
 def layer_norm(
     input: ArrayLike,
     normalized_shape: Sizes,
@@ -32,6 +34,7 @@ def layer_norm(
     return cast(_affine("layer_norm", y, weight, bias, shape), dtype)
 
 
+@unobserved_if_plain
 def rms_norm(
     input: ArrayLike, normalized_shape: Sizes, weight: ArrayLike | None = None, eps: float | None = None
 ) -> ws.Array:
@@ -45,6 +48,7 @@ def rms_norm(
     return cast(_affine("rms_norm", y, weight, None, shape), dtype)
 
 
+@unobserved_if_plain
 def group_norm(
     input: ArrayLike,
     num_groups: int,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checka
 import wholestep as ws
 from wholestep._array import record
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.observing import unobserved_if_plain
 from wholestep._graph.scalar import is_float
 from wholestep.nn._arguments import cast, widened
 from wholestep.nn._statistics import require_kept
@@ -56,6 +57,7 @@ def updated(params: _Tree, updates: Any, *, is_final: bool) -> _Tree:
     return merged(params, moved)
 
 
+@unobserved_if_plain
 def _added(weight: ws.Array, update: ws.Array) -> ws.Array:
     wide = widened(weight)
     return cast(wide + cast(update, wide.dtype), weight.dtype)

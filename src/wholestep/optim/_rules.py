@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import wholestep as ws
 from wholestep._array.conversion import exact
 from wholestep._base.errors import ArgumentError
+from wholestep._base.observing import unobserved_if_plain
 from wholestep._base.options import check_bools
 from wholestep.nn._hyperparameters import Real, as_input, is_on, log, real, required
 from wholestep.optim._core import Flat, Optimizer
@@ -190,11 +191,13 @@ class Lion(Descent):
         return decayed(self.name, signs, params, self.weight_decay, self.mask)
 
 
+@unobserved_if_plain
 def _blend(averages: Flat, values: Flat, decay: Real) -> Flat:
     kept, added = as_input(decay), as_input(1 - decay)
     return {path: kept * averages[path] + added * x for path, x in values.items()}
 
 
+@unobserved_if_plain
 def _corrected(averages: Flat, decay: Real, count: ws.Array) -> Flat:
     """Each average divided by `1 - decay**t`, which is computed in a form that does not cancel."""
     if not is_on(decay):
@@ -204,6 +207,7 @@ def _corrected(averages: Flat, decay: Real, count: ws.Array) -> Flat:
     return {path: x * correction(x.dtype) for path, x in averages.items()}
 
 
+@unobserved_if_plain
 def _squares(values: Flat) -> Flat:
     return {path: ws.square(x) for path, x in values.items()}
 
