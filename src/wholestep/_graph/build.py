@@ -11,10 +11,11 @@ from wholestep._graph.movement import Broadcast, Reshape, Transpose
 from wholestep._graph.reduction import Reduce
 from wholestep._graph.scalar import Cast, Iota, Literal, Map
 
-# Primitives are frozen, which makes them slow to construct, so the commonest are shared.
+# Primitives are frozen, which makes them slow to construct, so each Map is made once.
 _map = functools.cache(Map)
 
 
+@unobserved
 def full(shape: Shape, number: complex, dtype: DType) -> Value:
     return broadcast(Literal.of(number, dtype)(), shape)
 
@@ -55,7 +56,7 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    return x if x.shape == tuple(shape) else Reshape(tuple(shape))(x)
+    return x if x.shape == tuple(shape) else bind(Reshape(tuple(shape)), (x,))[0]
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
@@ -67,7 +68,7 @@ def broadcast(x: Value, shape: Sequence[int]) -> Value:
     if x.shape == shape:
         return x
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-    return x if x.shape == tuple(shape) else Broadcast(tuple(shape))(x)
+    return x if x.shape == tuple(shape) else bind(Broadcast(tuple(shape)), (x,))[0]
 
 
 def spread(x: Value, shape: Shape, axes: Sequence[int]) -> Value:

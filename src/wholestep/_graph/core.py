@@ -255,7 +255,11 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def bind(primitive: Primitive, inputs: Sequence[Value]) -> tuple[Value, ...]:
     """Apply a primitive, and return all of its results."""
     inferred = primitive.infer(*inputs)
-    outputs = (Value(*inferred),) if isinstance(inferred, Type) else tuple(Value(*type_) for type_ in inferred)
+    outputs: tuple[Value, ...]
+    if isinstance(inferred, Type):
+        outputs = (Value(inferred.shape, inferred.dtype),)
+    else:
+        outputs = tuple(Value(*type_) for type_ in inferred)
     if not tape.tracing:
         for output, data in zip(outputs, evaluate(primitive, [value.host() for value in inputs]), strict=True):
             output.data = data

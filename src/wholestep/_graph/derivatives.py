@@ -209,6 +209,7 @@ def _emit(node: Node) -> None:
         tape.nodes.append(node)
 
 
+@unobserved
 def _replace(node: Node, results: Values) -> None:
     """Define the outputs of a node that was held back as `results`, which equal them."""
     for result, output in zip(results, node.outputs, strict=True):

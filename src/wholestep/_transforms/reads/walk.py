@@ -78,6 +78,7 @@ class Walk:
         self._methods_run: dict[type, set[str]] = collections.defaultdict(set)
         self._unknown: list[Use] = []  # these apply to every object that has escaped
         self._visited: dict[tuple[int, Use, bool], Any] = {}  # the values keep each id from being reused
+        self._lacking: dict[tuple[type, Use], set[str]] = {}  # the attributes of a use that a class does not have
         self._queue: collections.deque[tuple[Any, Use, str, bool]] = collections.deque()
 
     def add_root(self, thing: Any, name: str, use: Use = ESCAPES) -> None:
@@ -143,6 +144,7 @@ class Walk:
             self._queue.append((thing, use, name, False))
 
     def _finish(self) -> None:
+        self._lacking.clear()  # the user's code has run since, and may have changed a class
         while self._queue:
             thing, use, name, is_guess = self._queue.popleft()
             if (id(thing), use, is_guess) not in self._visited:
@@ -162,7 +164,8 @@ class Walk:
             self.generators[id(thing)] = name, state, state()
         if isinstance(thing, np.ndarray):
             return self._array(thing, use, name)
-        for attribute, inner in use.attributes.items():
+        attributes = self._possible(thing, use) if is_guess and isinstance(thing, Record) else use.attributes
+        for attribute, inner in attributes.items():
             if is_guess:
                 self._guess(thing, attribute, inner, name)
             elif self.includes_writes or not (isinstance(thing, _CONTAINERS) and attribute in _WRITERS):
@@ -174,6 +177,17 @@ class Walk:
             if use.escapes:
                 self._escape(thing, name)
         return None
+
+    def _possible(self, record: Record, use: Use) -> dict[str, Use]:
+        """The guesses that are worth making about a record. A model has many, and most guesses fit none of them.
+
+        Of the attributes that it lacks, all that matters is that the use of each is noted once, for `__getattr__`.
+        """
+        kind = type(record)
+        own, lacking = fields_of(record), self._lacking.setdefault((kind, use), set())
+        possible = {key: inner for key, inner in use.attributes.items() if key in own or key not in lacking}
+        lacking.update(key for key in possible if key not in own and owner_of(kind, key) is None)
+        return possible
 
     def _subscripts(self, thing: Any, use: Use, name: str) -> None:
         for key, inner in (*use.items.items(), *use.gets.items()):
