@@ -197,3 +197,11 @@ def test_only_a_traced_number_is_a_leaf_and_it_is_not_trained():
 
     states = pickle.loads(pickle.dumps(ws.vmap(trained)(ws.asarray([0.25, 0.5]))))
     assert states.model[2].p.tolist() == states.optimizer.b1.tolist() == [0.25, 0.5]
+
+
+def test_a_rate_that_is_an_input_needs_no_kernel_of_its_own():
+    def kernels(rate):
+        backend, *program = ws.jit(descend, donate=0)._lower(ws.TrainState.create(WEIGHTS, optim.sgd(rate)))
+        return len(backend.profile(*program, 1))
+
+    assert kernels(0.1) == kernels(lambda step: 0.1)  # a number inside a function is a literal

@@ -109,11 +109,9 @@ class _Inlined:
     def is_cheaper_than_loading(self, value: Value) -> bool:
         quick = not self.is_slow and not any(isinstance(node.primitive, Gather) for node in self.work)
         loaded = sum(min(x.size, value.size) * x.dtype.itemsize for x in self.loads)
-        return (
-            quick
-            and len(self.work) <= _MAX_REPEATED_OPERATIONS
-            and loaded <= _MAX_BYTES_LOADED_PER_BYTE * value.size * value.dtype.itemsize
-        )
+        # A scalar is computed outside the loops that use it, so its loads cost less than a kernel of its own.
+        loads_little = not value.shape or loaded <= _MAX_BYTES_LOADED_PER_BYTE * value.size * value.dtype.itemsize
+        return quick and len(self.work) <= _MAX_REPEATED_OPERATIONS and loads_little
 
     def expands_to(self, value: Value) -> bool:
         """Whether a few quick operations make the value from smaller arrays, as a table's rows are from indices."""
