@@ -87,7 +87,7 @@ def _by_path(name: str, option: Any, paths: Sequence[str]) -> list[Any]:
 
 
 def _padded(subject: str, leaf: Any, sizes: list[int] | None, axis: Any, value: Any) -> tuple[Any, NDArray[Any] | None]:
-    if axis is None or not (isinstance(leaf, list) or getattr(leaf, "ndim", 0)):
+    if axis is None or not (isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0):
         return leaf, None
     array = _as_array(subject, leaf)
     axes = _axes(subject, axis, array.shape)

@@ -123,7 +123,7 @@ class Grouping:
 def _rounded(lengths: NDArray[Any]) -> NDArray[Any]:
     """No size exceeds the longest sequence, which may be all that a model's table of positions can take."""
     multiples = -(-np.maximum(lengths, 1).astype(np.int64) // _SIZE_MULTIPLE) * _SIZE_MULTIPLE
-    return np.minimum(multiples, max(int(lengths.max()), 1))
+    return np.asarray(np.minimum(multiples, max(int(lengths.max()), 1)))
 
 
 def _least_padding(lengths: NDArray[Any], count: int) -> list[int]:

@@ -157,7 +157,7 @@ def _progress(step: ws.Array, begin: Count, end: Count) -> ws.Array:
 
 
 def _between(first: Real, last: Real, share: ws.Array) -> ws.Array:
-    return (1 - share) * as_input(first) + share * as_input(last)  # exact at both ends
+    return ws.add((1 - share) * as_input(first), share * as_input(last))  # exact at both ends
 
 
 def _linear(step: ws.Array, first: Real, last: Real, begin: Count, end: Count) -> ws.Array:
