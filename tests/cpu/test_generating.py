@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import threading
 
 import numpy as np
@@ -11,6 +12,7 @@ import wholestep as ws
 from tests.cpu.programs import assert_like_reference, copies, lowered, small_integers, tour
 from wholestep._backends.cpu import generating, native
 from wholestep._backends.cpu.backend import CpuBackend
+from wholestep._backends.cpu.printer import Function
 
 
 @pytest.fixture(autouse=True)
@@ -53,13 +55,33 @@ def test_a_program_in_many_parts_is_right_when_compiled_and_when_read_from_the_d
     assert not sources
 
 
-def test_an_edited_program_generates_only_the_kernels_that_differ(sources):
+@pytest.mark.parametrize("kept", ["in memory", "on disk"])
+def test_an_edited_program_generates_only_the_kernels_that_differ(sources, kept, tmp_path):
     run(chain(5, 7, 9, 11, 13))
     assert kernels_in(sources) == 4
     sources.clear()
+    if kept == "in memory":
+        shutil.rmtree(tmp_path / "code")
+    else:
+        generating._generated.clear()
     edited = chain(5, 7, 9, 11, 6)
     assert_like_reference(run(edited), edited)
     assert kernels_in(sources) == 1
+
+
+def test_an_edit_moves_only_the_ends_of_parts_that_are_close_to_it(monkeypatch):
+    monkeypatch.setattr(generating, "_LINES_PER_PART", 1000)
+
+    def parts(kernels):
+        found = [[]]
+        for kernel in kernels:
+            found[-1].append(kernel)
+            found += [[]] * generating._ends_part(found[-1])
+        return {tuple(kernel.name for kernel in part) for part in found if part}
+
+    kernels = [Function(f"@kernel.{n}", "", 100, ()) for n in range(400)]
+    assert 700 <= 100 * len(kernels) / len(parts(kernels)) <= 1400
+    assert len(parts(kernels[:20] + kernels[23:]) - parts(kernels)) <= 4
 
 
 def test_kernels_are_forgotten_at_a_limit(sources, monkeypatch):

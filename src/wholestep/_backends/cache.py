@@ -18,8 +18,11 @@ MAX_BYTES = 512 * 2**20
 _DIGEST = hashlib.sha256().digest_size
 
 
-def fetch(key_parts: Sequence[str | bytes], build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, from the cache if it was stored there under the same parts."""
+def fetch(key_parts: Sequence[str | bytes], build: Callable[[], bytes], *, evict: bool = True) -> bytes:
+    """What `build` returns, from the cache if it was stored there under the same parts.
+
+    Making room reads the whole folder, so of several entries that are stored together only the last need `evict`.
+    """
     key = hashlib.sha256(_source_digest())
     for part in key_parts:
         key.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
@@ -35,7 +38,8 @@ def fetch(key_parts: Sequence[str | bytes], build: Callable[[], bytes]) -> bytes
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_write(path, durable=False) as file:
             file.write(hashlib.sha256(key.digest() + contents).digest() + contents)
-        _evict(path.parent)
+        if evict:
+            _evict(path.parent)
     return contents
 
 

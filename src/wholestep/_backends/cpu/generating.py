@@ -1,14 +1,18 @@
 """Generating a program's machine code in parts, on every core, while its later kernels are still being printed.
 
 Each part is one object file. A kernel is named after its text, so a part that an earlier program of this process
-generated serves every later program that has one of its kernels. A small program has just one part.
+generated serves every later program that has one of its kernels. Parts also go to the disk cache, where they
+serve a script that is run again after an edit. A small program has just one part.
 """
 
 import collections
 import contextlib
+import functools
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
 
+from wholestep._backends import cache
 from wholestep._backends.cpu import native
 from wholestep._backends.cpu.printer import Function, module_text
 from wholestep._backends.cpu.processor import Processor
@@ -16,7 +20,7 @@ from wholestep._base import progress
 from wholestep._base.forks import delay_forks, new_lock
 from wholestep._base.settings import get_num_threads
 
-# LLVM takes about a tenth of a second for this many lines, and a few milliseconds to begin a part.
+# A part has about this many lines. LLVM takes a tenth of a second for them, and a few milliseconds to begin a part.
 _LINES_PER_PART = 1000
 # Python cannot print parts fast enough for more threads than this.
 _MAX_THREADS = 8
@@ -55,7 +59,7 @@ class Generator:
             self._elsewhere.append(kernel)
             return
         self._collected.append(kernel)
-        if sum(function.lines for function in self._collected) >= _LINES_PER_PART:
+        if _ends_part(self._collected):
             self._begin(_Part(module_text(exported=self._collected), [function.name for function in self._collected]))
             self._elsewhere += self._collected
             self._collected = []
@@ -97,9 +101,22 @@ class Generator:
                 return
             progress.report(f"machine code, part {len(self._parts) - len(self._waiting)} of {len(self._parts)}")
             try:
-                part.code, part.source = native.object_code(part.source, self._processor, concurrent=True), ""
+                part.code, part.source = self._object_code(part), ""
             except Exception as error:
                 self._errors.append(error)
+
+    def _object_code(self, part: _Part) -> bytes:
+        generate = functools.partial(native.object_code, part.source, self._processor, concurrent=True)
+        if not part.kernels:  # it is the last part, which serves no other program
+            return generate()
+        return cache.fetch(["cpu part", repr(self._processor), native.VERSION, part.source], generate, evict=False)
+
+
+def _ends_part(kernels: Sequence[Function]) -> bool:
+    """Whether to end a part after these. The last one's digest decides, so an edit moves only the ends close to it."""
+    lines = sum(kernel.lines for kernel in kernels)
+    is_drawn = zlib.crc32(kernels[-1].name.encode()) % _LINES_PER_PART < 2 * kernels[-1].lines
+    return lines >= (_LINES_PER_PART // 2 if is_drawn else 2 * _LINES_PER_PART)
 
 
 @contextlib.contextmanager
