@@ -145,6 +145,29 @@ def test_batches_of_two_sizes_name_the_formula_where_they_meet(session, regressi
         loss_of(model.points)
 
 
+def test_evaluating_a_batch_of_the_inputs_own_size_leaves_its_data(session):
+    x = session.input("x", [1.0, 2.0])
+    double = 2 * x
+
+    @session.compile_routine
+    def doubled(points):
+        x.value = points / 5
+        return double
+
+    @session.compile_routine
+    def load(points):
+        x.value = points
+
+    @session.compile_routine
+    def shift():
+        x.value += 1
+        return double
+
+    assert doubled(ws.full(2, 25.0)).tolist() == [10, 10] and x.value.tolist() == [1, 2]
+    load(ws.ones(2))
+    assert shift().tolist() == [4, 4] and x.value.tolist() == [2, 2]
+
+
 def test_a_routine_that_restores_an_input_leaves_its_data(session):
     x = session.input("x", [1.0, 2.0])
     double = 2 * x

@@ -22,6 +22,8 @@ class Frame:
         self.written: dict[str, Any] = {}
         self.nudges: Mapping[Node, ws.Array] = {}  # zeros added to formulas, whose gradients are then the formulas' own
         self.known: dict[Node, ws.Array] = {}
+        self.fed: set[str] = set()  # the slots of the inputs that were assigned before their `value` was read
+        self._read: set[Node] = set()
         self._memory = memory
         self._load = load
         self._fetches = fetches
@@ -39,6 +41,7 @@ class Frame:
 
     def read(self, node: Node, *, grad: bool) -> ws.Array:
         if not grad:
+            self._read.add(node)
             return self.value(require_live(node)).astype(node.dtype, copy=False)
         self._require_kept_gradient(node)
         if node.grad_slot not in self.written:
@@ -53,6 +56,8 @@ class Frame:
             self._require_kept_gradient(node)
             self.written[node.grad_slot] = shaped(array, node)
             return
+        if node.kind == "input" and node not in self._read:
+            self.fed.add(node.value_slot)
         if not _is_other_batch(array, node):
             array = shaped(array, node)
             if node.storage != VIRTUAL:

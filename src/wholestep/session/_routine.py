@@ -91,7 +91,10 @@ def user_routine(memory: Memory, function: Callable[..., Any]) -> Routine:
     def body(load: Load, /, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any]:
         frame = Frame(memory, load)
         with frame.exposed():
-            return frame.written, as_arrays(function(*args, **kwargs))
+            result = as_arrays(function(*args, **kwargs))
+        # A routine that evaluates the model on a batch must not replace the training data with that batch.
+        temporary = set() if result is None else frame.fed
+        return {slot: array for slot, array in frame.written.items() if slot not in temporary}, result
 
     return Routine(memory, getattr(function, "__name__", "routine"), body, function)
 

@@ -190,8 +190,8 @@ class Session:
         """A side computation over the session's nodes, compiled at its first call. It may be used as a decorator.
 
         In it, `value` and `grad` are traced arrays that may be assigned, and a formula is computed from the present
-        values of what it uses. Assignments are kept, except that an input may be given a batch of another size,
-        which lasts only for the call.
+        values of what it uses. A function that returns a result may give an input a batch of any size, which lasts
+        only for the call. Other assignments are kept, as is one to an input whose `value` the function has read.
         """
         if not callable(function):
             raise DTypeError(
