@@ -156,6 +156,12 @@ def test_gradients_at_saturation_kinks_ties_and_repeated_indices(device):
         assert repeated.tolist() == [[2, 2], [0, 0], [1, 1]]
 
 
+def test_the_slope_of_a_huge_power_has_the_sign_of_its_base(device):
+    slope = ws.jit(ws.grad(lambda x, power: ws.sum(x**power)), device=device)
+    powers = np.float32([1e8, -1e8, 2**24, 2**24 - 1, 1e8])
+    assert_array_equal(slope(np.float32([-1, -1, -1, -1, 1]), powers), powers * [-1, -1, -1, 1, 1])
+
+
 def test_compiled_code_keeps_nan_and_survives_cancellation(device):
     function = ws.jit(lambda x, y: (nn.relu(x)[1], ws.clip(x, 0, 1)[1], x.max(), nn.layer_norm(y, 4)), device=device)
     *nans, normalised = function(np.float32([1, np.nan, 2]), np.float32([40000, 40001, 40002, 40003]))

@@ -29,7 +29,9 @@ def _share(g: Value, loser: Value, winner: Value) -> Value:
 
 def _pow_base(g: Value, y: Value, a: Value, b: Value) -> Value:
     constant = build.apply("and", eq(a, 0), eq(b, 0))  # the slope of x ** 0 at 0 is 0, not 0 * inf
-    return mul(g, mul(b, power(a, select(constant, 1, sub(b, 1)))))
+    # A huge b is even, and b - 1 rounds to another even number, whose power has lost the sign of a.
+    loses_sign = build.apply("and", lt(2.0 ** (np.finfo(b.dtype).nmant + 1), absolute(b)), lt(a, 0))
+    return mul(g, mul(select(loses_sign, neg(b), b), power(a, select(constant, 1, sub(b, 1)))))
 
 
 def _pow_exponent(g: Value, y: Value, a: Value, b: Value) -> Value:
