@@ -114,6 +114,15 @@ NUMBERS = {
                       "f = ws.grad(lambda x: ws.sum(g(x)))", "b = v"),
     "tuple": ("t = (0.5, 1.5)\nf = lambda x: x * t[1]", "t = (0.5, v)"),
     "arithmetic": ("b = 1.5\nf = lambda x: x * (1 - 0.9 ** b / 3) + min(1e9, b)", "b = v"),
+    "math": ("b = 1.5\nf = lambda x: x * math.cos(math.pi * b / 7)", "b = v"),
+    "imported from math": ("from math import exp\nb = 1.5\nf = lambda x: x * exp(-b)", "b = v"),
+    "np.clip": ("b = 1.5\nf = lambda x: x * np.clip(b / 5, 0, 1) * np.round(b, 1)", "b = v"),
+    "np.interp": ("b = 1.5\nf = lambda x: x * np.interp(b, [0, 9], [1, 2])", "b = v"),
+    "printed": ("b = 1.5\ndef f(x):\n print(b, f'{b:.1f}')\n logging.error('%s', b)\n return x * b", "b = v"),
+    "name of a type": ("b = 1.5\nf = lambda x: x * b if type(x).__name__ else x", "b = v"),
+    "length test": ("b = 1.5\nf = lambda x: x if hasattr(b, '__len__') else x * b", "b = v"),
+    "metaclass": ("class M(type): b = 1.5\nclass C(metaclass=M): pass\nf = lambda x: x * C.b", "M.b = v"),
+    "array of objects": ("t = np.array([argparse.Namespace(b=1.5)])\nf = lambda x: x * t[0].b", "t[0].b = v"),
     "int": ("n = 1\nf = lambda x: x * 10**-n", "n = int(v)"),
     "NumPy scalar": ("b = np.float32(1.5)\nf = lambda x: x * np.exp(-b)", "b = np.float32(v)"),
     "Array": ("b = ws.asarray(1.5)\nf = lambda x: x * b", "b = ws.asarray(v)"),
@@ -125,7 +134,15 @@ NUMBERS = {
 }  # fmt: skip
 # These are traced again for each value, since Python needs the value itself, but they compile the same graph.
 READ_OUT = {
-    "math": ("b = 1.5\nf = lambda x: x * math.cos(b)", "b = v"),
+    "float": ("b = 1.5\nf = lambda x: x * float(b)", "b = v"),
+    "getenv": ("f = lambda x: x * float(os.getenv('B') or 1)", "os.environ['B'] = str(v)"),
+    "abstract class": ("b = 1.5\nf = lambda x: x if isinstance(b, collections.abc.Iterable) else x * b", "b = v"),
+    "length": ("s = [1]\nf = lambda x: x * len(s)", "s.append(v)"),
+    "worker thread": (
+        "from concurrent.futures import ThreadPoolExecutor as Pool\nb = 1.5\nread = lambda: b\n"
+        "def f(x):\n with Pool(1) as pool: return x * pool.submit(read).result()",
+        "b = v",
+    ),
     "new object": ("c = argparse.Namespace(b=1.5)\nf = lambda x: x * c.b", "c = argparse.Namespace(b=v)"),
     "NumPy on an array": ("t = np.ones(3, np.float32)\nf = lambda x: x * t.mean()", "t[0] = v"),
     "NumPy on a large array": ("t = np.ones(99999, np.float32)\nf = lambda x: x * np.max(t)", "t[-1] = v"),
@@ -199,6 +216,8 @@ CHANGES = {
     "key added": ("s = {}\nf = lambda x: -x if 'b' in s else x", "s['b'] = 1"),
     "key removed": ("s = {'b': 2}\nf = lambda x: x * s.get('b', 3)", "del s['b']"),
     "appended": ("s = [ws.sin]\nf = lambda x: sum(g(x) for g in s)", "s.append(ws.cos)"),
+    "option added": ("c = argparse.Namespace()\nf = lambda x: x + ('b' in c)", "c.b = 1"),
+    "event": ("e = threading.Event()\nf = lambda x: x + e.is_set()", "e.set()"),
     "set": ("s = {1}\nf = lambda x: x * len(s)", "s.add(2)"),
     "int to float": ("n = 1\nf = lambda x: x * isinstance(n, int)", "n = 1.0"),
     "sign of zero": ("z = 0.0\nf = lambda x: x / z", "z = -0.0"),
@@ -312,6 +331,23 @@ def test_variables_hold_their_own_values_after_a_trace_even_if_it_fails():
     assert type(cfg.beta) is float and cfg.table is table
 
 
+def test_what_the_function_stores_is_a_plain_value():
+    cfg, log, table = argparse.Namespace(beta=1.0), [], np.ones(99999)
+    halved = functools.cache(lambda beta: beta / 2)
+
+    @ws.jit
+    def f(x):
+        log.extend([cfg.beta, {"twice": cfg.beta * 2}, ("half", halved(cfg.beta))])
+        cfg.last, cfg.table = cfg.beta + 1, table
+        return x * math.cos(cfg.beta)
+
+    for cfg.beta in (1.0, 2.0):
+        f(X)
+    stored = [log[-3], log[-2]["twice"], log[-1][1], halved(2.0), cfg.last]
+    assert stored == [2, 4, 1, 1, 3] and set(map(type, stored)) == {float}
+    assert cfg.table is table and isinstance(math.cos, types.BuiltinFunctionType)
+
+
 def test_a_large_array_is_neither_copied_nor_compared_and_no_result_shares_it():
     table = np.zeros((20000, 3), np.float32)
     compiled = ws.jit(lambda: ws.asarray(table))
@@ -330,6 +366,9 @@ SIDE_EFFECTS = {
     "stash": "c = argparse.Namespace(y=None)\ndef f(x):\n c.y = x * 2\n return c.y",
     "cache": "t = {}\ndef f(x):\n if 'a' not in t:\n  t['a'] = np.ones(1)\n return x * t['a']",
     "print": "def f(x):\n print(x)\n sys.stdout.write('x')\n logging.getLogger().error('x')\n return x",
+    "printed counter": "n = 0\ndef f(x):\n global n\n n += 1\n print(f'trace {n}', len(log), end='')\n return x",
+    "rich": "import rich\ndef f(x):\n rich.print('traced')\n return x",
+    "unread items": "s = [log]\nf = lambda x: x / len(s)",
     "unread neighbours": "s = {'b': 2, 'log': log}\nf = lambda x: x * s['b'] * s.get('b')",
     "unread attribute": "class C:\n def g(s, x): return x * s.b\nc = C()\nc.b, c.log = 2, log\nf = c.g",
     "seeded generator": "f = lambda x: x * np.random.default_rng(0).normal()",
@@ -361,6 +400,10 @@ USED_UP = {
     "attribute": "c = argparse.Namespace(b=1.0)\ndef f(x):\n c.b *= 0.5\n return x * c.b",
     "iterator": "c = itertools.count(2)\nf = lambda x: x * next(c)",
     "generator": "c = (i * i for i in range(2, 99))\nf = lambda x: x * next(c)",
+    "loop": "c = itertools.count(2)\ndef f(x):\n for n in c: return x * n",
+    "slice": "c = itertools.count(2)\nf = lambda x: x * sum(itertools.islice(c, 2))",
+    "length": "s = []\ndef f(x):\n s.append(0)\n return x * len(s)",
+    "synchronised queue": "import queue\nq = queue.Queue()\n[q.put(i) for i in range(9)]\nf = lambda x: x * q.get()",
     "queue": "q = list(range(20))\nf = lambda x: x * q.pop()",
     "array": "t = np.ones(3, np.float32)\ndef f(x):\n t[:] = t * 2\n return x * t",
 }
@@ -427,7 +470,7 @@ def test_a_profiler_goes_on_after_a_trace():
 
 def test_tracing_on_every_call_warns_and_names_the_variable():
     cfg = types.SimpleNamespace(step=0)
-    compiled = ws.jit(lambda x: x * math.cos(cfg.step))
+    compiled = ws.jit(lambda x: x * float(cfg.step))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for cfg.step in range(20):
             compiled(X)

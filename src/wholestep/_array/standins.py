@@ -13,7 +13,10 @@ import contextlib
 import dataclasses
 import math
 import operator
+import sys
 import threading
+import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,11 +49,21 @@ class Recorder:
 
     constants: set[int] = dataclasses.field(default_factory=set)
     _made: dict[Any, "StandIn"] = dataclasses.field(default_factory=dict)  # so that equal steps run once
+    _issued: list[weakref.ref["StandIn"]] = dataclasses.field(default_factory=list)
+    # Whether a frame is building a message to print or log. Text that is made for that pins nothing.
+    is_reporting: Callable[[types.FrameType], bool] = lambda frame: False
 
     def add(self, function: Callable[..., Any], operands: tuple[int, ...], result: Any) -> "StandIn":
         self.steps.append(Step(function, operands))
         self.results.append(result)
-        return StandIn(self, len(self.steps) - 1, result)
+        stand_in = StandIn(self, len(self.steps) - 1, result)
+        self._issued.append(weakref.ref(stand_in))
+        return stand_in
+
+    def survivors(self) -> list["StandIn"]:
+        """The stand-ins that something else still holds, once the trace has ended."""
+        self._made.clear()
+        return [stand_in for reference in self._issued if (stand_in := reference()) is not None]
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> "StandIn":
         result = function(*map(peek, operands))
@@ -109,7 +122,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
 class StandIn:
     """Outside its own trace, as in another thread, it passes everything on to its value and records nothing."""
 
-    __slots__ = ("_recorder", "_result", "_step")
+    __slots__ = ("__weakref__", "_recorder", "_result", "_step")
     __array_priority__ = 50  # above NumPy's arrays, and below ours
 
     def __init__(self, recorder: Recorder, step: int, result: Any) -> None:
@@ -276,6 +289,26 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(plain(self), *args)
 
 
+def _formatting(function: Callable[..., str]) -> Callable[..., str]:
+    def method(self: StandIn, *args: Any) -> str:
+        return function(peek(self) if self._recorder.is_reporting(sys._getframe(1)) else plain(self), *args)
+
+    return method
+
+
+class _IfSupported:
+    """A method that `hasattr` finds on a stand-in only if its value has it. Code tells numbers from lists that way."""
+
+    def __init__(self, name: str, method: Callable[..., Any]) -> None:
+        self._name, self._method = name, method
+
+    def __get__(self, instance: StandIn | None, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._method
+        getattr(instance._result, self._name)
+        return types.MethodType(self._method, instance)
+
+
 def _define_operators() -> None:
     methods: dict[str, Callable[..., Any]] = {}
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
@@ -286,13 +319,17 @@ def _define_operators() -> None:
         methods[name] = _arithmetic(getattr(operator, name))
     for function in (round, math.floor, math.ceil, math.trunc):
         methods[function.__name__] = _arithmetic(function)
-    for function in (bool, int, float, complex, str, repr, format, hash, iter, divmod):
+    for function in (bool, int, float, complex, hash, iter, divmod):
         methods[function.__name__] = _pinning(function)
+    for function in (str, repr, format):
+        methods[function.__name__] = _formatting(function)
     for function in (operator.index, operator.contains, operator.setitem):
         methods[function.__name__] = _pinning(function)
     methods["rdivmod"] = _pinning(lambda self, other: divmod(other, self))
     for name, method in methods.items():
         setattr(StandIn, f"__{name}__", method)
+    for name in ("__len__", "__iter__", "__getitem__", "__contains__"):
+        setattr(StandIn, name, _IfSupported(name, vars(StandIn)[name]))
 
 
 _define_operators()

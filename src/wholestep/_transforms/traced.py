@@ -21,6 +21,7 @@ from wholestep._transforms.flat import Builder, Constant, Signature, UnknownLeaf
 from wholestep._transforms.parameters import Place
 from wholestep._transforms.placement import dense, moved
 from wholestep._transforms.prologue import Prologue
+from wholestep._transforms.reads.leaks import replace_leaked
 from wholestep._transforms.reads.observer import Observer
 from wholestep._transforms.reads.substitutes import Substitutes
 from wholestep._transforms.reads.walk import Walk
@@ -104,9 +105,22 @@ class StandInsRefused(Exception):
 def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced, list[Host]]:
     """The trace, and the further inputs of this call. Raises `StandInsRefused` only if `stand_ins` is true."""
     recorder = Recorder(earlier_numbers=history.numbers)
-    contents = recorder.add(list, (), call.inputs)  # the step `ARGUMENTS`
     substitutes = Substitutes(recorder, enabled=stand_ins)
+    try:
+        return _trace_call(call, history, recorder, substitutes)
+    finally:
+        recorder.is_reporting = Recorder().is_reporting  # the observer's would keep all that it has seen alive
+        if substitutes.locations:
+            substitutes.forget()
+            replace_leaked(recorder)
+
+
+def _trace_call(
+    call: Call, history: History, recorder: Recorder, substitutes: Substitutes
+) -> tuple[Traced, list[Host]]:
+    contents = recorder.add(list, (), call.inputs)  # the step `ARGUMENTS`
     observer = Observer(call.name, substitutes, history.known, Walk(substitutes.offer))
+    recorder.is_reporting = observer.is_reporting
     specs = [spec for signature in call.signatures.values() for spec in signature.specs]
     results = []
 
@@ -138,7 +152,7 @@ def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced
             substitutes.restore()
             for value in recorder.inputs:
                 value.data = value.data.contents if isinstance(value.data, Readable) else value.data
-    if substitutes.locations and observer.compares_types:
+    if substitutes.locations and observer.defeats_stand_ins:
         raise StandInsRefused
     watch = observer.watch()
 

@@ -102,6 +102,6 @@ def _reason(stale: Traced, changes: list[Change]) -> str:
         return f"the variable {changes[0].name}, which it uses, has changed. Pass what changes as an argument"
     names = " or ".join(location.name for location in stale.substituted) or "an argument"
     return (
-        f"a number that comes from {names} has changed, and the function reads it out, as float(), math and print do. "
+        f"a number that comes from {names} has changed, and the function reads it out, as float() and range() do. "
         "Use it only in arithmetic, comparisons and functions on arrays"
     )

@@ -9,5 +9,6 @@
 | `objects` | Looks inside an object without running its code |
 | `watch` | Checks before each call that those locations hold what they held |
 | `substitutes` | Puts stand-ins in the locations that keep changing, so that those become inputs |
+| `leaks` | Replaces the stand-ins that the function has stored in the user's data |
 | `draws` | Refuses a trace that drew from a random number generator with hidden state |
 """

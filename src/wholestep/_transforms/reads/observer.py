@@ -11,6 +11,7 @@ import gc
 import inspect
 import os
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -20,13 +21,13 @@ import numpy as np
 
 from wholestep._array.array import Array
 from wholestep._array.record import Record, entries
-from wholestep._array.standins import SCALARS
+from wholestep._array.standins import SCALARS, StandIn
 from wholestep._base.observing import Observing
 from wholestep._transforms.reads import draws
 from wholestep._transforms.reads.objects import holds_traced
 from wholestep._transforms.reads.ownership import is_standard, is_users, package_of
 from wholestep._transforms.reads.substitutes import Substitutes
-from wholestep._transforms.reads.uses import parameters_of, uses_of
+from wholestep._transforms.reads.uses import Use, parameters_of, report_offsets, uses_of
 from wholestep._transforms.reads.walk import REFLECTED, Walk
 from wholestep._transforms.reads.watch import (
     MISSING,
@@ -42,10 +43,15 @@ from wholestep._transforms.reads.watch import (
 # What runs under these only reports or loads code. It reads state that keeps changing, such as a notebook's buffer.
 _MUTED_FUNCTIONS = (print, breakpoint, warnings.warn)
 _MUTED_PACKAGES = frozenset(["importlib", "_frozen_importlib", "logging", "warnings", "traceback", "pdb", "bdb"])
+_REPORTING_PACKAGES = frozenset(["rich", "tqdm", "loguru", "structlog", "icecream", "IPython", "ipdb", "pudb"])
+_ABSTRACT_CONTAINERS = frozenset(["Iterable", "Sized", "Container", "Collection"])  # every stand-in passes for these
 # The standard modules whose Python code reads the user's data, such as a ChainMap's or os.environ's.
-_DATA_PACKAGES = frozenset(["collections", "configparser", "dataclasses", "enum", "os", "types", "weakref"])
+_DATA_PACKAGES = frozenset(
+    ["argparse", "collections", "configparser", "dataclasses", "enum", "os", "queue", "types", "weakref"]
+)
+_THREAD_PACKAGES = frozenset(["threading", "concurrent"])
 _VALUES = (*SCALARS, str, Array, np.ndarray, type(None))
-_USER, _DATA, _MUTED, _LIBRARY = "user", "data", "muted", "library"
+_USER, _DATA, _MUTED, _THREADS, _LIBRARY = "user", "data", "muted", "threads", "library"
 
 
 class Observer(Observing):
@@ -61,7 +67,7 @@ class Observer(Observing):
         self._owners: dict[int, str] = {}  # by the id of a module's globals
         self._muted_by: types.FrameType | None = None
         self._unmuting: tuple[str, ...] = ()  # the events of that frame that end the muting
-        self._entropy = self._was_displaced = False
+        self._entropy = self._was_displaced = self._compares_types = self._uses_threads = False
 
     def add_argument(self, thing: Any, name: str) -> None:
         """Take in something that the function is given. A container of traced arrays will not outlive the trace."""
@@ -85,9 +91,12 @@ class Observer(Observing):
                 sys.setprofile(outer)
 
     @property
-    def compares_types(self) -> bool:
-        """Whether the code might tell a stand-in from its value."""
-        return "type" in self._names
+    def defeats_stand_ins(self) -> bool:
+        """Whether the code might tell a stand-in from its value, or use one on a thread that records nothing."""
+        return self._compares_types or self._uses_threads
+
+    def is_reporting(self, frame: types.FrameType) -> bool:
+        return self._muted_by is not None or frame.f_lasti in report_offsets(frame.f_code)
 
     def watch(self) -> Watch:
         """What the trace depends on. Call it once the stand-ins have been taken out again."""
@@ -100,11 +109,15 @@ class Observer(Observing):
         last = Walk(substitutes.covers)
         for action in self._history:
             action(last)
+        if self._uses_threads:
+            last.add_reachable_code()
         values: dict[Location, Any] = {}
         for key, (location, after) in last.values.items():
             before = self._before.get(key, first.values[key][1] if key in first.values else MISSING)
             if substitutes.covers(location, after):
                 continue
+            if type(stored := current_value(location)) is StandIn:  # a cache, which a later call may read back
+                stored._recorder.pin(stored._step)
             if _was_overwritten(before, after):
                 values[location] = before
             elif not is_traced(after):
@@ -119,6 +132,8 @@ class Observer(Observing):
         started = [name for name, iterator in self._walk.iterators.items() if not _is_unstarted(iterator)]
         if started and not self._names.isdisjoint(["next", "__next__", "send"]):
             return started[0]
+        if named := self._walk.named_iterators.intersection(started):
+            return min(named)
         unchecked = [name for key, (name, _, _) in last.generators.items() if key not in self._walk.generators]
         return next(iter(unchecked), None)
 
@@ -144,6 +159,10 @@ class Observer(Observing):
         if (owner := self._owners.get(id(frame.f_globals))) is None:
             module = frame.f_globals.get("__name__")
             package = package_of(module)
+            if package in _REPORTING_PACKAGES:
+                return _MUTED
+            if package in _THREAD_PACKAGES:
+                return _THREADS
             if is_users(module):
                 return _USER  # not remembered: the globals of `eval` may be freed, and their id used again
             is_listed = is_standard(package) and package in _MUTED_PACKAGES | _DATA_PACKAGES
@@ -161,8 +180,13 @@ class Observer(Observing):
         if owner is _MUTED or code.co_name == "__del__" or (arguments and (first is sys.stdout or first is sys.stderr)):
             self._muted_by, self._unmuting = frame, ("return",)
             return
+        is_called_by_user = frame.f_back is not None and self._owner(frame.f_back) is _USER
         if owner is _USER:
             self._users_call(frame, arguments)
+        elif owner is _THREADS and code is not threading.Event.is_set.__code__:
+            self._uses_threads |= code.co_name == "submit" or code is threading.Thread.start.__code__
+        elif code is os.getenv.__code__ and is_called_by_user:
+            self._give(lambda walk: walk.add_code(code, vars(os)))
         elif id(first) in self._walk.escaped and (code, 0) not in self._seen:
             self._seen.add((code, 0))
             self._give(lambda walk: walk.add_code(code, None))
@@ -186,7 +210,9 @@ class Observer(Observing):
             self._nested |= uses.nested
             for use in (*uses.globals.values(), *uses.cells.values(), uses.unknown):
                 self._names.update(use.attributes.keys() & {"__next__", "send"})
+                self._compares_types |= _names_abstract_container(use)
             self._names.update(uses.globals)
+            self._compares_types |= uses.compares_types or not _ABSTRACT_CONTAINERS.isdisjoint(uses.globals)
             self._give(lambda walk: walk.add_code(code, namespace))
         if code not in self._nested and not any(_is_running(f, frame) for f in self._walk.functions[code]):
             self._find_function(frame)
@@ -199,6 +225,10 @@ class Observer(Observing):
                 self.add_argument(function, code.co_name)
         if not self._walk.functions[code]:  # it is the body of a class, or a string given to `eval`
             self._nested.add(code)
+
+
+def _names_abstract_container(use: Use) -> bool:
+    return any(name in _ABSTRACT_CONTAINERS or _names_abstract_container(x) for name, x in use.attributes.items())
 
 
 def _is_running(function: types.FunctionType, frame: types.FrameType) -> bool:
@@ -231,7 +261,7 @@ def _referrers(code: types.CodeType) -> list[Any]:
 
 def _settled(before: Contents, after: Contents) -> Contents:
     """A container that the function adds to is a log or a cache. Any other change must be seen by its next call."""
-    if after.size > before.size:
+    if after.size > before.size and not before.is_exact:
         return after._replace(holds=functools.partial(after.holds, True), is_quick=False)
     return before if before.holds() else before._replace(is_quick=False)
 

@@ -4,9 +4,11 @@ That is done for a number or an array that has changed between calls, and for a 
 with a copy before each call would be slow.
 """
 
+import functools
+import math
 import operator
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +16,15 @@ import numpy as np
 from wholestep._array import standins
 from wholestep._array.array import Array
 from wholestep._array.conversion import convert
-from wholestep._array.standins import Readable, Recorder, StandIn, as_input, derive, peek, plain, scrubbed
+from wholestep._array.standins import SCALARS, Readable, Recorder, StandIn, as_input, derive, peek, plain, scrubbed
 from wholestep._graph.core import Host, Value
 from wholestep._transforms.reads.watch import MISSING, Location, current_value
 
 _MAX_COMPARED_BYTES = 1 << 16
+# These read a stand-in out, as C code must, so each gets a twin that records the call. Schedules are made of them.
+_MATH_NAMES = ("cos", "sin", "tan", "tanh", "atan", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "pow")
+_PURE_FUNCTIONS = (*(getattr(math, name) for name in _MATH_NAMES), np.clip, np.interp, np.where, np.round)
+_PURE_IDS = frozenset(map(id, _PURE_FUNCTIONS))
 
 
 class _Placed(NamedTuple):
@@ -38,7 +44,7 @@ class Substitutes:
 
     @property
     def locations(self) -> list[Location]:
-        return [placed.location for placed in self._placed.values()]
+        return [placed.location for placed in self._placed.values() if not callable(placed.original)]
 
     def place(self, locations: Iterable[Location]) -> None:
         for location in locations:
@@ -61,7 +67,16 @@ class Substitutes:
         """Place a stand-in if the location holds a large array, and say whether it has one."""
         if isinstance(value, np.ndarray) and value.nbytes > _MAX_COMPARED_BYTES:
             self.place([location])
+        elif id(value) in _PURE_IDS and self._placed and location.write and location.key not in self._placed:
+            source = self._recorder.add(location.read, (), value)
+            self._recorder.pin(source._step)
+            self._placed[location.key] = _Placed(location, value, source, _recording_twin(value))
+            location.write(_recording_twin(value))
         return self.covers(location, value)
+
+    def forget(self) -> None:
+        """Let go of the stand-ins, once they have been taken out for good."""
+        self._placed.clear()
 
     def covers(self, location: Location, value: Any) -> bool:
         return location.key in self._placed
@@ -122,7 +137,23 @@ def can_vary(value: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
+    return type(value) in (int, float) or issubclass(type(value), np.integer | np.floating)
+
+
+@functools.cache
+def _recording_twin(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def twin(*args: Any, **options: Any) -> Any:
+        if options or not all(map(_is_operand, args)):
+            return function(*args, **options)
+        return derive(function, *(tuple(x) if type(x) is list else x for x in args))
+
+    return twin
+
+
+def _is_operand(value: Any) -> bool:
+    """Whether a recorded step can take a value: a number, a stand-in for one, or a sequence of plain numbers."""
+    return all(map(_is_number, value)) if type(value) in (list, tuple) else isinstance(value, SCALARS)
 
 
 def _tuple_for(source: StandIn) -> tuple[Any, ...]:

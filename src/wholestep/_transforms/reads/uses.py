@@ -9,8 +9,9 @@ a chain, which can only make more things count as read.
 import dataclasses
 import dis
 import functools
+import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 
@@ -23,6 +24,7 @@ class Use:
     gets: dict[Any, "Use"] = dataclasses.field(default_factory=dict)  # by `.get` with a constant
     escapes: bool = False
     reflected: bool = False  # any attribute may be read, as by `vars`, or by `getattr` with a computed name
+    measured: bool = False  # it is given to `len`
     optional: bool = False  # it is an attribute that may be missing, as in `hasattr`
 
 
@@ -33,6 +35,7 @@ class CodeUses:
     unknown: Use = dataclasses.field(default_factory=Use)  # the chains that start at locals and at results of calls
     reflected_parameters: set[str] = dataclasses.field(default_factory=set)
     imports: set[tuple[int, str]] = dataclasses.field(default_factory=set)  # each with its number of leading dots
+    compares_types: bool = False  # it calls `type` on something that may be a number
     nested: set[types.CodeType] = dataclasses.field(default_factory=set)
 
 
@@ -62,6 +65,7 @@ _VARIABLES = ("global", "cell", "local")
 _LOADS = (*_VARIABLES, "constant")
 _REFLECTORS = frozenset(["getattr", "hasattr", "vars"])
 _DICT = _Token("attribute", "__dict__")
+_REPORTERS = frozenset(["print", "debug", "info", "warning", "warn"])
 _LOOKAHEAD = 4  # tokens
 
 
@@ -75,6 +79,33 @@ def uses_of(code: types.CodeType, includes_writes: bool = False) -> CodeUses:
     return uses
 
 
+@functools.lru_cache(maxsize=4096)
+def report_offsets(code: types.CodeType) -> frozenset[int]:
+    """The offsets of the instructions in statements such as `print(...)` and `log.info(...)`, which give no result."""
+    if _REPORTERS.isdisjoint(code.co_names):
+        return frozenset()
+    instructions, offsets = list(dis.get_instructions(code)), set()
+    for end, (call, after) in enumerate(itertools.pairwise(instructions)):
+        if call.opname in ("CALL", "CALL_KW") and after.opname == "POP_TOP":
+            inside = list(itertools.takewhile(functools.partial(_lies_in, call), instructions[end::-1]))[::-1]
+            first, *rest = [one for one in inside if one.opname not in _SILENT] or [call]
+            callee = [first, *itertools.takewhile(lambda one: _KINDS.get(one.opname) == "attribute", rest)][-1]
+            is_reporter = isinstance(callee.argval, str) and callee.argval in _REPORTERS
+            if is_reporter and not any(one.opname.startswith("STORE") for one in inside):
+                offsets.update(range(inside[0].offset, after.offset))
+    return frozenset(offsets)
+
+
+def _lies_in(outer: dis.Instruction, inner: dis.Instruction) -> bool:
+    """Whether one instruction's source text is part of another's."""
+    a: Any = outer.positions
+    b: Any = inner.positions
+    if None in (*a, *b):
+        return False
+    starts_inside = (a.lineno, a.col_offset) <= (b.lineno, b.col_offset)
+    return bool(starts_inside and (b.end_lineno, b.end_col_offset) <= (a.end_lineno, a.end_col_offset))
+
+
 def parameters_of(code: types.CodeType) -> tuple[str, ...]:
     """The names of those that take one argument each."""
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -82,7 +113,11 @@ def parameters_of(code: types.CodeType) -> tuple[str, ...]:
 
 def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str], includes_writes: bool) -> None:
     """`free` names the variables that come from outside the outermost function."""
-    tokens = [_Token("other"), *_tokens(code), *[_Token("other")] * _LOOKAHEAD]
+    tokens = [
+        _Token("other"),
+        *_tokens(code, () if includes_writes else report_offsets(code)),
+        *[_Token("other")] * _LOOKAHEAD,
+    ]
     if includes_writes:
         tokens = [part for token in tokens for part in _as_loads(token, code)]
     position = 0
@@ -92,6 +127,8 @@ def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str], includes_wr
             uses.imports.add((tokens[position - 2].value, name))
         elif kind == "match" or (kind in ("global", "attribute") and name in ("attrgetter", "methodcaller")):
             uses.unknown.reflected = True
+        elif kind == "global" and name == "type" and not _is_harmless_type_call(tokens, position):
+            uses.compares_types = True
         if kind not in (*_VARIABLES, "attribute") or _is_counting(tokens, position):
             position += 1
             continue
@@ -102,6 +139,9 @@ def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str], includes_wr
             root = uses.unknown
         use, position = _follow(root, tokens, start + (kind != "attribute"))
         if use is None:
+            continue
+        if before == _Token("global", "len") and tokens[position] == _Token("call", 1) and not includes_writes:
+            use.measured = True
             continue
         use.escapes = True
         if before.kind == "global" and before.value in _REFLECTORS and _has_constant_argument(tokens, position):
@@ -156,6 +196,13 @@ def _is_counting(tokens: list[_Token], position: int) -> bool:
     return step.kind in _LOADS and operation.kind == "arithmetic" and store == _Token("store", load.value)
 
 
+def _is_harmless_type_call(tokens: list[_Token], position: int) -> bool:
+    """Whether `type` is applied to `self`, or only to get a name, as error messages do."""
+    argument, call, after = tokens[position + 1 : position + 4]
+    is_simple = argument.kind in _VARIABLES and call == _Token("call", 1)
+    return is_simple and (argument.value == "self" or after == _Token("attribute", "__name__"))
+
+
 def _has_constant_argument(tokens: list[_Token], position: int) -> bool:
     """Whether a call's remaining arguments are a string constant, and perhaps a default."""
     first, second, third = tokens[position : position + 3]
@@ -163,12 +210,14 @@ def _has_constant_argument(tokens: list[_Token], position: int) -> bool:
     return first.kind == "constant" and isinstance(first.value, str) and ends
 
 
-def _tokens(code: types.CodeType) -> Iterator[_Token]:
+def _tokens(code: types.CodeType, skipped: Container[int]) -> Iterator[_Token]:
     """The instructions, without the differences between versions of Python."""
     for instruction in dis.get_instructions(code):
         if instruction.is_jump_target:
             yield _Token("other")  # two paths meet here, each with a value of its own
-        if instruction.opname == "BINARY_OP" and instruction.argrepr == "[]":
+        if instruction.offset in skipped:
+            yield _Token("other")
+        elif instruction.opname == "BINARY_OP" and instruction.argrepr == "[]":
             yield _Token("subscript")
         elif instruction.opname not in _SILENT:
             yield _Token(_KINDS.get(instruction.opname, "other"), instruction.argval)

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import importlib.util
 import io
+import itertools
 import operator
 import sys
 import types
@@ -69,6 +70,7 @@ class Walk:
         self.contents: dict[Hashable, Contents] = {}
         self.generators: dict[int, tuple[str, Callable[[], Any], Any]] = {}  # each with its name and its state
         self.iterators: dict[str, Iterator[Any]] = {}
+        self.named_iterators: set[str] = set()  # those that code names and passes on, as to `for` or `zip`
         self.functions: dict[types.CodeType, list[types.FunctionType]] = collections.defaultdict(list)
         self.escaped: dict[int, tuple[Any, str]] = {}
         self._substitute = substitute
@@ -109,6 +111,12 @@ class Walk:
             for function in self.functions[code]:
                 self._function_that_ran(function)
         self._finish()
+
+    def add_reachable_code(self) -> None:
+        """Take each function that has been reached to have run, as it may have on a thread that is not observed."""
+        while waiting := [found[0] for code, found in self.functions.items() if found and code not in self._ran]:
+            for function in waiting:
+                self.add_code(function.__code__, function.__globals__)
 
     def _index_methods(self, thing: Any, name: str) -> None:
         """Prepare to watch each method once it runs, whether or not code names it, as none names `__getitem__`."""
@@ -174,8 +182,12 @@ class Walk:
             self._every_attribute(thing, name)
         if not is_guess:
             self._subscripts(thing, use, name)
-            if use.escapes:
+            if use.measured and type(thing) in _CONTAINERS:
+                self.contents[id(thing), "length"] = length(name, thing)._replace(is_exact=True)
+            if use.escapes or (use.measured and type(thing) not in _CONTAINERS):
                 self._escape(thing, name)
+            if use.escapes and use is not ESCAPES and self.iterators.get(name) is thing:
+                self.named_iterators.add(name)
         return None
 
     def _possible(self, record: Record, use: Use) -> dict[str, Use]:
@@ -207,6 +219,9 @@ class Walk:
     def _array(self, thing: Any, use: Use, name: str) -> None:
         if _reads_contents(use) and id(thing) not in self.contents:
             self.contents[id(thing)] = array_contents(name, thing)
+            if thing.dtype == object:
+                for item, inner in itertools.product(thing.flat, [ESCAPES, *use.items.values()]):
+                    self._reach(item, inner, f"an item of {name}")
         elif (id(thing), "form") not in self.contents:
             form = operator.attrgetter("shape", "dtype")
             was = form(thing)
@@ -242,6 +257,8 @@ class Walk:
             importlib.import_module("numpy.random")  # NumPy loads it on first use, too late to note its state
         if isinstance(thing, type):
             self._class_attribute(thing, attribute, use, name)
+            if not owner_of(thing, attribute):
+                self._class_attribute(type(thing), attribute, use, name)
             if not isinstance(class_member(thing, attribute), _INERT):
                 self._escape(thing, name)  # as the `cls` of a class method
             return

@@ -39,6 +39,7 @@ class Contents(NamedTuple):
     size: int = 0  # the length of a container
     subject: Any = MISSING  # the container or the array
     is_quick: bool = False  # its length, and a dict's keys, are all that it checks
+    is_exact: bool = False  # code reads its length, so it may not grow as a log does
     members: list[Any] | None = None  # it holds if the container has its length, and yields these same objects
 
 
