@@ -31,7 +31,7 @@ class Results:
         self._known: dict[int, Fetch] = {id(x): _argument(at) for at, x in given.items()}
         self.rewritten = {at: self._source(given[at], _argument(at)) for at in rewritten}
         anchors = {recording.position_of(x): x for x in given.values() if x.numel()}
-        groups: dict[int | None, list[torch.Tensor]] = collections.defaultdict(list)
+        groups: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
         for x in {id(x): x for x in returned if isinstance(x, torch.Tensor)}.values():
             if problem := problem_with(x):
                 raise Unsupported(f"returns {problem}")
