@@ -1,4 +1,4 @@
-"""Placing scratch buffers in one block of memory, reusing the room of those that are no longer needed."""
+"""Placing scratch buffers in one block of memory, reusing the space of those that are no longer needed."""
 
 import bisect
 from collections.abc import Iterable, Sequence
@@ -19,20 +19,22 @@ def place(
     """The offset of each buffer in bytes, and the size of the whole. At least `gap` bytes follow each buffer."""
     lifetimes = _lifetimes(steps)
     sizes = {buffer: -(-(buffer.bytes + gap) // alignment) * alignment for buffer in buffers}
-    # At one moment, births (0) come before deaths (1): a step's result never lands on its own operand.
-    events = sorted((lifetimes[buffer][dies], dies, n) for n, buffer in enumerate(sizes) for dies in (0, 1))
+    # Within a step, allocations (0) sort before releases (1), so that a result never overlaps its own operand.
+    events = sorted(
+        (lifetimes[buffer][is_release], is_release, n) for n, buffer in enumerate(sizes) for is_release in (0, 1)
+    )
     listed = list(sizes)
     offsets: dict[Buffer, int] = {}
-    holes = _Holes()
-    for _, dies, n in events:
-        if dies:
-            holes.release(offsets[listed[n]], sizes[listed[n]])
+    free = _FreeList()
+    for _, is_release, n in events:
+        if is_release:
+            free.release(offsets[listed[n]], sizes[listed[n]])
         else:
-            offsets[listed[n]] = holes.take(sizes[listed[n]])
-    return offsets, holes.end
+            offsets[listed[n]] = free.take(sizes[listed[n]])
+    return offsets, free.end
 
 
-class _Holes:
+class _FreeList:
     """The free spans below `end`, as sorted (start, stop) pairs that do not touch."""
 
     def __init__(self) -> None:

@@ -24,7 +24,10 @@ Replacements = dict[Axis, Index]
 
 
 def even_splits(roots: Iterable[Expr]) -> Replacements:
-    """Split axes into digits wherever that removes a division, as it does after most reshapes."""
+    """Split axes wherever that removes a division, as it does after most reshapes.
+
+    An axis `i` becomes `outer * n + inner`. The new axes are called its *digits*, and `i // n` is then just `outer`.
+    """
     splits: Replacements = {}
     quotients = [expr for expr in walk(roots) if isinstance(expr, Quotient)]
     while found := next(filter(None, map(_even_split, quotients)), None):

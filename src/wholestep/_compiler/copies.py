@@ -46,8 +46,8 @@ def elide_copies(
         step = vertex.item
         if step in copies:
             source, final = copies[step].source, names.get(copies[step].destination, copies[step].destination)
-            spoils_source = source in read_later and final in written_later
-            if not (spoils_source or source in written_later or source in names):
+            overwrites_live_source = source in read_later and final in written_later
+            if not (overwrites_live_source or source in written_later or source in names):
                 if source in temporaries:
                     names[source] = final
                     continue

@@ -35,7 +35,10 @@ class Vertex(Generic[_Item]):
 
 
 class Dependencies(Generic[_Item]):
-    """Steps added in a valid order. A step that may raise counts as reading the `guarded` buffers."""
+    """The dependency graph of steps, which must be added in a valid order.
+
+    A step that may raise counts as reading the `guarded` buffers, so that they are overwritten only after it.
+    """
 
     def __init__(self, guarded: Collection[Buffer] = ()) -> None:
         self._guarded = guarded
@@ -78,7 +81,7 @@ class Dependencies(Generic[_Item]):
     ) -> None:
         """Merge `vertex` with each of `others`, the latest first, if no step must run between and `join` agrees."""
         for other in sorted({other.current() for other in others}, key=lambda other: -other.rank):
-            if other is vertex or _has_detour(other, vertex) or _has_detour(vertex, other):
+            if other is vertex or _has_indirect_path(other, vertex) or _has_indirect_path(vertex, other):
                 continue
             if self._crosses_barrier(vertex, other):
                 continue
@@ -99,10 +102,10 @@ class Dependencies(Generic[_Item]):
         Each of `waits` asks for a vertex to come after some others. They are honoured until that is impossible.
         """
         vertices = [vertex for vertex in self._vertices if vertex.current() is vertex]
-        urgency: dict[Vertex[_Item], int] = {}
+        needed_by_rank: dict[Vertex[_Item], int] = {}
         for vertex in reversed(_sort(vertices, lambda vertex: vertex.rank, ())):
-            urgency[vertex] = min([vertex.rank, *(urgency[after] for after in vertex.after)])
-        return _sort(vertices, urgency.__getitem__, waits)
+            needed_by_rank[vertex] = min([vertex.rank, *(needed_by_rank[after] for after in vertex.after)])
+        return _sort(vertices, needed_by_rank.__getitem__, waits)
 
     def _crosses_barrier(self, a: Vertex[_Item], b: Vertex[_Item]) -> bool:
         """Whether merging would move the later vertex ahead of a step that comes before its barrier."""
@@ -117,7 +120,7 @@ def _link(before: Vertex[_Item], after: Vertex[_Item]) -> None:
         after.before.add(before)
 
 
-def _has_detour(start: Vertex[_Item], end: Vertex[_Item]) -> bool:
+def _has_indirect_path(start: Vertex[_Item], end: Vertex[_Item]) -> bool:
     """Whether `end` may depend on `start` through some third vertex."""
     seen = start.after - {end}
     frontier = list(seen)
@@ -165,5 +168,5 @@ def _sort(
             unmet_waits[waiter] -= 1
             if not unmet_waits[waiter]:
                 offer(waiter)
-    assert len(order) == len(vertices), "the steps depend on each other in a circle"
+    assert len(order) == len(vertices), "the steps depend on each other in a cycle"
     return order

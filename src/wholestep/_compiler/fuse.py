@@ -1,8 +1,8 @@
 """Merging kernels, so that what one stores reaches the next in a register.
 
-Three shapes of merge cover what networks need. Kernels over the same points become one with several outputs, and that
+Three kinds of merge cover what networks need. Kernels over the same points become one with several outputs, and that
 is also how a contraction gets its epilogue. A map over the elements of rows joins the kernel that reduced those rows.
-And neighbours that sweep the same array share the sweep.
+And nearby kernels that read the whole of one array, which are called *siblings*, read it in one loop.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ _MAX_STORES_PER_KERNEL = 16
 _MAX_ROW_ELEMENTS = 4096
 # Fewer rows than this leave threads idle, unless the work is too small to share anyway.
 _MIN_ROWS = 16
-# Siblings are kernels that read the same buffer. Merging a distant one would keep its result alive for a long time.
+# Merging a distant sibling would keep its result alive for a long time.
 _MAX_STEPS_BETWEEN_SIBLINGS = 8
 _MAX_SIBLINGS_PER_BUFFER = 3
 # A contraction's innermost axis is split only into multiples of this, which fill the widest vectors.
@@ -89,7 +89,7 @@ def _join(first: Step, second: Step) -> Kernel | None:
     ):
         return None
     passed = [load for load in second.loads if load.buffer in first.writes]
-    replacements = _align_passed(first, second, passed[0]) if passed else _align_siblings(first, second)
+    replacements = _align_with_producer(first, second, passed[0]) if passed else _align_siblings(first, second)
     if replacements is None:
         return None
     head, tail = first.substitute(replacements[0]), second.substitute(replacements[1])
@@ -108,7 +108,7 @@ def _join(first: Step, second: Step) -> Kernel | None:
     )
 
 
-def _align_passed(first: Kernel, second: Kernel, load: Load) -> tuple[Replacements, Replacements] | None:
+def _align_with_producer(first: Kernel, second: Kernel, load: Load) -> tuple[Replacements, Replacements] | None:
     if not load.index.axes <= {*second.axes, *(axis for store in second.stores for axis in store.inner)}:
         return None  # The second kernel reduces over what the first one stores.
     alignments = (align(store.index, load.index) for store in first.stores if store.buffer is load.buffer)
@@ -151,7 +151,7 @@ def _fits(head: Kernel, tail: Kernel, forwarded: set[Load]) -> bool:
 
 
 def _is_rowwise(kernel: Kernel) -> bool:
-    """Whether each point's reductions read memory of their own. Those down a column interleave with the next."""
+    """Whether the reductions run along rows in memory. Down a column, neighbouring points would share cache lines."""
 
     def is_column(load: Expr, reduction: Reduction) -> bool:
         if not isinstance(load, Load) or not load.index.axes.issuperset([*kernel.axes, *reduction.over]):

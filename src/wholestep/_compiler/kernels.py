@@ -64,7 +64,7 @@ class KernelWriter(Inliner):
 
     def _map_reduce(self, node: Node) -> None:
         primitive, (result,) = node.primitive, node.outputs
-        point = _every(result.shape)
+        point = _loop_point(result.shape)
         value = self._reduce(node, primitive, point) if isinstance(primitive, Reduce) else self.read(result, point)
         view = self._place(result, layout.following_order(point, value))
         self._write(view, point, value)
@@ -85,7 +85,7 @@ class KernelWriter(Inliner):
         if value in self._parts:
             node, place = self._parts[value]
             assert isinstance(node.primitive, Assemble)
-            return self._whole(node, node.primitive, order).part(node.primitive.regions[place])
+            return self._assembled_view(node, node.primitive, order).part(node.primitive.regions[place])
         return View.allocate(value.type, order)
 
     def _stored(self, value: Value, view: View) -> View:
@@ -109,7 +109,7 @@ class KernelWriter(Inliner):
     def _copy(self, value: Value, view: View) -> View:
         if value.size and self._views.get(value) != view:
             self.origins = [self.producers[value].origin] if value in self.producers else []
-            point = _every(value.shape)
+            point = _loop_point(value.shape)
             self._write(view, point, self.read(value, point))
         return view
 
@@ -117,7 +117,7 @@ class KernelWriter(Inliner):
         view = self._views.get(value)
         return (view if view and view.buffer.size == 1 else self._copy(value, View.allocate(value.type))).buffer
 
-    def _whole(self, node: Node, assemble: Assemble, order: Sequence[int] | None) -> View:
+    def _assembled_view(self, node: Node, assemble: Assemble, order: Sequence[int] | None) -> View:
         """The view of an assembled value, made and cleared when the first piece needs it."""
         (result,) = node.outputs
         if result not in self._views:
@@ -125,7 +125,7 @@ class KernelWriter(Inliner):
             self._stored(result, view)
             if assemble.has_gaps:
                 zero = const(0, view.buffer.dtype)
-                point = _every(result.shape)
+                point = _loop_point(result.shape)
                 address = view.address(point)
                 store = Store(view.buffer, address, zero)
                 self.steps.append(MapReduce(by_stride(loop_axes(point), address), (store,), (node.origin,)))
@@ -133,9 +133,9 @@ class KernelWriter(Inliner):
 
     def _assemble(self, node: Node, assemble: Assemble) -> None:
         for place, (piece, region) in enumerate(zip(node.inputs, assemble.regions, strict=True)):
-            point = _every(piece.shape)
+            point = _loop_point(piece.shape)
             value = self.read(piece, point)
-            part = self._whole(node, assemble, layout.following_order(point, value)).part(region)
+            part = self._assembled_view(node, assemble, layout.following_order(point, value)).part(region)
             if place >= assemble.disjoint:
                 self._write(part, point, op("add", part.load(point), value))
             elif self._views.get(piece) != part:
@@ -144,7 +144,7 @@ class KernelWriter(Inliner):
     def _contract(self, node: Node, summed: int) -> None:
         """An operand whose strides are not constant is first copied into a buffer of its own."""
         (result,) = node.outputs
-        point = _every(node.inputs[0].shape)
+        point = _loop_point(node.inputs[0].shape)
         operands: list[Expr] = []
         for x in node.inputs:
             if (strided := self._strided(x, point, operands)) is None:
@@ -178,7 +178,7 @@ class KernelWriter(Inliner):
 
     def _updatable_copy(self, x: Value, home: View | None = None) -> View:
         """A copy of `x` for a node to change. It is laid out as `x` is, so that `elide_copies` can drop it."""
-        point = _every(x.shape)
+        point = _loop_point(x.shape)
         value = self.read(x, point)
         view = home or View.allocate(x.type, layout.following_order(point, value))
         self._write(view, point, value)
@@ -192,15 +192,15 @@ class KernelWriter(Inliner):
         x, updates, *indices = node.inputs
         view = self._copy_of_first_input(node)
         window = scatter.window if isinstance(scatter, WindowScatter) else Region.dense(x.shape).window
-        point, rank = _every(updates.shape), indices[0].ndim if indices else 0
+        point, rank = _loop_point(updates.shape), indices[0].ndim if indices else 0
         lead, rest = point[:rank], point[rank:]
         places = [clamp(self.read(index, lead), size) for index, size in zip(indices, window.shape, strict=False)]
         # An axis that is itself one of the indices, as a batch axis is, cannot collide with itself.
-        apart = loop_axes([*(index for index in lead if index in places), *rest])
+        parallel = loop_axes([*(index for index in lead if index in places), *rest])
         address = view.address(window.source([*places, *rest]))
-        inner = tuple(axis for axis in loop_axes(lead) if axis not in apart)
+        inner = tuple(axis for axis in loop_axes(lead) if axis not in parallel)
         store = Store(view.buffer, address, self.read(updates, point), inner)
-        self._emit(Scatter(by_stride(apart, address), (store,), (), None if scatter.mode == "set" else scatter.mode))
+        self._emit(Scatter(by_stride(parallel, address), (store,), (), None if scatter.mode == "set" else scatter.mode))
 
     def _cumulate(self, node: Node, cumulate: Cumulate) -> None:
         """A running total is a scatter, in order, of each element into the next."""
@@ -208,7 +208,7 @@ class KernelWriter(Inliner):
         shape, along = node.inputs[0].shape, cumulate.axis
         if shape[along] == 1:
             return
-        point = _every([size - (axis == along) for axis, size in enumerate(shape)])
+        point = _loop_point([size - (axis == along) for axis, size in enumerate(shape)])
         step = point[along]
         before = step * -1 + (shape[along] - 1) if cumulate.reverse else step
         previous = view.address([*point[:along], before, *point[along + 1 :]])
@@ -218,6 +218,6 @@ class KernelWriter(Inliner):
         self._emit(Scatter(by_stride(rows, address), (store,), (), cumulate.op))
 
 
-def _every(shape: Sequence[int]) -> Point:
+def _loop_point(shape: Sequence[int]) -> Point:
     """The point that runs over every element of an array, with a new loop axis for each of its axes."""
     return tuple(counter(size) for size in shape)

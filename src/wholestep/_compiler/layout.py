@@ -20,6 +20,8 @@ from wholestep._graph.scalar import Cast, Map
 
 @dataclasses.dataclass(frozen=True)
 class View:
+    """An array in a buffer. The element at a point lies at `offset` plus the sum of its indices times `strides`."""
+
     buffer: Buffer
     strides: tuple[int, ...]
     offset: Index

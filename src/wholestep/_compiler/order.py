@@ -1,4 +1,4 @@
-"""Moving steps: so that a result can overwrite the value that it replaces, and out of loops."""
+"""Reordering steps so that a result can overwrite the value that it replaces, and hoisting steps out of loops."""
 
 import collections
 import dataclasses
@@ -25,7 +25,7 @@ from wholestep._compiler.plan import (
 def order_in_place(
     steps: Sequence[Step], targets: Mapping[Buffer, Buffer], guarded: Collection[Buffer] = ()
 ) -> list[Step]:
-    """Make each key of `targets` end up in its value, a buffer that the steps only read.
+    """Make each result end up in its target. `targets` maps results to buffers that the steps only read.
 
     The first step to write a result waits for the other readers of its target, and then writes straight into it. Where
     that cannot be, as when an array is transposed onto itself, a copy at the end does it. None of the `guarded` buffers
@@ -116,8 +116,8 @@ def _varying(body: Sequence[Step], own: set[Buffer]) -> set[Step]:
         read.update(step.reads)
         for buffer in {*step.reads, *step.writes}:
             touching[buffer].append(step)
-        counted = not isinstance(step, Kernel) or any(isinstance(expr, Parameter) for expr in step.expressions)
-        if counted or not read.isdisjoint(step.writes) or not own.isdisjoint((*step.reads, *step.writes)):
+        cannot_move = not isinstance(step, Kernel) or any(isinstance(expr, Parameter) for expr in step.expressions)
+        if cannot_move or not read.isdisjoint(step.writes) or not own.isdisjoint((*step.reads, *step.writes)):
             frontier.append(step)
     varying = set(frontier)
     while frontier:

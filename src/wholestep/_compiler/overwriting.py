@@ -27,8 +27,8 @@ def overwritten_inputs(node: Node) -> dict[int, int]:
         case Loop():
             return {carry: primitive.constants + carry for carry in range(primitive.carries)}
         case Cond():
-            # An operand that a branch updates has the first claim. Next comes what the false branch passes on, which
-            # by custom is the old value.
+            # A result prefers an operand that a branch updates. Otherwise it prefers the one that the false branch
+            # returns, because `cond(p, update, keep)` is the usual way to write a conditional update.
             found = [pair for branch in (primitive.if_false, primitive.if_true) for pair in ancestors(branch).items()]
             chosen: dict[int, int] = {}
             for result, ancestor in sorted(found, key=lambda pair: not pair[1].is_updated):

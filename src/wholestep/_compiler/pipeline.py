@@ -17,11 +17,15 @@ compiling = new_lock()
 
 
 def make_plan(graph: Graph, donated: Mapping[int, int], target: Target) -> Plan:
-    """`donated` maps an output's position to that of the input that it overwrites."""
+    """Simplify a graph, lower it to fused and ordered kernels, and verify the result.
+
+    `donated` maps an output's position to that of the input that it overwrites.
+    """
     with compiling:
         graph = simplify(graph, target)
         inputs = [View.allocate(x.type) for x in graph.inputs]
         outputs = [View.allocate(y.type) for y in graph.outputs]
+        # A donated input that is returned unchanged already holds its output, so no kernel writes it.
         unchanged = {out for out, source in donated.items() if graph.outputs[out] is graph.inputs[source]}
         wanted = [None if out in unchanged else view for out, view in enumerate(outputs)]
         overwritten = {outputs[out].buffer: inputs[source].buffer for out, source in donated.items()}

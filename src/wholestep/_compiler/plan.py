@@ -158,8 +158,10 @@ class Contraction(Kernel):
 class Scatter(Kernel):
     """One store that updates its buffer in order: `buffer[index] = op(buffer[index], value)`, or a set if op is None.
 
-    Different points of `axes` never touch the same element. The store's inner axes run in order and may. For a
-    running total the value loads the buffer itself, and sees what earlier inner points stored.
+    Different points of `axes` never touch the same element. Points of the store's inner axes may, so they run in
+    order. For a running total the value loads the buffer itself, and sees what earlier inner points stored.
+
+    It is the kernel for the graph's `indexing.Scatter` and `Cumulate` primitives.
     """
 
     op: str | None

@@ -27,7 +27,7 @@ from wholestep._graph.residuals import SplitDerivative, split
 from wholestep._graph.scalar import BOOL
 
 T = TypeVar("T")
-Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]  # from (carries, slices) to (carries, ys)
+LoopBody: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]  # from (carries, slices) to (carries, ys)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Loop(Nested):
     carries: int
 
     def push_forward(self, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
-        active = self._settle([t is not None for t in tangents], derivatives.active_outputs)
-        moving = derivatives.active_outputs(self.body, active)
+        active = self._fixed_point([t is not None for t in tangents], derivatives.active_outputs)
+        active_outputs = derivatives.active_outputs(self.body, active)
         constants, carries, xs = self.parts(inputs)
         constant_dots, carry_dots, x_dots = self.parts(tangents)
         _, live_carries, live_xs = self.parts(active)
-        count, live_ys = self.carries, moving[self.carries :]
+        count, live_ys = self.carries, active_outputs[self.carries :]
 
         def step(carry: Values, x: Values) -> tuple[Values, Values]:
             given = [*constant_dots, *place(carry[count:], live_carries), *place(x[len(xs) :], live_xs)]
@@ -67,31 +67,34 @@ class Loop(Nested):
     def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
         constants, carries, xs = self.parts(inputs)
         _, given, batched_xs = self.parts(batched)
-        wide = self.parts(self._settle(batched, dependent_outputs))[1]
+        needs_batch_axis = self.parts(self._fixed_point(batched, dependent_outputs))[1]
 
-        def widen(carry: Values, has: Flags) -> Values:
-            return build.all_batched(carry, [a or not b for a, b in zip(has, wide, strict=True)], size)
+        def add_batch_axes(carry: Values, has: Flags) -> Values:
+            return build.all_batched(carry, [a or not b for a, b in zip(has, needs_batch_axis, strict=True)], size)
 
         def step(carry: Values, x: Values) -> tuple[Values, Values]:
             outputs, has = batch_graph(self.body, [*constants, *carry, *x], size)
-            return widen(outputs[: self.carries], has[: self.carries]), outputs[self.carries :]
+            return add_batch_axes(outputs[: self.carries], has[: self.carries]), outputs[self.carries :]
 
         xs = [build.moveaxis(x, 0, 1) if has else x for x, has in zip(xs, batched_xs, strict=True)]
-        end, ys = self._rebuilt(step, widen(carries, given), xs)
+        end, ys = self._rebuilt(step, add_batch_axes(carries, given), xs)
         pairs = zip(ys, self.body.outputs[self.carries :], strict=True)
         return [*end, *(build.moveaxis(y, 1, 0) if y.ndim > one.ndim + 1 else y for y, one in pairs)]
 
-    def _rebuilt(self, step: Step, carries: Values, xs: Values) -> tuple[Values, Values]:
+    def _rebuilt(self, step: LoopBody, carries: Values, xs: Values) -> tuple[Values, Values]:
         """Apply a loop that iterates as this one does, with another body. Returns its carries and its ys."""
         raise NotImplementedError
 
     def parts(self, items: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-        """One item for each input, as (constants, carries, xs)."""
+        """Split a sequence that has one item for each input into (constants, carries, xs)."""
         whole = self.constants + self.carries
         return items[: self.constants], items[self.constants : whole], items[whole:]
 
-    def _settle(self, flags: Flags, spread: Callable[[Graph, Flags], Flags]) -> Flags:
-        """The flags of the inputs, once every carry that the body can pass one to has it."""
+    def _fixed_point(self, flags: Flags, spread: Callable[[Graph, Flags], Flags]) -> Flags:
+        """The fixed point of the inputs' flags: a carry is flagged if some iteration computes it from a flagged input.
+
+        `spread` gives the flags of a graph's outputs from those of its inputs.
+        """
         while True:
             constants, carries, xs = self.parts(flags)
             reached = spread(self.body, flags)[: self.carries]
@@ -129,8 +132,8 @@ class Scan(Loop):
         return [*carries, *ys]
 
     def linearize(self, inputs: Values, active: Flags, useful: Flags) -> tuple[Values, Pullback]:
-        count, varies = self.carries, self._settle(active, derivatives.active_outputs)
-        # A carry needs a cotangent if it varies with an input and, on some later step, affects a useful result.
+        count, varies = self.carries, self._fixed_point(active, derivatives.active_outputs)
+        # A carry needs a cotangent if it varies with an input and, in some later iteration, affects a useful result.
         useful = list(useful)
         while True:
             affects = self.parts(derivatives.useful_inputs(self.body, useful))[1]
@@ -140,29 +143,31 @@ class Scan(Loop):
         live_constants, varying_carries, live_xs = self.parts(varies)
         live_carries = [a and b for a, b in zip(varying_carries, useful, strict=False)]
         live_ys = useful[count:]
-        halves = split(self.body, [*live_constants, *live_carries, *live_xs], [*live_carries, *live_ys])
+        derivative = split(self.body, [*live_constants, *live_carries, *live_xs], [*live_carries, *live_ys])
         constants, carries, xs = self.parts(inputs)
-        constants = [*halves.captured, *constants]
+        constants = [*derivative.captured, *constants]
 
-        # A residual is the same on every step, or is a slice of an input or a result, or else must be stacked.
-        forward, whole = halves.forward, len(constants) + count
+        # A residual is the same in every iteration, or is a slice of an input or a result, or else must be stacked.
+        forward, whole = derivative.forward, len(constants) + count
         changes = dependents(forward.nodes, forward.inputs[len(constants) :])
         stacks = dict(zip(forward.inputs[whole:], xs, strict=True))
-        fixed = [value for value in halves.residuals if value not in changes]
-        sliced = [value for value in halves.residuals if value in changes]
+        fixed = [value for value in derivative.residuals if value not in changes]
+        sliced = [value for value in derivative.residuals if value in changes]
         kept = [value for value in sliced if value not in stacks and value not in forward.outputs[count:]]
-        saving = halves.computing(forward.inputs, [*forward.outputs, *kept])
+        saving = derivative.computing(forward.inputs, [*forward.outputs, *kept])
         results = bind(Scan(saving, len(constants), count, self.length, self.reverse), [*constants, *carries, *xs])
         stacks.update(zip(saving.outputs[count:], results[count:], strict=True))
         outputs, carried = results[: len(forward.outputs)], sum(live_carries)
 
         def pullback(cotangents: Tangents) -> Tangents:
-            known = replay(without_effects(halves.computing(forward.inputs[: len(constants)], fixed)), constants)
+            known = replay(without_effects(derivative.computing(forward.inputs[: len(constants)], fixed)), constants)
             seeds = list(map(build.or_zeros, cotangents, outputs))
 
             def step(carry: Values, x: Values) -> tuple[Values, Values]:
                 residuals = dict(zip([*fixed, *sliced], [*known, *x[: len(sliced)]], strict=True))
-                found = halves.backward([residuals[r] for r in halves.residuals], [*carry[:carried], *x[len(sliced) :]])
+                found = derivative.backward(
+                    [residuals[r] for r in derivative.residuals], [*carry[:carried], *x[len(sliced) :]]
+                )
                 to_constants, to_carries, to_xs = self.parts(list(map(build.or_zeros, found, self.body.inputs)))
                 sums = [
                     build.apply("add", *pair)
@@ -180,7 +185,7 @@ class Scan(Loop):
 
         return outputs, pullback
 
-    def _rebuilt(self, step: Step, carries: Values, xs: Values) -> tuple[Values, Values]:
+    def _rebuilt(self, step: LoopBody, carries: Values, xs: Values) -> tuple[Values, Values]:
         return scan(step, carries, xs, self.length, self.reverse)
 
     def _stacked(self, one: Value) -> Type:
@@ -207,24 +212,24 @@ class Cond(Nested):
     def push_forward(self, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
         active = [t is not None for t in tangents[1:]]
         either = zip(*(derivatives.active_outputs(graph, active) for graph in self.graphs), strict=True)
-        moving = [any(pair) for pair in either]
+        active_outputs = [any(pair) for pair in either]
 
         def run(graph: Graph) -> Values:
             outputs, dots = derivatives.jvp_graph(graph, inputs[1:], tangents[1:])
-            return [*outputs, *pick(list(map(build.or_zeros, dots, outputs)), moving)]
+            return [*outputs, *pick(list(map(build.or_zeros, dots, outputs)), active_outputs)]
 
         results = cond(inputs[0], lambda: run(self.if_true), lambda: run(self.if_false))
-        return results[: len(moving)], place(results[len(moving) :], moving)
+        return results[: len(active_outputs)], place(results[len(active_outputs) :], active_outputs)
 
     def linearize(self, inputs: Values, active: Flags, useful: Flags) -> tuple[Values, Pullback]:
         predicate, operands, count = inputs[0], inputs[1:], len(useful)
-        halves = [split(graph, active[1:], useful) for graph in self.graphs]
-        given = [dict(zip(half.forward.inputs, [*half.captured, *operands], strict=True)) for half in halves]
-        kept = [[value for value in halves[side].residuals if value not in given[side]] for side in (0, 1)]
+        sides = [split(graph, active[1:], useful) for graph in self.graphs]
+        given = [dict(zip(half.forward.inputs, [*half.captured, *operands], strict=True)) for half in sides]
+        kept = [[value for value in sides[side].residuals if value not in given[side]] for side in (0, 1)]
 
         def forward(side: int) -> Values:
             # Both branches must return the same types, so each fills the other's residuals with zeros.
-            half, blanks = halves[side], list(map(build.zeros, kept[1 - side]))
+            half, blanks = sides[side], list(map(build.zeros, kept[1 - side]))
             saving = half.computing(half.forward.inputs, [*half.forward.outputs, *kept[side]])
             results = replay(saving, [*half.captured, *operands])
             return [*results, *blanks] if side == 0 else [*results[:count], *blanks, *results[count:]]
@@ -238,7 +243,7 @@ class Cond(Nested):
                 found = half.backward([known[value] for value in half.residuals], seeds)
                 return pick(list(map(build.or_zeros, found, operands)), active[1:])
 
-            return place(cond(predicate, lambda: backward(halves[0]), lambda: backward(halves[1])), active)
+            return place(cond(predicate, lambda: backward(sides[0]), lambda: backward(sides[1])), active)
 
         return results[:count], pullback
 
@@ -247,11 +252,11 @@ class Cond(Nested):
         if batched[0]:
             return self._batch_each_side(predicate, operands, batched[1:])
         either = zip(*(dependent_outputs(graph, batched[1:]) for graph in self.graphs), strict=True)
-        wide = [any(pair) for pair in either]
+        needs_batch_axis = [any(pair) for pair in either]
 
         def run(graph: Graph) -> Values:
             outputs, has = batch_graph(graph, operands, size)
-            return build.all_batched(outputs, [a or not b for a, b in zip(has, wide, strict=True)], size)
+            return build.all_batched(outputs, [a or not b for a, b in zip(has, needs_batch_axis, strict=True)], size)
 
         return cond(predicate, lambda: run(self.if_true), lambda: run(self.if_false))
 
@@ -282,7 +287,7 @@ class Cond(Nested):
         return [b if keep else masking.choose(predicate, a, b) for a, b, keep in zip(first, second, kept, strict=True)]
 
 
-def scan(step: Step, carries: Values, xs: Values, length: int, reverse: bool) -> tuple[Values, Values]:
+def scan(step: LoopBody, carries: Values, xs: Values, length: int, reverse: bool) -> tuple[Values, Values]:
     """Apply a `Scan` of `step(carries, slices) -> (carries, ys)`. What `step` takes from outside is constant."""
     count = len(carries)
 

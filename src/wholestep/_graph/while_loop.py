@@ -6,7 +6,7 @@ from collections.abc import Callable
 from wholestep._base.errors import TraceError
 from wholestep._graph import build, derivatives
 from wholestep._graph.batching import dependent_outputs
-from wholestep._graph.control import Loop, Step
+from wholestep._graph.control import Loop, LoopBody
 from wholestep._graph.core import Alias, Flags, Host, Tangents, Type, Value, Values, bind, evaluate_graph, trace
 from wholestep._graph.kinds import Pullback, pick
 from wholestep._graph.masking import batch_where, choose, updated_inputs
@@ -34,12 +34,12 @@ class While(Loop):
         return carries
 
     def linearize(self, inputs: Values, active: Flags, useful: Flags) -> tuple[Values, Pullback]:
-        if any(pick(self.parts(self._settle(active, derivatives.active_outputs))[1], useful)):
+        if any(pick(self.parts(self._fixed_point(active, derivatives.active_outputs))[1], useful)):
             raise _no_reverse_mode()
         return bind(self, inputs), lambda cotangents: [None] * len(inputs)
 
     def batch(self, inputs: Values, batched: Flags, size: int) -> Values:
-        if not self._settle(batched, dependent_outputs)[self.constants]:
+        if not self._fixed_point(batched, dependent_outputs)[self.constants]:
             return super().batch(inputs, batched, size)
         # Each example has its own condition. The loop runs until the last one ends, and the others keep their carries.
         constants, flags = inputs[: self.constants], [*batched[: self.constants], *[True] * self.carries]
@@ -58,7 +58,7 @@ class While(Loop):
         start = build.all_batched(inputs[self.constants :], batched[self.constants :], size)
         return while_loop(step, with_condition(start))[1:]
 
-    def _rebuilt(self, step: Step, carries: Values, xs: Values) -> tuple[Values, Values]:
+    def _rebuilt(self, step: LoopBody, carries: Values, xs: Values) -> tuple[Values, Values]:
         return while_loop(lambda values: step(values, [])[0], carries), []
 
 

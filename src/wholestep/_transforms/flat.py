@@ -51,7 +51,7 @@ class UnknownLeaf(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Signature:
-    """All of a tree but the contents of its arrays. Signatures are interned, so equal ones are the same object."""
+    """A tree without the contents of its arrays. Signatures are interned, so equal ones are the same object."""
 
     structure: optree.PyTreeSpec
     leaves: tuple[Spec | Constant, ...]
@@ -63,11 +63,11 @@ class Signature:
 
     @property
     def paths(self) -> list[str]:
-        """One for each leaf."""
+        """The path of each leaf."""
         return [path for path, _ in trees.leaves_with_path(self.structure.unflatten(range(len(self.leaves))))]
 
     def tree(self, arrays: Iterable[Array]) -> Any:
-        """It takes only as many arrays as it needs."""
+        """The tree with these arrays as its leaves. It takes only as many from the iterable as it needs."""
         rest = iter(arrays)
         return self.structure.unflatten([x.value if isinstance(x, Constant) else next(rest) for x in self.leaves])
 
@@ -76,7 +76,7 @@ _signatures: weakref.WeakValueDictionary[Hashable, Signature] = weakref.WeakValu
 
 
 def is_number(spec: Spec) -> bool:
-    """Whether an array holds a Python number whole. A weak float32 has been rounded by a function on arrays."""
+    """Whether an array holds a Python number exactly. A weak float32 does not: an operation has rounded it."""
     shape, dtype, weak = spec
     return weak and not shape and dtype != np.float32
 
@@ -166,7 +166,7 @@ class Flat:
 
 
 def flatten(tree: Any) -> Flat:
-    """Raises `UnknownLeaf`."""
+    """The flat form of a tree. Raises `UnknownLeaf` for a leaf that is neither an array nor structure."""
     is_record = isinstance(type(tree), _RecordType)
     if is_record and (remembered := getattr(tree, "_flat", None)):
         return remembered  # type: ignore[no-any-return]
@@ -232,7 +232,7 @@ def builder(tree: Any) -> Builder:
     makers, start = [], 0
     for part in parts:
         signature = flatten(part).signature
-        makers.append(_maker(signature, start, isinstance(part, Record) and _can_wait(part)))
+        makers.append(_maker(signature, start, isinstance(part, Record) and _can_stay_packed(part)))
         start += len(signature.specs)
     if outer.is_leaf():
         return makers[0]
@@ -243,7 +243,7 @@ def builder(tree: Any) -> Builder:
     return lambda outputs, home: unflatten([make(outputs, home) for make in makers])
 
 
-def _maker(signature: Signature, start: int, can_wait: bool) -> Builder:
+def _maker(signature: Signature, start: int, can_stay_packed: bool) -> Builder:
     specs, kind = signature.specs, signature.structure.type
     stop = start + len(specs)
     if kind is None and specs:
@@ -254,7 +254,7 @@ def _maker(signature: Signature, start: int, can_wait: bool) -> Builder:
     if kind is None:  # a string, or another leaf that is structure
         constant = signature.tree([])
         return lambda outputs, home: constant
-    if not (can_wait and signature.immutable):
+    if not (can_stay_packed and signature.immutable):
         return lambda outputs, home: signature.tree(_wrap(specs, outputs[start:stop]))
 
     def packed(outputs: list[Storage], home: Backend) -> Any:
@@ -265,7 +265,7 @@ def _maker(signature: Signature, start: int, can_wait: bool) -> Builder:
     return packed
 
 
-def _can_wait(node: Record) -> bool:
+def _can_stay_packed(node: Record) -> bool:
     """Whether reading any field of a packed record like this one would reach `Record.__getattr__`."""
     kind = type(node)
     inherited = getattr(kind, "__getattr__", None) is vars(Record)["__getattr__"]

@@ -48,7 +48,7 @@ class _Prepared(NamedTuple):
     backend: Backend
     flats: dict[Place, Flat]  # the arguments that are not static
     inputs: list[Any]  # the contents of their arrays
-    further: list[Host]  # the inputs that follow those
+    further: list[Host]  # the prologue's results, which follow the arguments among the program's inputs
 
 
 class _Override(threading.local):
@@ -128,7 +128,7 @@ class Jitted(Generic[P, R]):
         self._compile(prepared.traced, prepared.backend)
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Storage] | None) -> R:
-        """The long way. Given `outputs`, it does all but run the program."""
+        """Make a call without a shortcut. If `outputs` are given, they are used and the program does not run."""
         traced, backend, flats, inputs, further = self._prepare(args, kwargs)
         donated = [flats[donation.place] for donation in traced.donations]
         if outputs is not None:
@@ -139,7 +139,7 @@ class Jitted(Generic[P, R]):
         executable = traced.executables.get(backend) or self._compile(traced, backend)
         if not (kwargs or tape.transforms or _override.evaluator):
             self._add_shortcut(args, traced, backend, inputs)
-        own_memory = list(map(id, inputs))
+        ids_before_copying = list(map(id, inputs))
         for donation, flat in zip(traced.donations, donated, strict=True):
             if flat.packed is None or [*flats.values()].count(flat) > 1:
                 flat.isolate(inputs, donation.start, donation.reused, backend)
@@ -154,7 +154,8 @@ class Jitted(Generic[P, R]):
         except BaseException as error:
             # An array that was copied, or that was uploaded from the host, still has its old contents.
             kinds = {type(inputs[donation.start + i]) for donation in traced.donations for i in donation.reused}
-            in_place = traced.replaces_donated and len(kinds) == 1 and own_memory == list(map(id, inputs))
+            none_copied = ids_before_copying == list(map(id, inputs))
+            in_place = traced.replaces_donated and len(kinds) == 1 and none_copied
             settle(error, donated, self._marker, replaced_in_place=in_place)
             raise
         return traced.build(outputs, backend)  # type: ignore[no-any-return]
@@ -165,6 +166,7 @@ class Jitted(Generic[P, R]):
             self._shortcuts = [shortcut, *self._shortcuts[: _MAX_SHORTCUTS - 1]]
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Prepared:
+        """Flatten the arguments, choose the device, and find or make a trace that holds for this call."""
         arguments, static = _by_place(args, kwargs), self._parameters.static
         key: list[Hashable] = [tape.transforms, tuple(kwargs)]
         flats: dict[Place, Flat] = {}
@@ -182,11 +184,11 @@ class Jitted(Generic[P, R]):
         if _HOST_ONLY.issuperset(map(type, inputs)):
             backend = devices.backend(self._device or default_device())
         else:
-            backend = self._gather(inputs)
+            backend = self._common_backend(inputs)
         traced, further = self._traces.find(tuple(key), inputs) or self._trace(tuple(key), arguments, flats, inputs)
         return _Prepared(traced, backend, flats, inputs, further)
 
-    def _gather(self, inputs: list[Any]) -> Backend:
+    def _common_backend(self, inputs: list[Any]) -> Backend:
         """The device for a call of which not every input is a host array. Those on another device are fetched."""
         homes = set()
         for storage in inputs:

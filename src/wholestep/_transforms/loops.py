@@ -29,12 +29,12 @@ from wholestep._transforms.joining import (
 )
 from wholestep._transforms.parts import Parts, is_numeric, name_of, require_callable
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+ScanBody = Callable[[Any, Any], tuple[Any, Any]]
 _Iteration = Callable[[Parts, Any], tuple[Parts, Parts]]  # from (carry, x) to (carry, y)
 _MAX_LENGTH = np.iinfo(np.int32).max  # A compiled scan counts its iterations in an int32.
 
 
-def scan(f: Step, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
+def scan(f: ScanBody, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each slice `x` along the first axis of `xs`. Returns `(carry, stacked ys)`.
 
     The carry, `xs` and `y` may be any trees, and `xs` may be None if `length` is given. The carry must keep its

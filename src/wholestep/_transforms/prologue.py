@@ -17,8 +17,8 @@ ARGUMENTS = 0  # the step whose result is the contents of the call's arrays
 class Prologue:
     def __init__(self, recorder: Recorder, inputs: Sequence[int], without: Collection[int] = ()) -> None:
         """`inputs` are the steps whose results the graph takes. Those in `without` are the graph's to compute."""
-        # Reading an argument and making an input are of use only to other steps and to the graph. The rest are also
-        # there to be checked, since the function may have looked at their types.
+        # A step that reads an argument or makes an input runs only if another step or the graph uses its result. Every
+        # other step always runs, so that its type is checked: the function may have branched on that type.
         readers = (position for position, step in enumerate(recorder.steps) if ARGUMENTS in step.operands)
         optional = {*recorder.inputs.values(), *recorder.constants, *readers}
         needed = {*inputs, *recorder.pinned, *set(range(len(recorder.steps))) - optional}.difference(without)

@@ -1,7 +1,7 @@
 """Making a call that is like an earlier one, without working out its signature again.
 
-Each argument has a guard, which accepts only what has the same form as that argument had. A call that any guard turns
-away takes the long way, so a shortcut need not cover every case and never reports an error of its own.
+Each argument has a guard, which accepts only what has the same form as that argument had. If any guard rejects its
+argument, the call goes through `Jitted._run`. So a shortcut need not cover every case, and reports no error of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from wholestep._transforms.parameters import Parameters, static_key
 from wholestep._transforms.placement import DENSE
 from wholestep._transforms.traced import Traced
 
-Guard: TypeAlias = Callable[[Any], Sequence[Storage] | None]  # from an argument to its contents
+ArgumentGuard: TypeAlias = Callable[[Any], Sequence[Storage] | None]  # from an argument to its contents
 Shortcut: TypeAlias = Callable[[Sequence[Any]], Any]  # from the arguments to the result, or to `MISSED`
 
 MISSED = object()
@@ -39,7 +39,7 @@ def make_shortcut(
     guards = []
     for place, argument in enumerate(args):
         if place in parameters.static:
-            guard: Guard | None = _static(argument)
+            guard: ArgumentGuard | None = _static(argument)
         elif isinstance(flat := getattr(argument, "_flat", None), Flat):
             guard = _packed(argument, flat, backend)
         else:
@@ -48,8 +48,9 @@ def make_shortcut(
             return None
         guards.append(guard)
     donated = [place for place in range(len(args)) if place in parameters.donated]
-    twins = [(a, b) for a in donated for b in range(len(args)) if a != b and type(args[a]) is type(args[b])]
-    if any(args[a] is args[b] for a, b in twins):
+    # One object may be passed in both places of such a pair. It must then be copied, which only `Jitted._run` does.
+    may_alias = [(a, b) for a in donated for b in range(len(args)) if a != b and type(args[a]) is type(args[b])]
+    if any(args[a] is args[b] for a, b in may_alias):
         return None
     executable = traced.executables[backend]
     run, conceals = executable.run, executable.pauses_while_overwriting
@@ -65,7 +66,7 @@ def make_shortcut(
             if (contents := guard(args[place])) is None:
                 return MISSED
             inputs += contents
-        for a, b in twins:
+        for a, b in may_alias:
             if args[a] is args[b]:
                 return MISSED
         if not holds() or (follows_setting and stored_device() != setting):
@@ -89,7 +90,7 @@ def make_shortcut(
     return shortcut
 
 
-def _static(example: Any) -> Guard:
+def _static(example: Any) -> ArgumentGuard:
     kind, key = type(example), static_key(example)
 
     def guard(x: Any) -> tuple[()] | None:
@@ -101,7 +102,7 @@ def _static(example: Any) -> Guard:
     return guard
 
 
-def _packed(example: Any, flat: Flat, backend: Backend) -> Guard:
+def _packed(example: Any, flat: Flat, backend: Backend) -> ArgumentGuard:
     kind, signature = type(example), flat.key
 
     def guard(x: Any) -> list[Storage] | None:
@@ -112,7 +113,8 @@ def _packed(example: Any, flat: Flat, backend: Backend) -> Guard:
     return guard
 
 
-def _lone(example: Any, backend: Backend) -> Guard | None:
+def _lone(example: Any, backend: Backend) -> ArgumentGuard | None:
+    """The guard for an argument that is a single leaf. It is None for a tree."""
     if type(example) in (bool, str, type(None)):
         return _static(example)
     if (found := lone(example)) is None:

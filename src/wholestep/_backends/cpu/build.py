@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from wholestep._backends.cpu import native
 from wholestep._backends.cpu.generating import generating
-from wholestep._backends.cpu.image import Failure, Image, Operand, Place, Request
-from wholestep._backends.cpu.module import Module
+from wholestep._backends.cpu.image import Failure, Image, Operand, Request, ScratchSpan
+from wholestep._backends.cpu.module import LlvmModule
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._backends.cpu.sites import Sites
@@ -20,6 +20,8 @@ from wholestep._graph.core import Graph
 
 
 class Build:
+    """The compilation of one graph. The plan is made at once, and the LLVM text and machine code on demand."""
+
     def __init__(self, graph: Graph, donated: Mapping[int, int], processor: Processor, *, timed: bool = False) -> None:
         self._graph, self._processor, self._timed = graph, processor, timed
         self.sites = Sites(graph)
@@ -27,14 +29,14 @@ class Build:
             self.plan = cpu_plan(graph, donated, processor)
 
     @functools.cached_property
-    def module(self) -> Module:
+    def module(self) -> LlvmModule:
         with compiling:
-            return Module(self.plan, self._processor, timed=self._timed)
+            return LlvmModule(self.plan, self._processor, timed=self._timed)
 
     def image(self) -> Image:
         with generating(self._processor) as generator:
             with compiling:
-                self.module = module = Module(self.plan, self._processor, timed=self._timed, printed=generator.add)
+                self.module = module = LlvmModule(self.plan, self._processor, timed=self._timed, printed=generator.add)
             objects = generator.finish(module.callers)
         number = self.sites.number
         failures = [Failure(number(guard.check), guard.least.dtype.kind == "i") for guard in module.guards]
@@ -70,10 +72,10 @@ class Build:
             yield "convolution"
 
 
-def _places(plan: Plan, module: Module) -> list[Place]:
+def _places(plan: Plan, module: LlvmModule) -> list[ScratchSpan]:
     offsets, _ = arena.place(plan.steps, [buffer for buffer in module.scratch if not isinstance(buffer, Local)])
     for stage in all_steps(plan.steps):
         if isinstance(stage, Stage):
             written = dict.fromkeys(buffer for step in stage.body for buffer in step.writes)
             offsets |= arena.place(stage.body, [buffer for buffer in written if isinstance(buffer, Local)])[0]
-    return [Place(offsets[buffer], buffer.bytes, isinstance(buffer, Local)) for buffer in module.scratch]
+    return [ScratchSpan(offsets[buffer], buffer.bytes, isinstance(buffer, Local)) for buffer in module.scratch]

@@ -22,6 +22,16 @@ class Caches:
     l1_ways: int = 8
 
     @property
+    def l1_budget_bytes(self) -> int:
+        """The most that a schedule tries to keep in the L1 cache. The other half is for the data that streams past."""
+        return self.l1_bytes // 2
+
+    @property
+    def l2_budget_bytes(self) -> int:
+        """The same for the L2 cache."""
+        return self.l2_bytes // 2
+
+    @property
     def l1_way_bytes(self) -> int:
         """Addresses this far apart compete for the same `l1_ways` lines of the L1 cache."""
         return self.l1_bytes // self.l1_ways

@@ -1,4 +1,4 @@
-"""Calling a compiled program. The call costs about a microsecond of Python: mind what you add to it."""
+"""Calling a compiled program. `run` is on the path of every step, and spends about a microsecond in Python."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 
 from wholestep._backends.cpu import arenas, native
 from wholestep._backends.cpu.arenas import Arena, idle
-from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING, Image, Operand, Place
+from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING, Image, Operand, ScratchSpan
 from wholestep._backends.cpu.pool import pool_address
 from wholestep._backends.cpu.reentry import Reentry
 from wholestep._backends.cpu.sites import Sites
@@ -38,7 +38,7 @@ class CallTable:
 
     __slots__ = ("address", "arena_address", "reentry", "words")
 
-    def __init__(self, image: Image, places: Sequence[Place], arrays: int, arena: Arena, threads: int) -> None:
+    def __init__(self, image: Image, places: Sequence[ScratchSpan], arrays: int, arena: Arena, threads: int) -> None:
         shared, local = extents(places)
         self.reentry = Reentry() if image.reenters else None
         self.words = np.zeros(_HEADER_WORDS + arrays + len(places), np.int64)
@@ -57,13 +57,15 @@ class CallTable:
 
 
 class CpuExecutable(Executable):
+    """An image that is linked into this process. `symbols` names what to export from it besides `call`."""
+
     def __init__(self, image: Image, graph: Graph, donated: Mapping[int, int], sites: Sites, *symbols: str) -> None:
         self.library = native.Library(image.objects, "call", *symbols)
         self._image, self._sites = image, sites
         self.pauses_while_overwriting = image.pauses_while_overwriting
         self._call = _CALL(self.library["call"])
         fresh = [position for position in range(len(graph.outputs)) if position not in donated]
-        self._fresh = [_allocator(*graph.outputs[position].type) for position in fresh]
+        self._allocators = [_allocator(*graph.outputs[position].type) for position in fresh]
         sources = {**donated, **{position: n for n, position in enumerate(fresh, len(graph.inputs))}}
         self._outputs = [sources[position] for position in range(len(graph.outputs))]
         self._tables: dict[tuple[int, int], CallTable] = {}  # by the arena's serial number and the count of threads
@@ -72,7 +74,7 @@ class CpuExecutable(Executable):
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:
         table = None
         try:
-            arrays = (*inputs, *[allocate() for allocate in self._fresh])
+            arrays = (*inputs, *[allocate() for allocate in self._allocators])
             caller, threads = get_ident(), get_num_threads()
             arena = idle.pop(caller, _NO_ARENA)
             # No signal handler can run between the assignment of `table` and the native call.
@@ -138,7 +140,7 @@ class CpuExecutable(Executable):
         return self._sites.checks[failure.site].error(least, greatest)
 
 
-def extents(places: Sequence[Place]) -> tuple[int, int]:
+def extents(places: Sequence[ScratchSpan]) -> tuple[int, int]:
     """The bytes of shared scratch memory, and of each thread's local memory, in whole pairs of cache lines."""
     shared, local = (max((p.offset + p.bytes for p in places if p.is_local == x), default=0) for x in (False, True))
     return shared + -shared % (2 * memory.LINE), local + -local % (2 * memory.LINE)

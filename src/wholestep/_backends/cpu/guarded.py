@@ -7,7 +7,7 @@ import numpy as np
 from wholestep._backends.cpu.arenas import Arena
 from wholestep._backends.cpu.build import Build
 from wholestep._backends.cpu.executable import CallTable, CpuExecutable, extents
-from wholestep._backends.cpu.image import Place
+from wholestep._backends.cpu.image import ScratchSpan
 from wholestep._backends.interface import Storage
 from wholestep._base.settings import get_num_threads
 from wholestep._graph.core import DType, Graph, Host, Shape
@@ -67,11 +67,11 @@ def _surrounded(shape: Shape, dtype: DType) -> tuple[Host, Host]:
     return block, np.ndarray(shape, dtype, block, _GUARD_BYTES)
 
 
-def _apart(places: Sequence[Place]) -> list[Place]:
+def _apart(places: Sequence[ScratchSpan]) -> list[ScratchSpan]:
     """The same buffers with none reused, and an empty one at each end to leave room for the last guard."""
     ends = {False: _GUARD_BYTES, True: _GUARD_BYTES}
     spread = []
     for place in places:
         spread.append(place._replace(offset=ends[place.is_local]))
         ends[place.is_local] += -(-place.bytes // _GUARD_BYTES) * _GUARD_BYTES + _GUARD_BYTES
-    return [*spread, *(Place(end, 0, is_local) for is_local, end in ends.items())]
+    return [*spread, *(ScratchSpan(end, 0, is_local) for is_local, end in ends.items())]

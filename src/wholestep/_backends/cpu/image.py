@@ -14,7 +14,7 @@ ARRAY_DATA = object.__basicsize__
 STOPPED, STOPPED_AFTER_OVERWRITING = -1, -2
 
 
-class Place(NamedTuple):
+class ScratchSpan(NamedTuple):
     """Where a scratch buffer lies, in the arena's shared part or else in each thread's local part."""
 
     offset: int
@@ -44,7 +44,7 @@ class Request(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Image:
     objects: list[bytes]  # object files, to be linked together
-    places: list[Place]
+    places: list[ScratchSpan]
     failures: list[Failure]
     requests: list[Request]
     uses_pool: bool  # whether any step is shared among threads
@@ -62,7 +62,7 @@ class Image:
         sizes, places, failures, requests, *flags = json.loads(header)
         return cls(
             [code[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])],
-            [Place(*place) for place in places],
+            [ScratchSpan(*place) for place in places],
             [Failure(*failure) for failure in failures],
             [Request(*request) for request in requests],
             *flags,

@@ -34,7 +34,7 @@ from wholestep._graph.reduction import identity
 _MAX_UNROLLED_TERMS = 9
 # Unrolling may make the body of a loop this long.
 _MAX_UNROLLED_INSTRUCTIONS = 128
-# An axis this short is unrolled into the body, if its points then share a load.
+# An axis this short is unrolled into the body (unroll and jam), if its points then share a load.
 _MAX_JAMMED_AXIS_SIZE = 3
 # Transposing in registers repeats the body once for each lane, so it suits only a body this short.
 _MAX_TRANSPOSED_INSTRUCTIONS = 24
@@ -42,15 +42,16 @@ _MAX_TRANSPOSED_INSTRUCTIONS = 24
 _MAX_REGISTERS_PER_MAP = 2
 _MAX_REGISTERS_PER_SUM = 4
 _MAX_REGISTERS_PER_INDEXED_SUM = 8
+_REGISTERS_PER_WIDE_VECTOR = (8, 4, 2)
 # Accumulators leave this many registers for the terms.
 _TEMPORARY_REGISTERS = 4
 
 
 def schedule(kernel: Kernel, processor: Processor, *, threaded: bool) -> Tasks:
-    return _Schedule(kernel, processor).tasks(threaded)
+    return _MapSchedule(kernel, processor).tasks(threaded)
 
 
-class _Schedule:
+class _MapSchedule:
     def __init__(self, kernel: Kernel, processor: Processor) -> None:
         self._axes = kernel.axes
         self._scatters = isinstance(kernel, Scatter)
@@ -117,7 +118,7 @@ class _Schedule:
             (self._registers - _TEMPORARY_REGISTERS) // max(len(sums), 1),
             _MAX_UNROLLED_INSTRUCTIONS // max(size, 1),
         )
-        for factor in (8, 4, 2):
+        for factor in _REGISTERS_PER_WIDE_VECTOR:
             wide = factor * self._width
             if factor <= most and (axis.size % wide == 0 or (axis.size > wide and most > _MAX_REGISTERS_PER_MAP)):
                 return Level.cut(axis, wide, self._width)

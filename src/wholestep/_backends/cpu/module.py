@@ -1,7 +1,7 @@
 """A whole plan as one LLVM module: a function for each distinct kernel, and `@steps`, which calls them in order.
 
 `entry` has the functions that are called from outside. Their table of addresses has a word for each buffer: the
-inputs, the outputs that are not inputs, and then `Module.scratch`.
+inputs, the outputs that are not inputs, and then `LlvmModule.scratch`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -37,7 +37,7 @@ _WORK_OF_A_CALL = 64
 _MAX_WORK_WITHOUT_POLL = 2**28
 
 
-class Module:
+class LlvmModule:
     """If `timed`, each of `timers` adds the nanoseconds that it takes to a word of the exported array `@times`.
 
     `printed` is called with each distinct kernel as soon as its text is ready.
@@ -161,7 +161,7 @@ class Module:
             self._lines.append(f"  call void @clock(ptr {total}, i64 {sign})")
 
     def _kernel(self, kernel: Kernel, block: Parameter | None) -> None:
-        key = _form(kernel), block is None, *(buffer in self._read_only for buffer in kernel.reads)
+        key = _structural_key(kernel), block is None, *(buffer in self._read_only for buffer in kernel.reads)
         if key not in self._functions:
             scheduled = schedule(kernel, self._processor, block, self._read_only)
             function = printer.function(scheduled)
@@ -285,8 +285,8 @@ def _work(steps: Sequence[Step]) -> int:
     return total
 
 
-def _form(kernel: Kernel) -> tuple[object, ...]:
-    """Equal for kernels that differ only in which buffers and axes they name, as those of two like layers do."""
+def _structural_key(kernel: Kernel) -> tuple[object, ...]:
+    """Equal for kernels that differ only in which buffers and axes they name, as those of two equal layers do."""
     buffers = {buffer: n for n, buffer in enumerate(buffers_of(kernel))}
     inner = (axis for store in kernel.stores for axis in store.inner)
     exprs = {expr: n for n, expr in enumerate(walk([*kernel.axes, *inner, *kernel.expressions]))}

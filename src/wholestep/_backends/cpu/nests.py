@@ -89,6 +89,8 @@ class Level:
 
 
 class Tasks(NamedTuple):
+    """A kernel's loops, cut into `count` tasks. `given` has the axes for the range of tasks that one call runs."""
+
     count: int  # type: ignore[assignment]
     statements: list[Statement]
     given: dict[str, Axis]

@@ -43,6 +43,8 @@ _MIN_READS_OF_TABLE = 32
 _MIN_SCATTERED_STRIDE_BYTES = 4 * LINE
 # A copy reads this many rows of its source side by side.
 _ROWS_PER_COPY_GROUP = 32
+# The widths to try for a table's panels. The widest one that fits in the L2 cache is used.
+_VECTORS_PER_TABLE_PANEL = (8, 4, 2)
 
 
 def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repetition | None = None) -> list[Step]:
@@ -168,10 +170,16 @@ def _pack_table(kernel: Kernel, processor: Processor, loop: Stage | Repetition |
     table = accesses[0].buffer
     accesses = [access for access in accesses if access.buffer is table]
     rows, lanes = table.size // columns.size, processor.lanes(table.dtype)
-    widths = [n * lanes for n in (8, 4, 2) if columns.size % (n * lanes) == 0 and columns.size > n * lanes]
-    width = next((n for n in widths if rows * n * table.dtype.itemsize <= processor.caches.l2_bytes // 2), None)
+    widths = [
+        n * lanes for n in _VECTORS_PER_TABLE_PANEL if columns.size % (n * lanes) == 0 and columns.size > n * lanes
+    ]
+    width = next((n for n in widths if rows * n * table.dtype.itemsize <= processor.caches.l2_budget_bytes), None)
     counts = (volume(a.index.axes) for a in accesses)  # in a stage, that includes the blocks
-    if width is None or table.bytes <= processor.caches.l2_bytes // 2 or sum(counts) < _MIN_READS_OF_TABLE * table.size:
+    if (
+        width is None
+        or table.bytes <= processor.caches.l2_budget_bytes
+        or sum(counts) < _MIN_READS_OF_TABLE * table.size
+    ):
         return [kernel]
     packed = Buffer(table.dtype, table.size)
     panel, row, place = new_axis(columns.size // width), counter(rows), new_axis(width)

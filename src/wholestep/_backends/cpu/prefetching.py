@@ -25,7 +25,7 @@ def _stage(stage: Stage, caches: Caches) -> Stage:
     if not contractions:
         return stage
     most = max(kernel.flops for kernel in contractions)
-    # The last of the large contractions carries the prefetches.
+    # The prefetches go into the last contraction that has more than half the work of the largest.
     carrier = [kernel for kernel in contractions if kernel.flops * 2 > most][-1]
     ranges: dict[Buffer, PrefetchRange] = {}
     # What the kernels up to the carrier use is fetched for the next block, and what later ones use for this block.

@@ -24,7 +24,7 @@ from wholestep._graph.core import Graph
 
 def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> Plan:
     plan = make_plan(graph, donated, cpu_target(processor))
-    steps = form_stages(dataclasses.replace(plan, steps=tuple(_prepared(plan.steps))), processor)
+    steps = form_stages(dataclasses.replace(plan, steps=tuple(_coalesced_and_widened(plan.steps))), processor)
     steps = split_sums(steps, processor)
     steps = pack(steps, processor)
     steps = split_scatters(steps)
@@ -57,8 +57,10 @@ def buffers_of(kernel: Kernel) -> tuple[Buffer, ...]:
     return unique([*kernel.reads, *kernel.writes, *(fetched.buffer for fetched in ranges)])
 
 
-def _prepared(steps: Sequence[Step]) -> list[Step]:
+def _coalesced_and_widened(steps: Sequence[Step]) -> list[Step]:
     return [
-        sums.widened(coalesce(step)) if isinstance(step, Kernel) else step.with_bodies([*map(_prepared, step.bodies)])
+        sums.widened(coalesce(step))
+        if isinstance(step, Kernel)
+        else step.with_bodies([*map(_coalesced_and_widened, step.bodies)])
         for step in steps
     ]

@@ -1,4 +1,4 @@
-"""Choosing how many chunks to cut each long sum into.
+"""Cutting each long sum into chunks, and choosing how many.
 
 Chunks give threads something to share when outputs are few, keep each chunk's operands in cache, and bound the rounding
 error. Their number depends on shapes and the processor, not on the thread count, so that a sum repeats bit for bit.
@@ -75,7 +75,7 @@ def _parallel_count(kernel: Kernel, reduction: Reduction, processor: Processor) 
     loads = (expr for expr in walk([reduction.body]) if isinstance(expr, Load))
     if isinstance(kernel, Contraction) or any(x.index.coefficient(a) == 1 for x in loads for a in reduction.axes):
         stored_bytes = outputs * reduction.dtype.itemsize
-        bytes_per_chunk = max(processor.caches.l2_bytes // 2, _MIN_BYTES_READ_PER_BYTE_STORED * stored_bytes)
+        bytes_per_chunk = max(processor.caches.l2_budget_bytes, _MIN_BYTES_READ_PER_BYTE_STORED * stored_bytes)
         for_threads = tasks * _OUTPUTS_PER_TASK // max(outputs, _OUTPUTS_PER_TASK)
         chunks = max(for_threads, _bytes_read(reduction) // bytes_per_chunk)
     else:

@@ -40,6 +40,8 @@ _MIN_ROWS_IF_SHARED_IN_L2 = 24
 _MIN_ROWS_IF_SHARED_IN_MEMORY = 128
 # Vectors run along the only axis of a contraction that has just one, so each block needs this much of that axis.
 _MIN_OUTPUTS_PER_BLOCK = 16
+# The L2 cache should hold this many times what one kernel touches in a block, to leave room for the other kernels.
+_BLOCKS_PER_L2_CACHE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +132,7 @@ def _member(kernel: Kernel, caches: Caches) -> _Member | None:
 
 
 def _min_rows_per_block(shared: Buffer, caches: Caches) -> int:
-    if shared.bytes <= caches.l1_bytes // 2:
+    if shared.bytes <= caches.l1_budget_bytes:
         return _MIN_ROWS_IF_SHARED_IN_L1
     return _MIN_ROWS_IF_SHARED_IN_L2 if shared.bytes <= caches.l2_bytes else _MIN_ROWS_IF_SHARED_IN_MEMORY
 
@@ -183,7 +185,7 @@ def _join(first: _Group | Step, second: _Group | Step) -> _Group | None:
 
 
 def _blocks(group: _Group, caches: Caches) -> int:
-    """The fewest blocks that occupy every thread, and of which one stays in cache.
+    """The fewest blocks that occupy every thread and are each small enough to stay in cache.
 
     A block may be as large as what all blocks share, since reading large weights again would cost more than its misses.
     """
@@ -195,7 +197,12 @@ def _blocks(group: _Group, caches: Caches) -> int:
         shared = max(shared, totals + sum(buffer.bytes for buffer, cut in buffers.items() if not cut))
     counts = _block_counts(group.rows, group.most_blocks)
     return next(
-        (n for n in counts if n >= costs.MAX_THREADS and sliced / n <= max(caches.l2_bytes // 4, shared)), counts[-1]
+        (
+            n
+            for n in counts
+            if n >= costs.MAX_THREADS and sliced / n <= max(caches.l2_bytes // _BLOCKS_PER_L2_CACHE, shared)
+        ),
+        counts[-1],
     )
 
 

@@ -37,14 +37,14 @@ from wholestep._compiler.plan import Contraction, Store
 _MAX_UNROLLED_EPILOGUE_INSTRUCTIONS = 8
 # A sum is written out with no loop if the whole tile then has no more multiplications than this.
 _MAX_UNROLLED_MULTIPLIES = 48
-# This many tiles of rows use one panel_bytes of columns while it is in the L1 cache.
+# This many tiles of rows use one panel of columns while it is in the L1 cache.
 _TILES_PER_ROW_GROUP = 10
 # A core has only so many cache misses in flight, and more prefetches than this would stall it.
 _MAX_PREFETCHED_LINES = 16
 # Reading a buffer that no core writes costs this fraction of reading one that another core has just written.
 _READ_ONLY_COST = 1 / 4
 
-_Place = dict[Axis, Piece]
+_AccumulatorPosition = dict[Axis, Piece]
 
 
 def schedule(
@@ -57,20 +57,20 @@ def schedule(
     batches = [level for level in outer if all(level.axis in x.index.axes for x in kernel.operands)]
     rows = [level for level in outer if level not in batches]
     wanted = wanted_tasks(tile.cycles) if threaded else 1
-    each = wanted // volume(level.axis for level in batches)
+    tasks_per_batch = wanted // volume(level.axis for level in batches)
     panel_bytes = kernel.total.count * tile.extent(columns.axis) * kernel.total.dtype.itemsize
-    blocks = -(-columns.iterations // max(1, caches.l2_bytes // 2 // panel_bytes))
+    blocks = -(-columns.iterations // max(1, caches.l2_budget_bytes // panel_bytes))
     leaf = _MicroKernel(kernel, tile, processor)
-    if each > 1 and rows and _is_better_shared_by_columns(kernel, read_only, caches):
+    if tasks_per_batch > 1 and rows and _is_better_shared_by_columns(kernel, read_only, caches):
         levels = [*batches, columns, *rows]
         return as_tasks(levels, iterations_per_task(levels, wanted), leaf)
-    if len(rows) == 1 and panel_bytes <= caches.l1_bytes // 2 and blocks > 1:
+    if len(rows) == 1 and panel_bytes <= caches.l1_budget_bytes and blocks > 1:
         # A panel of columns stays in the L1 cache while a group of rows uses it.
         group = -(-rows[0].iterations // -(-rows[0].iterations // _TILES_PER_ROW_GROUP))
         taken = (
             dict.fromkeys(batches, 1)
             | {rows[0]: group}
-            | iterations_per_task([columns], each * group // rows[0].iterations)
+            | iterations_per_task([columns], tasks_per_batch * group // rows[0].iterations)
         )
         return as_tasks([*batches, columns, *rows], taken, leaf)
     levels = [*batches, *rows, columns]
@@ -80,7 +80,7 @@ def schedule(
     taken = (
         dict.fromkeys(batches, 1)
         | {columns: -(-columns.iterations // blocks)}
-        | iterations_per_task(rows, each // blocks)
+        | iterations_per_task(rows, tasks_per_batch // blocks)
     )
     return as_tasks(levels, taken, leaf)
 
@@ -96,7 +96,7 @@ def _is_better_shared_by_columns(kernel: Contraction, read_only: Collection[Buff
         size = min(volume(operand.index.axes), operand.buffer.size)
         side = "columns" if kernel.axes[-1] in operand.index.axes else "rows"
         moved[side] += size * _READ_ONLY_COST if operand.buffer in read_only else size
-    rows_fit = moved["rows"] * kernel.total.dtype.itemsize <= caches.l2_bytes // 2
+    rows_fit = moved["rows"] * kernel.total.dtype.itemsize <= caches.l2_budget_bytes
     return rows_fit and moved["rows"] + volume(kernel.axes) < moved["columns"]
 
 
@@ -146,11 +146,11 @@ class _MicroKernel:
                 ]
         return statements
 
-    def _outer_sums(self, places: Sequence[_Place]) -> tuple[list[Statement], list[Expr]]:
+    def _outer_sums(self, places: Sequence[_AccumulatorPosition]) -> tuple[list[Statement], list[Expr]]:
         over = self._kernel.total.over
         return self._sums([_vectors(place) for place in places], [(axis, 1) for axis in over])
 
-    def _inner_sums(self, places: Sequence[_Place]) -> tuple[list[Statement], list[Expr]]:
+    def _inner_sums(self, places: Sequence[_AccumulatorPosition]) -> tuple[list[Statement], list[Expr]]:
         *outer, along = self._kernel.total.over
         count = places[0][self._columns].extent
         points = [_vectors({**p, self._columns: one}) for p in places for one in p[self._columns].vectors(1)]
@@ -180,7 +180,9 @@ class _MicroKernel:
         stores = placed(self._kernel.stores, {**_vectors(place), self._kernel.total: total})
         return writes(stores)
 
-    def _rolled_epilogue(self, pieces: Pieces, places: Sequence[_Place], sums: Sequence[Expr]) -> list[Statement]:
+    def _rolled_epilogue(
+        self, pieces: Pieces, places: Sequence[_AccumulatorPosition], sums: Sequence[Expr]
+    ) -> list[Statement]:
         axes = self._kernel.axes
         shape = [pieces[axis].extent for axis in axes]
         inside = [new_axis(extent) for extent in shape]

@@ -42,6 +42,7 @@ _MAX_COLUMN_VECTORS = 8
 _MAX_ROW_AXES = 3
 _MAX_WHOLE_AXIS_SIZE = 7
 _OPERAND_REGISTERS = 2
+_INNER_FORM_COLUMN_COUNTS = (2, 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +65,9 @@ class _Operand(NamedTuple):
 
 
 class _Geometry(NamedTuple):
-    """All that the choice of a tile depends on. It is equal for like layers, so the search runs once for them all."""
+    """All that the choice of a tile depends on. Layers of one shape have equal ones, and share one search."""
 
-    axes: tuple[Axis, ...]  # stand-ins for the kernel's, which depend only on size and position
+    axes: tuple[Axis, ...]  # substitutes for the kernel's axes, identified only by size and position
     dtype: DType
     terms: int  # of each sum
     operands: tuple[_Operand, ...]
@@ -74,10 +75,10 @@ class _Geometry(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Contraction) -> "_Geometry":
-        stand_ins = {axis: Axis(axis.size, position) for position, axis in enumerate(kernel.axes)}
+        substitutes = {axis: Axis(axis.size, position) for position, axis in enumerate(kernel.axes)}
         operands = tuple(
             _Operand(
-                frozenset(stand_ins[axis] for axis in kernel.axes if axis in load.index.axes),
+                frozenset(substitutes[axis] for axis in kernel.axes if axis in load.index.axes),
                 tuple(map(load.stride_bytes, kernel.axes)),
                 load.stride_bytes(kernel.total.over[-1]),
                 load.index.coefficient(kernel.axes[-1]) in (-1, 0, 1),
@@ -85,8 +86,8 @@ class _Geometry(NamedTuple):
             for load in kernel.operands
         )
         quotients = [atom for load in kernel.operands for atom, _ in load.index.terms if isinstance(atom, Quotient)]
-        panels = (Level.cut(new, x.divisor) for old, new in stand_ins.items() for x in quotients if x.dividend is old)
-        return cls(tuple(stand_ins.values()), kernel.total.dtype, kernel.total.count, operands, tuple(panels))
+        panels = (Level.cut(new, x.divisor) for old, new in substitutes.items() for x in quotients if x.dividend is old)
+        return cls(tuple(substitutes.values()), kernel.total.dtype, kernel.total.count, operands, tuple(panels))
 
     def panels_along(self, axis: Axis) -> list[Level]:
         return [level for level in self.panels if level.axis is axis]
@@ -190,7 +191,7 @@ def _column_levels(geometry: _Geometry, width: int, is_inner: bool) -> list[Leve
     """The choices for a tile's columns: a few elements in the inner form, and whole vectors in the outer form."""
     columns = geometry.axes[-1]
     if is_inner:
-        return [Level.cut(columns, count) for count in (2, 4) if count <= width]
+        return [Level.cut(columns, count) for count in _INNER_FORM_COLUMN_COUNTS if count <= width]
     counts = [n for n in range(1, _MAX_COLUMN_VECTORS + 1) if (n - 1) * width < columns.size]
     return geometry.panels_along(columns) or [Level.cut(columns, n * width) for n in counts]
 

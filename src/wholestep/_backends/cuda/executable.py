@@ -18,7 +18,7 @@ from wholestep._backends.cuda.memory import ALIGNMENT, Block, aligned, size_text
 from wholestep._backends.cuda.printer import Source, print_program
 from wholestep._backends.gpu.driving import Driver, Queue, Stretch, cut_into_stretches, pauses_while_overwriting
 from wholestep._backends.gpu.profiling import Timings, profile_launches
-from wholestep._backends.gpu.program import Limits, Program
+from wholestep._backends.gpu.program import GpuProgram, Limits
 from wholestep._backends.gpu.schedule import schedule
 from wholestep._backends.gpu.target import GPU_TARGET
 from wholestep._backends.gpu.text import program_text
@@ -51,7 +51,7 @@ class CudaBackend(Device):
         return self.compile(graph, donated).profile(inputs, repeats)
 
 
-def translate(graph: Graph, donated: Mapping[int, int]) -> tuple[Plan, Program, Source]:
+def translate(graph: Graph, donated: Mapping[int, int]) -> tuple[Plan, GpuProgram, Source]:
     with compiling:
         plan = make_plan(graph, donated, GPU_TARGET)
         program = schedule(plan, LIMITS)

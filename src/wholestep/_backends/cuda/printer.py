@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from wholestep._backends.gpu.printer import Printer
-from wholestep._backends.gpu.program import Launch, Program
+from wholestep._backends.gpu.program import GpuProgram, Launch
 from wholestep._compiler.expr import Buffer, Const, Op
 from wholestep._compiler.text import kernel_name
 from wholestep._graph.core import DType
@@ -52,7 +52,7 @@ class Source:
     names: dict[Launch, str]  # of the kernel that each launch runs
 
 
-def print_program(program: Program) -> Source:
+def print_program(program: GpuProgram) -> Source:
     """One translation unit. Launches whose code is the same share a kernel.
 
     A kernel has a parameter for each of `launch.buffers`. It is the buffer's address, or for an input or an output of

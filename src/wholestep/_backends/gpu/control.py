@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wholestep._backends.gpu.program import STATUS_WORDS, Program
+from wholestep._backends.gpu.program import STATUS_WORDS, GpuProgram
 from wholestep._backends.gpu.threads import all_of
 from wholestep._compiler.expr import Buffer, Expr, cast, const, op, walk
 from wholestep._compiler.index import Load, constant
@@ -49,7 +49,7 @@ class Job(Step):
         return self.kernel.writes
 
 
-def as_jobs(plan: Plan) -> Program:
+def as_jobs(plan: Plan) -> GpuProgram:
     """The plan as `Job`s and `Repeat`s of them. While loops, host calls and the branches round them stay as they are.
 
     The first guard to fail records itself in the status, and from then on nothing writes a donated input. Other
@@ -87,10 +87,12 @@ def as_jobs(plan: Plan) -> Program:
         return jobs
 
     clear = [Job(_assign(status, [const(0, _WORD)] * STATUS_WORDS))] if guards else []
-    return Program(plan.inputs, plan.outputs, (*clear, *convert(plan.steps, None)), status if guards else None, guards)
+    return GpuProgram(
+        plan.inputs, plan.outputs, (*clear, *convert(plan.steps, None)), status if guards else None, guards
+    )
 
 
-def rewrite_jobs(program: Program, rewrite: Callable[[Job], Sequence[Step]]) -> Program:
+def rewrite_jobs(program: GpuProgram, rewrite: Callable[[Job], Sequence[Step]]) -> GpuProgram:
     """The program with other steps in place of each job."""
 
     def visit(steps: Sequence[Step]) -> tuple[Step, ...]:

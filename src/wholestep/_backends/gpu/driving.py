@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from wholestep._backends.gpu.counters import GpuBackend
-from wholestep._backends.gpu.program import STATUS_WORDS, Launch, Program, in_order
+from wholestep._backends.gpu.program import STATUS_WORDS, GpuProgram, Launch, in_order
 from wholestep._backends.interface import Progress, record_progress
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.plan import Branch, CallHost, HostArray, Repeat, RepeatWhile, Step
@@ -88,7 +88,7 @@ def cut_into_stretches(steps: Sequence[Step], max_launches: int) -> tuple[Step, 
     return tuple(parts)
 
 
-def pauses_while_overwriting(program: Program, parts: Sequence[Step]) -> bool:
+def pauses_while_overwriting(program: GpuProgram, parts: Sequence[Step]) -> bool:
     """Whether the donated inputs are written by more than one submission."""
     donated = set(program.inputs).intersection(program.outputs)
     writers = [part for part in parts if not donated.isdisjoint(part.writes)]
@@ -98,7 +98,7 @@ def pauses_while_overwriting(program: Program, parts: Sequence[Step]) -> bool:
 class Driver:
     """Runs one call. Its note of the progress is true at every point where a signal handler can raise."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: GpuProgram) -> None:
         self._program = program
         self._donated = set(program.inputs).intersection(program.outputs)
         self._stretches_ahead = 0

@@ -1,6 +1,6 @@
 """A plan scheduled for a GPU: launches in order, with as few decisions as possible left for the host while they run.
 
-Counted loops are repeated by the host as it encodes them. Branches and failed checks turn launches off on the device.
+Counted loops are repeated by the host as it encodes them. Branches and failed checks skip launches on the device.
 So a step is one submission, followed by one read of the status if the program has any checks. Only a while loop or a
 host call makes the host wait on the way.
 """
@@ -91,7 +91,7 @@ class Launch(Step):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Program:
+class GpuProgram:
     """`steps` are launches and `Repeat`s of them. Launches keep the loop counters, so the host only repeats.
 
     `RepeatWhile` and `CallHost` steps are left for the host, as is each `Branch` that holds one.

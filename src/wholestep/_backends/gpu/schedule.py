@@ -1,7 +1,7 @@
 """From a plan to a GPU program. A back end with limits of its own cuts the jobs further before it makes launches."""
 
 from wholestep._backends.gpu.control import Job, as_jobs, rewrite_jobs
-from wholestep._backends.gpu.program import Launch, Limits, Program
+from wholestep._backends.gpu.program import GpuProgram, Launch, Limits
 from wholestep._backends.gpu.rows import old_values_first, schedule_rows
 from wholestep._backends.gpu.scatter import Runs, parallel_scatter, schedule_runs, schedule_scatter
 from wholestep._backends.gpu.splitting import split_long_rows
@@ -12,7 +12,7 @@ from wholestep._compiler.axes import coalesce
 from wholestep._compiler.plan import Contraction, Kernel, Plan, Scatter
 
 
-def schedule(plan: Plan, limits: Limits) -> Program:
+def schedule(plan: Plan, limits: Limits) -> GpuProgram:
     return rewrite_jobs(as_jobs(plan), lambda job: [make_launch(x, limits) for x in parallel_jobs(job, limits)])
 
 

@@ -3,12 +3,12 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from wholestep._backends.gpu.program import Launch, Program
+from wholestep._backends.gpu.program import GpuProgram, Launch
 from wholestep._compiler.plan import Branch, Repeat, RepeatWhile, Step
 from wholestep._compiler.text import kernel_name, loops_text
 
 
-def program_text(program: Program) -> str:
+def program_text(program: GpuProgram) -> str:
     return "\n".join(_sections(program.steps))
 
 

@@ -29,6 +29,8 @@ from wholestep._compiler.plan import Contraction
 
 # This gives about two tiles to each multiprocessor of a large GPU.
 ENOUGH_TILES = 256
+# Medium tiles are still worth their reuse when there are only this many.
+_MIN_MEDIUM_TILES = ENOUGH_TILES // 4
 # With fewer rows or columns than this, too little is reused to repay copying the operands to workgroup memory.
 _MIN_ROWS_AND_COLUMNS = 4
 # A sum with this many terms is cut into chunks to make more workgroups, so its tiles need not shrink.
@@ -84,7 +86,7 @@ def choose_tiling(kernel: Contraction, limits: Limits) -> Tiling | None:
 
     if tiles(_LARGE_SIDE) >= ENOUGH_TILES:
         side = _LARGE_SIDE
-    elif tiles(_MEDIUM_SIDE) >= ENOUGH_TILES // 4 or k >= _MIN_CHUNKED_TERMS:
+    elif tiles(_MEDIUM_SIDE) >= _MIN_MEDIUM_TILES or k >= _MIN_CHUNKED_TERMS:
         side = _MEDIUM_SIDE
     else:
         side = _SMALL_SIDE

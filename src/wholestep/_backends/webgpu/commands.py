@@ -16,7 +16,7 @@ from wholestep._backends.gpu.profiling import Timings
 from wholestep._backends.gpu.program import Launch
 from wholestep._backends.webgpu.array import WebGpuArray
 from wholestep._backends.webgpu.compiler import Compiled
-from wholestep._backends.webgpu.device import Device, Memory, Place
+from wholestep._backends.webgpu.device import Device, Memory, PageOffset
 from wholestep._backends.webgpu.pipelines import Pipeline, Pipelines
 from wholestep._backends.webgpu.printer import Binding, Shader
 from wholestep._backends.webgpu.workspace import Slot
@@ -59,7 +59,7 @@ class BindGroups:
                     layout=dispatch.pipeline.layout, entries=entries
                 )
 
-    def locate(self, buffer: Buffer, memories: dict[Buffer | None, Memory]) -> tuple[Memory, Place]:
+    def locate(self, buffer: Buffer, memories: dict[Buffer | None, Memory]) -> tuple[Memory, PageOffset]:
         return memories[self._key(buffer)], self._places.get(buffer, (0, 0))
 
     def encode(self, encoder: Any, launches: Iterable[Launch]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from wholestep._backends.gpu.control import Job, as_jobs, rewrite_jobs
-from wholestep._backends.gpu.program import Launch, Program
+from wholestep._backends.gpu.program import GpuProgram, Launch
 from wholestep._backends.gpu.schedule import make_launch, parallel_jobs
 from wholestep._backends.gpu.threads import ceil_div
 from wholestep._backends.webgpu.bindings import sorted_in_pieces, within_bindings
@@ -26,7 +26,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    program: Program
+    program: GpuProgram
     shaders: Mapping[Launch, Shader]
     blocks: Sequence[int]  # the size of each block of scratch memory
     places: Mapping[Buffer, tuple[int, int]]  # the block and the offset at which each scratch buffer starts

@@ -20,7 +20,7 @@ _READABLE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _PIECE_BYTES = 2**25
 _MAX_SUBMISSIONS_AHEAD = 64
 
-Place: TypeAlias = tuple[int, int]  # the page and the offset at which an array starts in some memory
+PageOffset: TypeAlias = tuple[int, int]  # the page and the offset at which an array starts in some memory
 
 
 class Memory:
@@ -108,7 +108,7 @@ class Device:
                 self._freed.append(page.size)
                 page.destroy()  # a bind group would otherwise keep it
 
-    def write(self, memory: Memory, host: Host, place: Place = (0, 0)) -> None:
+    def write(self, memory: Memory, host: Host, place: PageOffset = (0, 0)) -> None:
         """Queue a copy of a C-contiguous array, which may be changed as soon as this returns."""
         data = host.reshape(-1).view(np.uint8)
         for page, offset, start, size in self._pieces(memory, data.size, place):
@@ -117,7 +117,7 @@ class Device:
             self.native.queue.write_buffer(page, offset, piece if piece.size == size else np.resize(piece, size))
             self._bytes_ahead += size
 
-    def read(self, memory: Memory, host: Host, place: Place = (0, 0)) -> None:
+    def read(self, memory: Memory, host: Host, place: PageOffset = (0, 0)) -> None:
         """Fill a C-contiguous array, once everything submitted so far has run."""
         data = host.reshape(-1).view(np.uint8)
         for page, offset, start, size in self._pieces(memory, data.size, place):
@@ -126,7 +126,7 @@ class Device:
             self.submit(encoder)
             self._collect(readable, data[start : start + size])
 
-    def start_reading(self, encoder: Any, memory: Memory, host: Host, place: Place) -> Callable[[], Host]:
+    def start_reading(self, encoder: Any, memory: Memory, host: Host, place: PageOffset) -> Callable[[], Host]:
         """A function that fills `host` once `encoder` is submitted. A small array travels with that submission."""
         data = host.reshape(-1).view(np.uint8)
         (page, offset, _, size), *others = self._pieces(memory, data.size, place)
@@ -189,7 +189,7 @@ class Device:
     def _create(self, sizes: Sequence[int]) -> list[Any]:
         return [self.native.create_buffer(size=size + -size % 4, usage=_STORAGE) for size in sizes]
 
-    def _pieces(self, memory: Memory, size: int, place: Place) -> Iterator[tuple[Any, int, int, int]]:
+    def _pieces(self, memory: Memory, size: int, place: PageOffset) -> Iterator[tuple[Any, int, int, int]]:
         """For an array of `size` bytes: a page, an offset in it, the same offset in the array, and a size."""
         first, start = place
         for number, skipped in enumerate(range(0, size, self.limits.page), first):

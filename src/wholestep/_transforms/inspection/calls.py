@@ -36,7 +36,7 @@ class TracedCall:
 
 
 @runtime_checkable
-class Recorded(Protocol):
+class SelfTracing(Protocol):
     """A compiled function that makes its own graph, as a PyTorch step does."""
 
     def _traced_call(self, /, *args: Any, **kwargs: Any) -> TracedCall: ...
@@ -48,9 +48,9 @@ def traced_call(operation: str, function: Any, args: Sequence[Any], kwargs: Mapp
         raise TraceError(
             f"{operation} cannot be called under jit or grad. Call it from outside, on the whole function."
         )
-    if isinstance(function, types.MethodType) and isinstance(function.__func__, Jitted | Recorded):
+    if isinstance(function, types.MethodType) and isinstance(function.__func__, Jitted | SelfTracing):
         function, args = function.__func__, (function.__self__, *args)
-    if isinstance(function, Recorded):
+    if isinstance(function, SelfTracing):
         call = function._traced_call(*args, **kwargs)
         return dataclasses.replace(call, graph=_with_updates(call.graph))
     if isinstance(function, Staged):

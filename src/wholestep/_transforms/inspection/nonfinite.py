@@ -27,7 +27,7 @@ _BLAMELESS = np.iinfo(np.int32).max
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
 
 
-class Watch:
+class NonfiniteFinder:
     """Follows the faults of one call."""
 
     def __init__(self, function: str) -> None:

@@ -13,7 +13,7 @@ from wholestep._graph.indexing import Check
 from wholestep._graph.text import primitive_text
 from wholestep._graph.while_loop import While
 from wholestep._transforms.inspection.calls import TracedCall
-from wholestep._transforms.inspection.nonfinite import Blame, Watch
+from wholestep._transforms.inspection.nonfinite import Blame, NonfiniteFinder
 
 _ELEMENTS_SHOWN = 6
 
@@ -53,7 +53,7 @@ class Stepper:
     def __init__(self, call: TracedCall, report: Callable[[Intermediate], None] | None, *, nans: bool) -> None:
         self._call = call
         self._report = report
-        self._watch = Watch(call.name) if nans else None
+        self._watch = NonfiniteFinder(call.name) if nans else None
         self._count = len(call.inputs)
 
     def run(self) -> list[Host]:
