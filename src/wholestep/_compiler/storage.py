@@ -29,7 +29,7 @@ _MAX_LOADED_ARRAYS = 24
 # Each reshape or gather may put one index expression inside another.
 _MAX_INDEX_NESTING = 16
 # If each element of a table is gathered this often, even one operation is better done on the table beforehand.
-_MIN_READS_OF_BUSY_TABLE = 8
+_MIN_READS_TO_STORE_TABLE = 8
 # A smaller array stays in cache whether or not a mask replaces it.
 _MIN_MASK_ELEMENTS = 2**16
 
@@ -39,7 +39,7 @@ def stored_values(graph: Graph, target: Target) -> set[Value]:
     required = _required(graph)
     shared = _evaluated_repeatedly(graph, required)
     needed_whole = _needed_whole(graph, required)
-    busy = _busy_tables(graph)
+    heavily_gathered = _heavily_gathered(graph)
     stored = set(required)
     inlined: dict[Value, _Inlined] = {}
     for node in graph.nodes:
@@ -57,7 +57,7 @@ def stored_values(graph: Graph, target: Target) -> set[Value]:
             min(value.size, max((part.largest_source for part in sources), default=0)),
             is_slow or any(part.is_slow for part in parts),
         )
-        cheap = whole.is_cheaper_than_loading(value) and value not in busy
+        cheap = whole.is_cheaper_than_loading(value) and value not in heavily_gathered
         repeatable = cheap or (value not in needed_whole and whole.expands_to(value))
         if whole.is_too_large() or (work and value in shared and not repeatable):
             stored.add(value)
@@ -136,11 +136,11 @@ def _required(graph: Graph) -> set[Value]:
     return required
 
 
-def _busy_tables(graph: Graph) -> set[Value]:
+def _heavily_gathered(graph: Graph) -> set[Value]:
     """The results of maps that a gather reads many times over. A cast is left to the gather, which then reads less."""
     mapped = {node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Map)}
     gathers = [(node.inputs[0], node.outputs[0]) for node in graph.nodes if isinstance(node.primitive, Gather)]
-    return {table for table, rows in gathers if table in mapped and rows.size >= _MIN_READS_OF_BUSY_TABLE * table.size}
+    return {table for table, rows in gathers if table in mapped and rows.size >= _MIN_READS_TO_STORE_TABLE * table.size}
 
 
 def _needed_whole(graph: Graph, required: set[Value]) -> set[Value]:

@@ -67,10 +67,10 @@ def jvp(function: Function, inputs: Values, tangents: Tangents) -> tuple[Values,
     active = [tangent is not None for tangent in tangents]
     arguments, nodes, outputs = _record(function, inputs, active)
     useful = _useful(nodes, outputs)
-    dots = {x: tangent for x, tangent in zip(arguments, tangents, strict=True) if tangent is not None}
+    tangent_of = {x: tangent for x, tangent in zip(arguments, tangents, strict=True) if tangent is not None}
     with _deriving():
         for node in nodes:
-            primitive, given = node.primitive, [dots.get(x) for x in node.inputs]
+            primitive, given = node.primitive, [tangent_of.get(x) for x in node.inputs]
             if not (any(given) and primitive.differentiable) or useful.isdisjoint(node.outputs):
                 _emit(node)
                 continue
@@ -81,8 +81,8 @@ def jvp(function: Function, inputs: Values, tangents: Tangents) -> tuple[Values,
             else:
                 _emit(node)
                 found = [primitive.jvp(node.inputs, node.outputs[0], given)]
-            dots.update((y, dot) for y, dot in zip(node.outputs, found, strict=True) if dot and y in useful)
-    return outputs, [dots.get(y) for y in outputs]
+            tangent_of.update((y, dot) for y, dot in zip(node.outputs, found, strict=True) if dot and y in useful)
+    return outputs, [tangent_of.get(y) for y in outputs]
 
 
 def vjp(
@@ -113,24 +113,24 @@ def vjp(
                 steps.append((node, flags, None))
 
     def pullback(cotangents: Cotangents) -> Cotangents:
-        bars: dict[Value, Cotangent] = {}
+        cotangent_of: dict[Value, Cotangent] = {}
 
         def accumulate(values: Values, terms: Cotangents) -> None:
             for value, term in zip(values, terms, strict=True):
                 if term is not None and value in wanted:
-                    bars[value] = bars[value] + term if value in bars else term
+                    cotangent_of[value] = cotangent_of[value] + term if value in cotangent_of else term
 
         accumulate(outputs, cotangents)
         with _deriving():
             for node, flags, inner in reversed(steps):
-                given = [bars.pop(y, None) for y in node.outputs]
+                given = [cotangent_of.pop(y, None) for y in node.outputs]
                 tape.origin = origin = Derived(node.origin.file, node.origin.line, "backward")
                 origin.of = node.primitive
                 if inner and any(given):
                     accumulate(node.inputs, inner.masked(given))
                 elif given[0]:
                     accumulate(node.inputs, pulled_back(node, given[0], flags))
-        return [bars.get(x) if flag else None for x, flag in zip(arguments, active, strict=True)]
+        return [cotangent_of.get(x) if flag else None for x, flag in zip(arguments, active, strict=True)]
 
     return outputs, MaskedPullback(pullback)
 

@@ -22,7 +22,7 @@ neg, add, sub, mul, div, eq, lt, select = map(_op, ("neg", "add", "sub", "mul", 
 absolute, exp, log, sin, cos, power, nearest = map(_op, ("abs", "exp", "log", "sin", "cos", "pow", "round"))
 
 
-def _share(g: Value, loser: Value, winner: Value) -> Value:
+def _gradient_if_greater(g: Value, loser: Value, winner: Value) -> Value:
     """All of g where `winner` is the greater, and half at a tie."""
     return select(lt(loser, winner), g, select(eq(loser, winner), mul(g, 0.5), 0))
 
@@ -84,7 +84,7 @@ PARTIALS: dict[str, tuple[Callable[..., Value] | None, ...]] = {
         lambda g, y, a, b: mul(g, _over_square_norm(neg(a), a, b)),
     ),
     "copysign": (lambda g, y, a, b: select(eq(a, 0), 0, select(eq(a, y), g, neg(g))), None),
-    "max": (lambda g, y, a, b: _share(g, b, a), lambda g, y, a, b: _share(g, a, b)),
-    "min": (lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a)),
+    "max": (lambda g, y, a, b: _gradient_if_greater(g, b, a), lambda g, y, a, b: _gradient_if_greater(g, a, b)),
+    "min": (lambda g, y, a, b: _gradient_if_greater(g, a, b), lambda g, y, a, b: _gradient_if_greater(g, b, a)),
     "select": (None, lambda g, y, c, a, b: select(c, g, 0), lambda g, y, c, a, b: select(c, 0, g)),
 }

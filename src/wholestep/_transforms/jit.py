@@ -23,7 +23,7 @@ from wholestep._transforms.parameters import Parameters, Place, Selection, stati
 from wholestep._transforms.parts import Parts, name_of, require_callable
 from wholestep._transforms.retracing import TRACES_BEFORE_WARNING, TRIALS_BEFORE_WARNING, Static, difference
 from wholestep._transforms.shortcut import MISSED, Shortcut, make_shortcut
-from wholestep._transforms.traced import Call, Traced, call_with
+from wholestep._transforms.traced import CallToTrace, Traced, call_with
 from wholestep._transforms.traces import Traces
 
 P = ParamSpec("P")
@@ -220,7 +220,9 @@ class Jitted(Generic[P, R]):
             for _, dtype, _ in set(signature.specs):
                 dtypes.as_dtype(f"jit({self.__name__})", dtype)  # refuses one that arrays cannot have
         names = {place: self._parameters.name(place) for place in arguments}
-        call = Call(self.__name__, self.__wrapped__, arguments, names, signatures, inputs, self._parameters.donated)
+        call = CallToTrace(
+            self.__name__, self.__wrapped__, arguments, names, signatures, inputs, self._parameters.donated
+        )
         with self._lock:
             if found := self._traces.find(key, inputs):  # another thread has just made it
                 return found

@@ -47,7 +47,7 @@ class Traced:
     build: Builder
     watch: Watch
     prologue: Prologue
-    substituted: list[Location]  # those that the prologue reads
+    substituted: list[Location]  # the locations that the prologue reads
     numbers: list[Any]  # see `Recorder`
     executables: dict[Backend, Executable] = dataclasses.field(default_factory=dict)
     _constants: dict[Backend, list[Storage]] = dataclasses.field(default_factory=dict)
@@ -72,7 +72,7 @@ class Traced:
         return self.executables[backend]
 
 
-class Call(NamedTuple):
+class CallToTrace(NamedTuple):
     """The call that a function is traced for."""
 
     name: str
@@ -84,11 +84,11 @@ class Call(NamedTuple):
     donate: frozenset[Place]
 
 
-class History(NamedTuple):
+class TraceHistory(NamedTuple):
     """What earlier traces of the function have shown."""
 
-    known: Collection[Location]  # those that were read
-    varying: Collection[Location]  # those that have changed
+    known: Collection[Location]  # the locations that were read
+    varying: Collection[Location]  # the locations that have changed
     numbers: list[Any]
 
 
@@ -102,7 +102,7 @@ class StandInsRefused(Exception):
 
 
 @collecting_rarely()
-def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced, list[Host]]:
+def trace_call(call: CallToTrace, history: TraceHistory, *, stand_ins: bool) -> tuple[Traced, list[Host]]:
     """The trace, and the further inputs of this call. Raises `StandInsRefused` only if `stand_ins` is true."""
     recorder = Recorder(earlier_numbers=history.numbers)
     substitutes = Substitutes(recorder, enabled=stand_ins)
@@ -116,9 +116,9 @@ def trace_call(call: Call, history: History, *, stand_ins: bool) -> tuple[Traced
 
 
 def _trace_call(
-    call: Call, history: History, recorder: Recorder, substitutes: Substitutes
+    call: CallToTrace, history: TraceHistory, recorder: Recorder, substitutes: Substitutes
 ) -> tuple[Traced, list[Host]]:
-    contents = recorder.add(list, (), call.inputs)  # the step `ARGUMENTS`
+    contents = recorder.add(list, (), call.inputs)  # the prologue's first step, `prologue.ARGUMENTS`
     observer = Observer(call.name, substitutes, history.known, Walk(substitutes.offer))
     recorder.is_reporting = observer.is_reporting
     specs = [spec for signature in call.signatures.values() for spec in signature.specs]
@@ -167,7 +167,7 @@ def _trace_call(
     donated, donations = _donations(graph, len(constants), call, returned)
     traced = Traced(
         prune(graph),
-        # Each constant gets a value of its own. That counts as a reference to its storage, which so is never donated.
+        # Each constant gets a value of its own. That counts as a reference, so its storage is never donated.
         [Value(x.shape, x.dtype, x.data) for x in constants],
         donated,
         donations,
@@ -219,7 +219,9 @@ def _first_contents(name: str, value: Value, recorder: Recorder) -> Host:
     return dense(contents)
 
 
-def _donations(graph: Graph, constants: int, call: Call, returned: Signature) -> tuple[dict[int, int], list[Donation]]:
+def _donations(
+    graph: Graph, constants: int, call: CallToTrace, returned: Signature
+) -> tuple[dict[int, int], list[Donation]]:
     start = 0
     sources: dict[int, tuple[Any, ...]] = {}
     spans: dict[Place, range] = {}
@@ -229,7 +231,7 @@ def _donations(graph: Graph, constants: int, call: Call, returned: Signature) ->
             sources.update(enumerate(_array_paths(signature), constants + start))
         start += len(signature.specs)
     paths = _array_paths(returned) if sources else []
-    donated = _pair(graph, sources, paths) if sources else {}
+    donated = _pair_donations_with_outputs(graph, sources, paths) if sources else {}
     taken = {source - constants: paths[output] for output, source in donated.items()}
 
     def is_replaced(span: range) -> bool:
@@ -248,7 +250,9 @@ def _array_paths(signature: Signature) -> list[tuple[Any, ...]]:
     return [path for path, leaf in pairs if not isinstance(leaf, Constant)]
 
 
-def _pair(graph: Graph, sources: dict[int, tuple[Any, ...]], paths: list[tuple[Any, ...]]) -> dict[int, int]:
+def _pair_donations_with_outputs(
+    graph: Graph, sources: dict[int, tuple[Any, ...]], paths: list[tuple[Any, ...]]
+) -> dict[int, int]:
     """Give each donated input an output of its type, while any is left.
 
     The best is one at the same place in a returned tree, since that is nearly always its own updated value, and can

@@ -10,7 +10,7 @@ from wholestep._graph.host import HostCall
 from wholestep._graph.text import graph_text
 from wholestep._transforms.reads.substitutes import can_vary
 from wholestep._transforms.reads.watch import Change, is_setting
-from wholestep._transforms.traced import Call, History, StandInsRefused, Traced, trace_call
+from wholestep._transforms.traced import CallToTrace, StandInsRefused, Traced, TraceHistory, trace_call
 
 _MAX_SIGNATURES = 256  # the oldest goes first
 _MAX_TRACES_PER_SIGNATURE = 8  # such as one for each value of a flag
@@ -25,7 +25,7 @@ class Added(NamedTuple):
 
 
 class Traces:
-    """Only `add` needs a lock: it replaces lists, and changes none."""
+    """The traces of one function. `find` needs no lock, because `add` replaces lists and never changes one."""
 
     def __init__(self) -> None:
         self._by_signature: dict[Hashable, list[Traced]] = {}  # the latest first
@@ -38,13 +38,13 @@ class Traces:
                 return traced, further
         return None
 
-    def add(self, key: Hashable, call: Call) -> Added:
+    def add(self, key: Hashable, call: CallToTrace) -> Added:
         """Trace a call."""
         earlier = self._by_signature.get(key, [])
         latest = earlier[:1] or next(reversed(self._by_signature.values()), [])[:1]
         changes = [change for traced in latest for change in traced.watch.changes()]
         varying = [change.location for change in changes if change.location and _keeps_its_kind(change)]
-        history = History(
+        history = TraceHistory(
             known=[location for traced in latest for location in traced.watch.locations],
             varying=[*varying, *(location for traced in latest for location in traced.substituted)],
             numbers=earlier[0].numbers if earlier else [],

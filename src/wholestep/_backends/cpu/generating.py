@@ -24,7 +24,7 @@ from wholestep._base.settings import get_num_threads
 _LINES_PER_PART = 1000
 # Python cannot print parts fast enough for more threads than this.
 _MAX_THREADS = 8
-# At this many, every kernel is forgotten. Each takes a few kilobytes.
+# `_generated` is cleared when it has more kernels than this. Each takes a few kilobytes.
 _MAX_REMEMBERED_KERNELS = 4096
 
 # The object file that defines each kernel. No kernel is in two, so any of these files can be linked together.
