@@ -135,6 +135,15 @@ NUMBERS = {
 # These are traced again for each value, since Python needs the value itself, but they compile the same graph.
 READ_OUT = {
     "float": ("b = 1.5\nf = lambda x: x * float(b)", "b = v"),
+    "printed to a buffer": (
+        "b = 1.5\ndef f(x):\n o = io.StringIO()\n print(b, file=o)\n return x * float(o.getvalue())",
+        "b = v",
+    ),
+    "call inside print": ("b = 1.5\ndef f(x):\n o = []\n print(o.append(b))\n return x * o[0]", "b = v"),
+    "not a logger": (
+        "class C:\n def info(s, k): s.k = k\nb = 1.5\ndef f(x):\n o = C()\n o.info(b)\n return x * o.k",
+        "b = v",
+    ),
     "getenv": ("f = lambda x: x * float(os.getenv('B') or 1)", "os.environ['B'] = str(v)"),
     "abstract class": ("b = 1.5\nf = lambda x: x if isinstance(b, collections.abc.Iterable) else x * b", "b = v"),
     "length": ("s = [1]\nf = lambda x: x * len(s)", "s.append(v)"),
@@ -333,18 +342,19 @@ def test_variables_hold_their_own_values_after_a_trace_even_if_it_fails():
 
 def test_what_the_function_stores_is_a_plain_value():
     cfg, log, table = argparse.Namespace(beta=1.0), [], np.ones(99999)
+    slotted = dataclasses.make_dataclass("Slotted", ["last"], slots=True)(0)
     halved = functools.cache(lambda beta: beta / 2)
 
     @ws.jit
     def f(x):
         log.extend([cfg.beta, {"twice": cfg.beta * 2}, ("half", halved(cfg.beta))])
-        cfg.last, cfg.table = cfg.beta + 1, table
+        cfg.last, slotted.last, cfg.table = cfg.beta + 1, cfg.beta + 2, table
         return x * math.cos(cfg.beta)
 
     for cfg.beta in (1.0, 2.0):
         f(X)
-    stored = [log[-3], log[-2]["twice"], log[-1][1], halved(2.0), cfg.last]
-    assert stored == [2, 4, 1, 1, 3] and set(map(type, stored)) == {float}
+    stored = [log[-3], log[-2]["twice"], log[-1][1], halved(2.0), cfg.last, slotted.last]
+    assert stored == [2, 4, 1, 1, 3, 4] and set(map(type, stored)) == {float}
     assert cfg.table is table and isinstance(math.cos, types.BuiltinFunctionType)
 
 

@@ -1,13 +1,15 @@
 """Giving the user's data its plain values back, where a traced function has stored a stand-in in it."""
 
 import collections
+import contextlib
 import gc
 import types
 from collections.abc import Callable
 from typing import Any
 
 from wholestep._array.standins import Recorder, peek
-from wholestep._transforms.reads.objects import fields_of, is_users_class
+from wholestep._transforms.reads.objects import fields_of, is_python_class
+from wholestep._transforms.reads.ownership import is_ours
 
 _MAX_NESTED_TUPLES = 2
 
@@ -37,9 +39,18 @@ def _replace(pairs: dict[int, tuple[Any, Any]]) -> dict[int, tuple[Any, Any]]:
             holder.cell_contents = new(holder.cell_contents)
         elif issubclass(type(holder), dict | list | collections.deque):
             _replace_items(holder, new)
-        elif type(holder).__module__ == "argparse" or is_users_class(type(holder)):
+        elif is_python_class(type(holder)) and not is_ours(type(holder).__module__):
             _replace_items(fields_of(holder), new)
+            _replace_slots(holder, new)
     return tuples
+
+
+def _replace_slots(holder: Any, new: Callable[[Any], Any]) -> None:
+    for base in filter(is_python_class, type(holder).__mro__):
+        for slot in vars(base).values():
+            with contextlib.suppress(AttributeError):  # the slot is empty
+                if type(slot) is types.MemberDescriptorType and new(value := slot.__get__(holder)) is not value:
+                    slot.__set__(holder, new(value))
 
 
 def _replace_items(container: Any, new: Callable[[Any], Any]) -> None:

@@ -96,7 +96,8 @@ class Observer(Observing):
         return self._compares_types or self._uses_threads
 
     def is_reporting(self, frame: types.FrameType) -> bool:
-        return self._muted_by is not None or frame.f_lasti in report_offsets(frame.f_code)
+        """A frame that calls `print` is muted too, but it may print to a buffer and then read that."""
+        return self._muted_by not in (None, frame) or frame.f_lasti in report_offsets(frame.f_code)
 
     def watch(self) -> Watch:
         """What the trace depends on. Call it once the stand-ins have been taken out again."""

@@ -66,6 +66,8 @@ _LOADS = (*_VARIABLES, "constant")
 _REFLECTORS = frozenset(["getattr", "hasattr", "vars"])
 _DICT = _Token("attribute", "__dict__")
 _REPORTERS = frozenset(["print", "debug", "info", "warning", "warn"])
+_LOGGERS = frozenset(["logging", "logger", "log", "warnings"])
+_FORMATTERS = frozenset(["len", "str", "repr", "round", "format"])
 _LOOKAHEAD = 4  # tokens
 
 
@@ -88,12 +90,22 @@ def report_offsets(code: types.CodeType) -> frozenset[int]:
     for end, (call, after) in enumerate(itertools.pairwise(instructions)):
         if call.opname in ("CALL", "CALL_KW") and after.opname == "POP_TOP":
             inside = list(itertools.takewhile(functools.partial(_lies_in, call), instructions[end::-1]))[::-1]
-            first, *rest = [one for one in inside if one.opname not in _SILENT] or [call]
-            callee = [first, *itertools.takewhile(lambda one: _KINDS.get(one.opname) == "attribute", rest)][-1]
-            is_reporter = isinstance(callee.argval, str) and callee.argval in _REPORTERS
-            if is_reporter and not any(one.opname.startswith("STORE") for one in inside):
+            if _only_reports([one for one in inside if one.opname not in _SILENT], code):
                 offsets.update(range(inside[0].offset, after.offset))
     return frozenset(offsets)
+
+
+def _only_reports(call: list[dis.Instruction], code: types.CodeType) -> bool:
+    """Whether a call prints or logs, with arguments that call nothing but the likes of `len` and assign nothing."""
+    rest = itertools.takewhile(lambda one: _KINDS.get(one.opname) == "attribute", call[1:])
+    *owners, callee = [str(one.argval).strip("_").lower() for one in (*call[:1], *rest)] or [""]
+    is_logging = bool(owners) and owners[-1] in _LOGGERS and callee in _REPORTERS
+    may_redirect = any(type(names) is tuple and "file" in names for names in code.co_consts)
+    is_printing = callee == "print" and not owners and (not may_redirect or any(x.argval == "stderr" for x in call))
+    calls = sum(one.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") for one in call)
+    harmless = sum(_KINDS.get(one.opname) in ("global", "attribute") and one.argval in _FORMATTERS for one in call)
+    assigns = any(one.opname.startswith("STORE") for one in call)
+    return (is_logging or is_printing) and calls == 1 + harmless and not assigns
 
 
 def _lies_in(outer: dis.Instruction, inner: dis.Instruction) -> bool:
@@ -219,5 +231,9 @@ def _tokens(code: types.CodeType, skipped: Container[int]) -> Iterator[_Token]:
             yield _Token("other")
         elif instruction.opname == "BINARY_OP" and instruction.argrepr == "[]":
             yield _Token("subscript")
+        elif "LOAD_FAST" in instruction.opname and type(instruction.argval) is tuple:  # Python 3.13 merges two
+            first, second = instruction.argval
+            yield _Token("local", first) if instruction.opname.startswith("LOAD") else _Token("other")
+            yield _Token("local", second)
         elif instruction.opname not in _SILENT:
             yield _Token(_KINDS.get(instruction.opname, "other"), instruction.argval)
