@@ -124,6 +124,7 @@ NUMBERS = {
     "metaclass": ("class M(type): b = 1.5\nclass C(metaclass=M): pass\nf = lambda x: x * C.b", "M.b = v"),
     "array of objects": ("t = np.array([argparse.Namespace(b=1.5)])\nf = lambda x: x * t[0].b", "t[0].b = v"),
     "int": ("n = 1\nf = lambda x: x * 10**-n", "n = int(v)"),
+    "index": ("n = 1\nt = ws.arange(24.0).reshape(2, 12)\nf = lambda x: x * t[1, n] + t[:, -n][0]", "n = int(v)"),
     "NumPy scalar": ("b = np.float32(1.5)\nf = lambda x: x * np.exp(-b)", "b = np.float32(v)"),
     "Array": ("b = ws.asarray(1.5)\nf = lambda x: x * b", "b = ws.asarray(v)"),
     "weak Array": ("b = ws.exp(1.5)\nf = lambda x: x * b", "b = ws.exp(v)"),

@@ -17,6 +17,7 @@ from wholestep._array.conversion import common_dtype, constant_value, convert, o
 from wholestep._array.creation import positions
 from wholestep._array.elementwise import select
 from wholestep._array.manipulation import moved
+from wholestep._array.standins import is_pinned, is_stand_in
 from wholestep._base.errors import ArgumentError, BoundsError, DTypeError, Error, ShapeError, TraceError
 from wholestep._graph import build
 from wholestep._graph.build import apply
@@ -180,6 +181,8 @@ def _entries(key: Any) -> list[Any]:
             entries.append(entry)
         elif isinstance(entry, bool):
             entries.append(constant_value(np.asarray(entry)))
+        elif is_stand_in(entry) and isinstance(entry, int | np.integer) and not is_pinned(entry):
+            entries.append(_integers("Indexing", entry))  # it differs between calls
         elif not isinstance(entry, Array | np.ndarray) and hasattr(entry, "__index__"):
             entries.append(entry.__index__())
         else:
