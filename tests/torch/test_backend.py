@@ -160,6 +160,24 @@ def test_a_custom_function_that_returns_a_view_keeps_its_backward_pass():
     agrees(lambda x: Reversal.apply(x), summed, (3,))
 
 
+def test_a_hook_changes_the_gradient_of_an_intermediate_and_of_a_returned_view():
+    def hooked(y):
+        y.register_hook(lambda gradient: gradient * 3)
+        return y
+
+    agrees(lambda x: hooked(x * 2).sin(), summed, (3,))
+    x = torch.ones(3, requires_grad=True)
+    with pytest.warns(UserWarning, match="view that has a hook"):
+        Compiled(lambda x: hooked(x.view(-1))[1:], strict=False)(x).sum().backward()
+    assert x.grad.tolist() == [0, 3, 3]
+
+
+def test_a_graph_with_a_branch_runs_in_pytorch():
+    compiled = Compiled(lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x * 2, (x,)), strict=False)
+    with pytest.warns(UserWarning, match="calls cond"):
+        assert [compiled(torch.tensor([x])).item() for x in (3.0, -3.0)] == [4, -6]
+
+
 def test_an_unused_result_gives_no_gradient_and_no_nan():
     def function(x, w):
         return x.tanh(), (x * 0).sqrt() * w

@@ -16,6 +16,7 @@ from wholestep.torch._recording import Recording, Ref, problem_with
 from wholestep.torch._tensors import Geometry, Unsupported
 
 Fetch: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]  # from the arguments and the program's outputs
+HOOKED = "wholestep.hooked"  # in the metadata of an autograd node whose gradient passes through a hook
 
 
 class Results:
@@ -98,6 +99,8 @@ def _is_plain_view(view: torch.Tensor, anchor: torch.Tensor) -> bool:
     while node is not None and node is not anchor.grad_fn:
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             return False
+        if HOOKED in node.metadata:
+            raise Unsupported("returns a view that has a hook. Register the hook on a clone")
         node = node.next_functions[0][0]
     return True
 

@@ -12,7 +12,7 @@ import torch
 from wholestep._array import standins
 from wholestep._graph.core import Origin
 from wholestep.torch import _private
-from wholestep.torch._backend.aliases import Results
+from wholestep.torch._backend.aliases import HOOKED, Results
 from wholestep.torch._recording import Recording, Ref, problem_with
 from wholestep.torch._tensors import Geometry, Unsupported, span_of
 
@@ -41,7 +41,15 @@ class _Interpreter(torch.fx.Interpreter):
 
     def run_node(self, n: torch.fx.Node) -> Any:
         self._recording.place = _place_of(n) or self._recording.place
-        return super().run_node(n)
+        try:
+            result = super().run_node(n)
+        except NotImplementedError as error:  # as torch.cond raises under a recording
+            self._recording.refuse(f"calls {getattr(n.target, '__name__', n.target)}, which wholestep cannot translate")
+            raise self._recording.problems[0] from error
+        for x in map(self.env.get, n.all_input_nodes):
+            if isinstance(x, torch.Tensor) and x.grad_fn is not None and any(_private.hooks_of(x)):
+                x.grad_fn.metadata[HOOKED] = True
+        return result
 
 
 def first_place(module: torch.fx.GraphModule) -> tuple[str, int]:
