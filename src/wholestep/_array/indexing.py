@@ -181,7 +181,7 @@ def _entries(key: Any) -> list[Any]:
             entries.append(entry)
         elif isinstance(entry, bool):
             entries.append(constant_value(np.asarray(entry)))
-        elif is_stand_in(entry) and isinstance(entry, int | np.integer) and not is_pinned(entry):
+        elif is_stand_in(entry) and not is_pinned(entry) and isinstance(entry, int | np.integer):
             entries.append(_integers("Indexing", entry))  # it differs between calls
         elif not isinstance(entry, Array | np.ndarray) and hasattr(entry, "__index__"):
             entries.append(entry.__index__())

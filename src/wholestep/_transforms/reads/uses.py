@@ -86,7 +86,7 @@ def report_offsets(code: types.CodeType) -> frozenset[int]:
     """The offsets of the instructions in statements such as `print(...)` and `log.info(...)`, which give no result."""
     if _REPORTERS.isdisjoint(code.co_names):
         return frozenset()
-    instructions, offsets = list(dis.get_instructions(code)), set()
+    instructions, offsets = list(dis.get_instructions(code)), set[int]()
     for end, (call, after) in enumerate(itertools.pairwise(instructions)):
         if call.opname in ("CALL", "CALL_KW") and after.opname == "POP_TOP":
             inside = list(itertools.takewhile(functools.partial(_lies_in, call), instructions[end::-1]))[::-1]
