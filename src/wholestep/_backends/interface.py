@@ -6,6 +6,8 @@ import enum
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from wholestep._base.collecting import collecting_rarely
+from wholestep._base.progress import showing_progress
 from wholestep._graph.core import DType, Graph, Host, Origin, Shape
 
 
@@ -99,3 +101,9 @@ class Backend(abc.ABC):
         self, graph: Graph, donated: Mapping[int, int], inputs: tuple[Storage, ...], repeats: int
     ) -> list[KernelProfile]:
         """The time that each kernel takes in one run, in order. No input is written."""
+
+
+def compile_graph(backend: Backend, graph: Graph, donated: Mapping[int, int]) -> Executable:
+    """`backend.compile`, for a graph that may be large and that a user is waiting for."""
+    with collecting_rarely(), showing_progress():
+        return backend.compile(graph, donated)

@@ -11,10 +11,9 @@ import numpy as np
 from wholestep._array.array import Array, as_array
 from wholestep._array.conversion import range_error
 from wholestep._array.standins import Readable, Recorder, StandIn, derive, recording
-from wholestep._backends.interface import Backend, Executable, Storage
+from wholestep._backends.interface import Backend, Executable, Storage, compile_graph
 from wholestep._base.collecting import collecting_rarely
 from wholestep._base.errors import DTypeError, TraceError
-from wholestep._base.progress import showing_progress
 from wholestep._graph.core import Donated, Graph, Host, Type, Value, Values, tape, trace, transform
 from wholestep._graph.pruning import prune
 from wholestep._transforms.flat import Builder, Constant, Signature, UnknownLeaf, builder, flatten, is_number
@@ -67,8 +66,7 @@ class Traced:
 
     def compile(self, backend: Backend) -> Executable:
         if backend not in self.executables:
-            with collecting_rarely(), showing_progress():
-                self.executables[backend] = backend.compile(self.graph, self.donated)
+            self.executables[backend] = compile_graph(backend, self.graph, self.donated)
         return self.executables[backend]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from wholestep._backends import devices
-from wholestep._backends.interface import Backend, Executable
+from wholestep._backends.interface import Backend, Executable, compile_graph
 from wholestep._base.errors import DeviceError, TraceError
 from wholestep._base.forks import new_lock
 from wholestep._base.options import as_bool
@@ -167,7 +167,7 @@ class TorchJitted(Generic[P, R]):
         key = backend, tuple(step.donated.items()), graph_text(step.graph)
         if key not in self._executables:
             try:
-                self._executables[key] = backend.compile(step.graph, step.donated)
+                self._executables[key] = compile_graph(backend, step.graph, step.donated)
             except DeviceError as error:
                 raise Unsupported(f"cannot run on {backend.name} ({error})") from error
             self._economy.compiles += 1

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import wholestep as ws
-from wholestep._backends.interface import Backend
+from wholestep._backends.interface import Backend, compile_graph
 from wholestep._graph.core import Graph, Host, Value, tape, trace
 from wholestep._transforms.placement import dense
 from wholestep.torch._backend.halves import cut_in_two
@@ -81,7 +81,7 @@ def build_program(module: torch.fx.GraphModule, args: Sequence[Any], rehearsal: 
         gradients={at: maker_for(layouts[at], args[at].dtype) for at in rehearsal.gradients},
     )
     return Program(
-        executable=backend.compile(halves.forward, donated),
+        executable=compile_graph(backend, halves.forward, donated),
         tensors=list(rehearsal.inputs),
         readers={at: _reader(args[at]) for at in read},
         constants=[dense(x.host()) for x in constants],

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wholestep._backends.interface import Backend, Executable
+from wholestep._backends.interface import Backend, Executable, compile_graph
 from wholestep._base.errors import BoundsError
 from wholestep._graph.core import Graph, Host
 from wholestep._graph.kinds import pick
@@ -40,7 +40,7 @@ class Backward:
 
     def _compile(self, present: tuple[bool, ...]) -> tuple[Executable, list[Any]]:
         graph, found = only_from(self.graph, present)
-        variant = self.backend.compile(graph, {}), list(pick(list(self.gradients.items()), found))
+        variant = compile_graph(self.backend, graph, {}), list(pick(list(self.gradients.items()), found))
         return self._variants.setdefault(present, variant)
 
 
