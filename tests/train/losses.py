@@ -52,6 +52,17 @@ def stated(model, x, y):
     return nn.as_mean(entropy(model, x, y, reduction="none").mean() * (len(x) / ws.maximum(count, 1)), count)
 
 
+def in_a_loop(model, x, y):
+    return ws.fori_loop(0, 2, lambda i, total: total + entropy(model, x * (i + 1), y), 0.0)
+
+
+def in_a_branch(model, x, y):
+    smoothed = model.last.bias[0] > 100
+    return ws.cond(smoothed, lambda: squared(model, x, y), lambda: entropy(model, x, y, weight=CLASS_WEIGHTS))
+
+
+SCALES = np.float32([1, 2, 3])
+
 # Each of these has one denominator.
 SIMPLE = {
     "ignored": entropy,
@@ -68,6 +79,19 @@ SIMPLE = {
     "own masked mean": own_masked,
     "own mean over an integer mask": own_guarded,
     "stated mean": stated,
+    "own sum": lambda model, x, y: ws.square(model(x)).sum(),
+    "half an own sum": lambda model, x, y: 0.5 * -(nn.log_softmax(model(x))[:, :3] * x).sum(),
+    "own sum of means": lambda model, x, y: ws.vmap(lambda row: nn.mse_loss(model(row)[:3], row))(x).sum(),
+    "own sum of shares": lambda model, x, y: (ws.square(model(x)) / len(x)).sum(),
+    "own sum by a reciprocal": lambda model, x, y: ws.square(model(x)).sum() * (1 / len(x)),
+    "own sum of column means": lambda model, x, y: ws.square(model(x)).mean(axis=0).sum(),
+    "own normalised mask": lambda model, x, y: (model(x)[:, 0] * ((y >= 0) / ws.maximum((y >= 0).sum(), 1))).sum(),
+    "in a branch": in_a_branch,
+    "guarded by a branch": lambda *batch: ws.cond((batch[2] >= 0).any(), lambda: entropy(*batch), lambda: 0.0),
+    "chosen": lambda model, x, y: ws.where(model.last.bias[0] > 0, entropy(model, x, y), entropy(model, -x, y)),
+    "in a loop": in_a_loop,
+    "scanned": lambda model, x, y: ws.scan(lambda h, s: (h * s, entropy(model, h, y)), x, SCALES)[1].mean(),
+    "mapped": lambda model, x, y: ws.vmap(lambda scale: entropy(model, x * scale, y))(SCALES).mean(),
     "rematerialised": ws.remat(entropy),
 }
 
@@ -77,6 +101,9 @@ COMPOUND = {
     "learned task weights": task_weighted,
     "ignored and own mean": lambda model, x, y: entropy(model, x, y) + ws.abs(model(x)).mean() + penalty(model),
     "penalised sum": lambda model, *batch: squared(model, *batch, reduction="sum") + penalty(model),
+    "penalised own sum": lambda model, x, y: ws.square(model(x)).sum() + penalty(model),
+    "own mean and own sum": lambda model, x, y: ws.square(model(x)).mean() + 0.1 * ws.abs(model(x)).sum(),
+    "own norm": lambda model, x, y: ws.sqrt(ws.square(model(x)).sum()),
     "root": lambda *batch: ws.sqrt(squared(*batch)),
     "own root": lambda model, x, y: ws.sqrt(ws.square(model(x)).mean()),
 }
@@ -84,7 +111,7 @@ COMPOUND = {
 LOSSES = SIMPLE | COMPOUND
 
 
-def mostly_slow(names, quick=("class weights", "sum", "two denominators", "penalised sum")):
+def mostly_slow(names, quick=("class weights", "sum", "two denominators", "penalised sum", "own sum", "in a branch")):
     """Test cases for all the names, of which a few are in the quick suite."""
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 

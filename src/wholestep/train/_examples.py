@@ -54,6 +54,15 @@ def batch_layouts(batch: Values, axis: int, examples: int) -> Layouts:
     return [Split(axes[0]) if axes else None for axes in fitting]
 
 
+def by_example(nodes: Sequence[Node], batch: Values, sizes: Sizes) -> set[Value]:
+    """The values in which the examples are still apart."""
+    layouts: dict[Value, Layout] = dict(zip(batch, batch_layouts(batch, sizes.axis or 0, sizes.examples), strict=True))
+    for node in nodes:
+        given = [layout if isinstance(layout := layouts.get(x), Split) else None for x in node.inputs]
+        layouts.update(zip(node.outputs, plan_node(node, given, sizes.examples, nested=False).outputs, strict=True))
+    return {value for value, layout in layouts.items() if isinstance(layout, Split)}
+
+
 def _use(nodes: Sequence[Node], batch: Values, axis: int, length: int) -> _Use:
     if length == 1:
         return _Use.SINGLE if axis else _Use.SCORED

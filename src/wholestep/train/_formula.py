@@ -2,7 +2,8 @@
 
 The loss of several batches taken as one is the same formula, in the means and sums over all of them. The formula is
 read from the last few nodes of the loss's graph, those that work on single numbers. A loss from `nn` has a stated
-denominator, and so has a sum that is divided by a count of the data. Any other part is a mean over the examples.
+denominator, and so has a sum that is divided by a count of the data. A sum that is divided by nothing is a sum over
+the batch, and any other part is a mean over the examples.
 """
 
 import dataclasses
@@ -13,14 +14,29 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import wholestep as ws
 from wholestep._base.errors import TraceError
+from wholestep._graph import build
 from wholestep._graph.batching import dependents
 from wholestep._graph.call import Call
-from wholestep._graph.core import Alias, Node, StopGradient, Value, Values, replay, tape, without_effects
+from wholestep._graph.control import Cond, Scan
+from wholestep._graph.core import (
+    Alias,
+    Graph,
+    Node,
+    StopGradient,
+    Value,
+    Values,
+    live_nodes,
+    replay,
+    tape,
+    without_effects,
+)
 from wholestep._graph.custom import Custom
+from wholestep._graph.kinds import pick
 from wholestep._graph.movement import Concat, Reshape
 from wholestep._graph.reduction import Reduce
 from wholestep._graph.scalar import Cast, Literal, Map, is_float
 from wholestep.nn._denominators import Denominator
+from wholestep.train._summands import Summands
 
 T = TypeVar("T")
 
@@ -107,42 +123,157 @@ def read_formula(
     batch: Values,
     stated: Mapping[Value, Denominator],
     sized: Callable[[], Collection[Value]],
+    by_example: Callable[[], Collection[Value]],
+    examples: int,
 ) -> Formula:
-    """`nodes` compute `loss`. `sized()` gives the values that change with the number of examples, like `len(x)`."""
-    reader = _Reader(nodes, batch, functools.cache(sized))
-    for node in nodes:
-        for output in node.outputs:
-            if (denominator := stated.get(output)) is not None and output in reader.from_batch:
-                weight, key = denominator
-                kind = Kind.SUM if weight is None else Kind.MEAN
-                reader.parts[output] = Term(output, kind, weight, key)
-            elif not output.shape and output in reader.from_batch and (part := reader.read(node, output)):
-                reader.parts[output] = part
-    return _listed(reader.part(loss))
+    """`nodes` compute `loss`.
+
+    `sized()` gives the values that change with the number of examples, like `len(x)`, and `by_example()` those in which
+    the examples are still apart.
+    """
+    reader = _Reader(nodes, batch, stated, functools.cache(sized), examples)
+    return _listed(reader.with_own_sums(reader.part(loss), functools.cache(by_example), {}))
 
 
 class _Reader:
-    def __init__(self, nodes: Sequence[Node], batch: Values, sized: Callable[[], Collection[Value]]) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        batch: Values,
+        stated: Mapping[Value, Denominator],
+        sized: Callable[[], Collection[Value]],
+        examples: int,
+        unlearned: Values = (),
+    ) -> None:
+        """`unlearned` has the inputs of a nested graph that do not come from the model."""
         self.parts: dict[Value, _Part] = {}
         self.from_batch = dependents(nodes, batch)
         self._makers = {output: node for node in nodes for output in node.outputs}
         outside = {x for node in nodes for x in node.inputs if x not in self._makers and x not in self.from_batch}
-        self._from_model = dependents(nodes, [x for x in outside if x.data is None and is_float(x.dtype)])
-        self._sized = sized
+        self._from_model = dependents(
+            nodes, [x for x in outside.difference(unlearned) if x.data is None and is_float(x.dtype)]
+        )
+        self._sized, self._examples = sized, examples
         self._stacked: set[Value] = set()
         for node in nodes:
             if not self.from_batch.isdisjoint(node.inputs) and self._gives_stack(node):
                 self._stacked.update(node.outputs)
+        self._stated = stated
+        self._counts: dict[Value, Value] = {}  # of the arrays of means that loops give
+        self._summands = Summands(self._makers, self.from_batch, self._count_of)
+        for node in nodes:
+            for output in filter(self.from_batch.__contains__, node.outputs):
+                if (denominator := stated.get(output)) is not None:
+                    weight, key = denominator
+                    self.parts[output] = Term(output, Kind.SUM if weight is None else Kind.MEAN, weight, key)
+                elif isinstance(node.primitive, Scan) and output.ndim <= 1:
+                    self._read_loop(node, node.primitive, output)
+                elif not output.shape and (part := self.read(node, output)):
+                    self.parts[output] = part
 
     def part(self, value: Value) -> _Part:
         return self.parts.get(value) or Term(value, Kind.OPAQUE if value in self.from_batch else Kind.FIXED)
 
+    def with_own_sums(
+        self, part: _Part, by_example: Callable[[], Collection[Value]], seen: dict[_Part, _Part]
+    ) -> _Part:
+        """`part`, with each sum of the user's own that nothing has divided as a sum over the batch."""
+        if part not in seen:
+            seen[part] = self._own_sum(part, by_example, seen) or part
+        return seen[part]
+
+    def _own_sum(
+        self, part: _Part, by_example: Callable[[], Collection[Value]], seen: dict[_Part, _Part]
+    ) -> _Part | None:
+        if isinstance(part, _Operation):
+            op, operands = part.op, part.operands
+        elif part.kind is Kind.FIXED or part.key is not None or (node := self._makers.get(part.value)) is None:
+            return None
+        elif isinstance(node.primitive, Reduce):
+            is_sum = part.kind is Kind.REDUCED and self._summands.is_undivided(part.value, by_example(), self._sized)
+            return Term(part.value, Kind.SUM, key="sum") if is_sum else None
+        elif not all(is_float(x.dtype) and not x.shape for x in (*node.inputs, part.value)):
+            return None
+        elif isinstance(node.primitive, Map):
+            op, operands = node.primitive.op, [self.part(x) for x in node.inputs]
+        elif isinstance(node.primitive, Cast | Alias):
+            inner = self.with_own_sums(before := self.part(node.inputs[0]), by_example, seen)
+            if inner is before or isinstance(node.primitive, StopGradient):
+                return None
+            return dataclasses.replace(inner, value=part.value) if isinstance(inner, Term) else inner
+        else:
+            return None
+        # A divisor may be the size of a whole batch, written as a constant, and so may the correction of a mean.
+        if op == "div" or (op == "add" and isinstance(x := operands[1], Term) and self._is_rounding(x.value)):
+            return None
+        found = [self.with_own_sums(operand, by_example, seen) for operand in operands]
+        if all(new is old for new, old in zip(found, operands, strict=True)):
+            return None
+        terms = [term for term in found if isinstance(term, Term)]
+        if op == "mul" and any(term.kind is Kind.FIXED and term.value in self._sized() for term in terms):
+            return None
+        one = isinstance(part, Term) and len(terms) == len(found) and self._combined(op, terms, part.value)
+        return one or _operation(op, found)
+
+    def _count_of(self, value: Value) -> Value | None:
+        part = self.parts.get(value)
+        return self._counts.get(value) or (part.count if isinstance(part, Term) else None)
+
+    def _inner(self, graph: Graph, given: Values, from_batch: Sequence[bool], result: int) -> _Part:
+        """One result of a nested graph. Any constant there may be the batch's size."""
+        nodes = live_nodes(graph.nodes, [graph.outputs[result]], effects=False)
+        literals = [node.outputs[0] for node in nodes if isinstance(node.primitive, Literal)]
+        batch, unlearned = (
+            pick(graph.inputs, from_batch),
+            pick(graph.inputs, [x not in self._from_model for x in given]),
+        )
+        reader = _Reader(nodes, batch, self._stated, lambda: dependents(nodes, literals), self._examples, unlearned)
+        return reader.part(graph.outputs[result])
+
+    def _read_branches(self, node: Node, output: Value) -> Term | None:
+        """The loss of the branch that is taken has that branch's denominator. A constant has the other's."""
+        flags, result = [x in self.from_batch for x in node.inputs[1:]], node.outputs.index(output)
+        parts = [(graph, self._inner(graph, node.inputs[1:], flags, result)) for graph in node.primitive.graphs]
+        varying = [(graph, part) for graph, part in parts if isinstance(part, Term) and part.kind is not Kind.FIXED]
+        if not varying or not all(isinstance(part, Term) for _, part in parts):
+            return None
+        if all(term.kind is Kind.SUM for _, term in varying):
+            return Term(output, Kind.SUM, key="sum")
+        if all(term.weight is None for _, term in varying) or any(term.kind is Kind.SUM for _, term in varying):
+            return None
+        weights = [_outside(term.weight or self._examples, graph, node.inputs[1:]) for graph, term in varying]
+        if not isinstance(first := weights[0], Value) or not isinstance(last := weights[-1], Value):
+            return None
+        weight = first if first is last else build.apply("select", node.inputs[0], first, last)
+        return Term(output, Kind.MEAN, weight, weight)
+
+    def _read_loop(self, node: Node, loop: Scan, output: Value) -> None:
+        """Means that a loop stacks or adds up have the denominator that they share, if it is a count of the data."""
+        result, flags = node.outputs.index(output), [x in self.from_batch for x in node.inputs]
+        is_carry = result < loop.carries
+        if loop.body.outputs[result].shape or (is_carry and flags[loop.constants + result]):
+            return
+        for carry in range(loop.carries):  # the batch may reach any other carry
+            flags[loop.constants + carry] = carry != result
+        term = self._inner(loop.body, node.inputs, flags, result)
+        if isinstance(term, Term) and isinstance(term.weight, Value):
+            if not (weight := _outside(term.weight, loop.body, node.inputs[: loop.constants])):
+                return
+            if is_carry:
+                self.parts[output] = Term(output, Kind.MEAN, weight, weight)
+            else:
+                self._counts[output] = weight
+
     def read(self, node: Node, output: Value) -> _Part | None:
         primitive = node.primitive
+        if isinstance(primitive, Cond):
+            return self._read_branches(node, output)
         if isinstance(primitive, Reduce) and primitive.op == "add":
             parts = self._elements(node.inputs[0])
             if any(map(_is_known, parts)):
                 return functools.reduce(lambda total, part: _operation("add", [total, part]), parts)
+            if output in self._from_model and (count := self._summands.count(node.inputs[0])):
+                return Term(output, Kind.MEAN, count, count)
             return Term(output, Kind.REDUCED, count=None if output in self._from_model else output)
         if not isinstance(primitive, Map | Cast | Alias):
             return None
@@ -229,10 +360,22 @@ class _Reader:
         return None
 
 
+def _outside(weight: Value | float, graph: Graph, given: Values) -> Value | None:
+    """A nested graph's weight, computed again from its first inputs, which are `given`. None if it needs others."""
+    if not isinstance(weight, Value):
+        return build.full((), weight, ws.float32)
+    nodes = live_nodes(graph.nodes, [weight], effects=False)
+    inputs = graph.inputs[: len(given)]
+    if not (nodes or weight in inputs) or weight in dependents(nodes, graph.inputs[len(given) :]):
+        return None
+    return build.cast(replay(without_effects(Graph(inputs, tuple(nodes), (weight,))), given)[0], ws.float32)
+
+
 def _guarded(choices: Sequence[_Part], output: Value) -> Term | None:
-    """A count, or a mean over one, with a constant in its place where the count is 0."""
+    """A count, or a mean over one, with a constant in its place where the count is 0, or another mean over the same."""
     varying = [part for part in choices if not (isinstance(part, Term) and part.kind is Kind.FIXED)]
-    if len(varying) == 1 and isinstance(term := varying[0], Term) and (term.count or term.weight):
+    is_one = len({part.key or part if isinstance(part, Term) else part for part in varying}) == 1
+    if is_one and isinstance(term := varying[0], Term) and (term.count or term.weight):
         return dataclasses.replace(term, value=output)
     return None
 

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import wholestep as ws
 from wholestep._graph.batching import dependents
@@ -13,9 +13,11 @@ from wholestep._graph.core import Node, Value, Values, live_nodes, tape, trace
 from wholestep._graph.scalar import Literal
 from wholestep._transforms.parts import Parts, is_array
 from wholestep.nn._denominators import collecting
-from wholestep.train._examples import Sizes, batch_layouts, find_examples, require_one_axis
-from wholestep.train._formula import Formula, Kind, read_formula, without_calls
+from wholestep.train._examples import Sizes, batch_layouts, by_example, find_examples, require_one_axis
+from wholestep.train._formula import Formula, Kind, Term, read_formula, without_calls
 from wholestep.train._splits import Split
+
+T = TypeVar("T")
 
 
 class Weighed(NamedTuple):
@@ -95,7 +97,8 @@ class Scales:
         nodes = self._nodes_of(loss)
         sizes = find_examples(nodes, self.arrays, self._batch_axis)
         sized = functools.partial(self._sized, nodes, sizes, recompute)
-        formula = read_formula(nodes, loss._value, self._numbers, self._stated, sized)
+        apart = functools.partial(self._by_example, nodes, sizes, recompute)
+        formula = read_formula(nodes, loss._value, self._numbers, self._stated, sized, apart, sizes.examples)
         weights = []
         for term in formula.terms:
             if (weight := term.weight) is None:
@@ -122,26 +125,43 @@ class Scales:
         literals = [node for node in nodes if isinstance(node.primitive, Literal)]
         with contextlib.suppress(Exception):
             if recompute is not None:
-                others = (node.primitive for node in self._larger(sizes, recompute))
+                larger = self._larger(sizes, lambda batch: self._nodes_of(recompute(batch)))
+                others = (node.primitive for node in larger)
                 pairs = zip(literals, (other for other in others if isinstance(other, Literal)), strict=True)
                 literals = [node for node, other in pairs if node.primitive != other]
         return dependents(nodes, [node.outputs[0] for node in literals])
 
-    def _larger(self, sizes: Sizes, recompute: Callable[[Any], ws.Array]) -> Sequence[Node]:
-        """The loss's nodes for a batch with twice the examples."""
+    def _by_example(
+        self, nodes: Sequence[Node], sizes: Sizes, recompute: Callable[[Any], ws.Array] | None
+    ) -> Collection[Value]:
+        """A sum and a mean over one example have the same graph, so a batch of two shows which the loss has."""
+        if sizes.examples != 1 or recompute is None:
+            return by_example(nodes, self.arrays, sizes)
+
+        def terms(batch: Any) -> Sequence[Term]:
+            with (scales := Scales(batch, sizes.axis or 0)).watching():
+                return scales.weigh(recompute(batch), recompute).formula.terms
+
+        with contextlib.suppress(Exception):
+            if any(term.kind is Kind.SUM for term in self._larger(sizes, terms)):
+                return dependents(nodes, self.arrays)
+        return ()
+
+    def _larger(self, sizes: Sizes, read: Callable[[Any], Sequence[T]]) -> Sequence[T]:
+        """What `read` gives for a traced batch with twice the examples."""
         types = []
         for x, split in zip(self.arrays, batch_layouts(self.arrays, sizes.axis or 0, sizes.examples), strict=True):
             doubled = split.axis if isinstance(split, Split) else None
             types.append(x.type._replace(shape=tuple(n * 2 if at == doubled else n for at, n in enumerate(x.shape))))
-        nodes: list[Node] = []
+        found: list[T] = []
 
         def larger(*arrays: Value) -> Values:
-            nodes.extend(self._nodes_of(recompute(self._batch.rebuild(arrays))))
+            found.extend(read(self._batch.rebuild(arrays)))
             return []
 
         with _as_current(None):
             trace(larger, types)
-        return nodes
+        return found
 
     def _nodes_of(self, loss: ws.Array) -> list[Node]:
         return without_calls(live_nodes(tape.nodes or (), [loss._value], effects=False), self._stated)
