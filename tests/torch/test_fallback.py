@@ -106,7 +106,7 @@ CAUSES = {
     branching: "branches on a tensor's value",
     branching_on_a_number: "branches on a tensor's value",
     unknown: "special_zeta",
-    shape_from_values: "aten.",
+    shape_from_values: "mask",
     through_numpy: r"numpy\(\)",
     listing: r"tolist\(\)",
     appending: "changes log",

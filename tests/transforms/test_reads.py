@@ -131,6 +131,8 @@ NUMBERS = {
     "array written to": ("t = np.ones(3, np.float32)\nf = lambda x: x * t", "t[1] = v"),
     "array rebound": ("t = np.ones(3)\nf = lambda x: t * x", "t = np.full(3, v)"),
     "array element": ("t = np.ones(3, np.float32)\nf = lambda x: x * t[2]", "t[2] = v"),
+    "data set": ("t = np.ones((30000, 3)), np.ones(3)\nf = lambda x: x * t[0][9] + t[1]", "t[0][9] = t[1][0] = v"),
+    "two names": ("t = u = np.ones(30000)\nf = lambda x: x * t[:3] if t is u else x", "t[1] = v"),
     "large array": ("t = np.ones((30000, 3), np.float32)\nf = lambda x: ws.sum(x @ t.T) + t[5:7]", "t[6] = v"),
 }  # fmt: skip
 # These are traced again for each value, since Python needs the value itself, but they compile the same graph.
@@ -158,6 +160,9 @@ READ_OUT = {
     "NumPy on a large array": ("t = np.ones(99999, np.float32)\nf = lambda x: x * np.max(t)", "t[-1] = v"),
     "array in a tuple": ("t = (np.ones(3, np.float32),)\nf = lambda x: x * t[0]", "t[0][0] = v"),
     "view": ("t = np.ones(6, np.float32)\nu = (t[::2],)\nf = lambda x: x * u[0]", "t[2] = v"),
+    "format": ("c = argparse.Namespace(b=1.5)\nf = lambda x: x * float('{0.b}'.format(c))", "c.b = v"),
+    "polynomial": ("p = np.poly1d([1.5, 1.0])\nf = lambda x: x * float(p(2))", "p[0] = v"),
+    "NumPy on a data set": ("t = (np.ones(99999),)\nf = lambda x: x * np.max(t[0])", "t[0][-1] = v"),
     "long list": ("s = [1.0] * 999\nf = lambda x: x * max(s)", "s[500] = v"),
     "environment": ("os.environ['B'] = '1.5'\nf = lambda x: x * float(os.environ['B'])", "os.environ['B'] = str(v)"),
     "context variable": ("c = contextvars.ContextVar('c')\nc.set(1.5)\nf = lambda x: x * c.get()", "c.set(v)"),

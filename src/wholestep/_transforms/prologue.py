@@ -35,7 +35,7 @@ class Prologue:
         self._pinned = [(position, value) for position, value in recorder.pinned.items() if position in needed]
         self._inputs = inputs
         # A number cannot change, so while the variables hold the same ones, the last answer is still right.
-        has_only_numbers = all(isinstance(recorder.results[step[0]], (*SCALARS, tuple)) for step in self._sources)
+        has_only_numbers = all(_is_immutable(recorder.results[step[0]]) for step in self._sources)
         self._can_remember = has_only_numbers and ARGUMENTS not in needed
         self._last: tuple[list[Any], list[Host] | None] | None = None
 
@@ -69,3 +69,7 @@ class Prologue:
             if not (have_same_bits if isinstance(value, np.ndarray) else is_same)(results[position], value):
                 return None
         return [dense(results[position]) for position in self._inputs]
+
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, SCALARS) or callable(value)

@@ -5,6 +5,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from wholestep._array.array import Array
 from wholestep._array.record import Record
+from wholestep._base.errors import ArgumentError
 from wholestep._base.options import as_bool
 from wholestep._graph.core import bind, cut, tape, without_effects
 from wholestep._graph.remat import Remat
@@ -15,7 +16,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def remat(fun: Callable[P, R], *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()) -> Callable[P, R]:
+def remat(
+    fun: Callable[P, R], *, prevent_cse: bool = True, policy: None = None, static_argnums: int | Sequence[int] = ()
+) -> Callable[P, R]:
     """The same function, but a compiled gradient computes its intermediate values again instead of keeping them.
 
     Only the arrays that `fun` is given, or takes from outside, are kept for the backward pass. `fun` runs once in
@@ -26,6 +29,11 @@ def remat(fun: Callable[P, R], *, prevent_cse: bool = True, static_argnums: int 
     arguments unchanged, so every Python value is static whether or not `static_argnums` lists it.
     """
     require_callable(fun, "remat")
+    if policy is not None:
+        raise ArgumentError(
+            f"remat recomputes everything, so its policy must be None, got {policy!r}. "
+            "To keep a value, compute it outside the function and pass it in."
+        )
     prevent_cse = as_bool("remat", "prevent_cse", prevent_cse)
     if isinstance(fun, Record):
         return cast(Callable[P, R], Rematerialised(fun, prevent_cse))

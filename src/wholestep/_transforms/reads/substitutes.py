@@ -21,6 +21,7 @@ from wholestep._graph.core import Host, Value
 from wholestep._transforms.reads.watch import MISSING, Location, current_value
 
 _MAX_COMPARED_BYTES = 1 << 16
+_MAX_TUPLE_ITEMS = 16  # each item of a tuple is a step of the prologue
 # These read a stand-in out, as C code must, so each gets a twin that records the call. Schedules are made of them.
 _MATH_NAMES = ("cos", "sin", "tan", "tanh", "atan", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "pow")
 _PURE_FUNCTIONS = (*(getattr(math, name) for name in _MATH_NAMES), np.clip, np.interp, np.where, np.round)
@@ -51,21 +52,23 @@ class Substitutes:
             value = peek(current_value(location))
             if self._enabled and location.write and location.key not in self._placed and can_vary(value):
                 source = self._recorder.add(location.read, (), value)
-                substitute = (
-                    _array_for(source)
-                    if type(value) is Array
-                    else _tuple_for(source)
-                    if type(value) is tuple
-                    else source
-                )
+                substitute = self._substitute_for(source)
                 self._placed[location.key] = _Placed(location, value, source, substitute)
                 self._originals.append((location, value))
                 _open.add(self)
                 location.write(substitute)
 
+    def _substitute_for(self, source: StandIn) -> Any:
+        value = peek(source)
+        for placed in self._placed.values():
+            if placed.original is value and isinstance(value, np.ndarray):  # two names for it must be one object
+                plain(derive(operator.is_, placed.source, source))
+                return placed.substitute
+        return _array_for(source) if type(value) is Array else _tuple_for(source) if type(value) is tuple else source
+
     def offer(self, location: Location, value: Any) -> bool:
         """Place a stand-in if the location holds a large array, and say whether it has one."""
-        if isinstance(value, np.ndarray) and value.nbytes > _MAX_COMPARED_BYTES:
+        if _is_large(value) or (type(value) is tuple and len(value) <= _MAX_TUPLE_ITEMS and any(map(_is_large, value))):
             self.place([location])
         elif id(value) in _PURE_IDS and self._placed and location.write and location.key not in self._placed:
             source = self._recorder.add(location.read, (), value)
@@ -133,7 +136,13 @@ def can_vary(value: Any) -> bool:
         return isinstance(value._value.data, np.ndarray) or hasattr(value._value.data, "backend")
     if type(value) in (np.ndarray, np.memmap):
         return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
-    return _is_number(value) or (type(value) is tuple and bool(value) and all(map(_is_number, value)))
+    if type(value) is tuple:
+        return 0 < len(value) <= _MAX_TUPLE_ITEMS and all(type(x) not in (Array, tuple) and can_vary(x) for x in value)
+    return _is_number(value)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes > _MAX_COMPARED_BYTES
 
 
 def _is_number(value: Any) -> bool:

@@ -10,6 +10,7 @@ import dataclasses
 import dis
 import functools
 import itertools
+import re
 import types
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
@@ -139,6 +140,9 @@ def _add(uses: CodeUses, code: types.CodeType, free: frozenset[str], includes_wr
             uses.imports.add((tokens[position - 2].value, name))
         elif kind == "match" or (kind in ("global", "attribute") and name in ("attrgetter", "methodcaller")):
             uses.unknown.reflected = True
+        elif kind == "constant" and isinstance(name, str) and tokens[position + 1] == _Token("attribute", "format"):
+            for attribute in re.findall(r"\.(\w+)", name):  # as in "{0.beta}"
+                uses.unknown.attributes.setdefault(attribute, Use()).escapes = True
         elif kind == "global" and name == "type" and not _is_harmless_type_call(tokens, position):
             uses.compares_types = True
         if kind not in (*_VARIABLES, "attribute") or _is_counting(tokens, position):

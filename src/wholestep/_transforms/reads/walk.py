@@ -347,6 +347,8 @@ class Walk:
             self._read(Location((id(thing), "value"), name, partial(thing.get, MISSING)), ESCAPES)
         elif isinstance(thing, operator.attrgetter | operator.methodcaller):
             self._add_unknown(Use(reflected=True))
+        elif package_of(type(thing).__module__) == "numpy" and callable(thing) and is_python_class(type(thing)):
+            self._reach(fields_of(thing), ESCAPES, name)  # such as a polynomial, whose own code is not observed
         elif isinstance(thing, Iterator):
             self.iterators[name] = thing
         elif is_users_function(thing):
