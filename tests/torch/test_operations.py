@@ -49,9 +49,9 @@ OPERATIONS = UNARY + BINARY + OTHERS
 
 # The only reasons for which a sample may be left to PyTorch.
 REFUSALS = re.compile(
-    r"indexes with a mask that may change|scatters with a product|without num_classes|sorted=False|mode='bicubic'"
+    r"indexes with a mask that may change|scatters with a product|without num_classes|mode='bicubic'"
     r"|on integers|interpolates integers|scale_grad_by_freq|aten._unique|aten.embedding_renorm_|sparse|negative eps"
-    r"|polygamma of order"
+    r"|polygamma of order|recompute_scale_factor"
 )
 
 
@@ -144,6 +144,12 @@ def test_a_fixed_mask_may_choose_rows_and_is_noticed_when_it_changes():
 def test_sizes_that_pytorch_reads_straight_from_memory_are_not_frozen():
     with pytest.raises(ws.TraceError, match="tensor_split its sizes in a tensor"):
         compiled_call(lambda x, at: x.tensor_split(at)[0].sum(), [torch.ones(4), torch.tensor([1])])
+
+
+def test_a_factor_that_only_some_of_pytorchs_kernels_use_is_left_to_them():
+    with pytest.raises(ws.TraceError, match="recompute_scale_factor"):
+        compiled_call(lambda x: F.interpolate(x, scale_factor=2.1), [torch.ones(1, 2, 7, 6)])
+    check(F.interpolate, torch.randn(1, 2, 7, 6, requires_grad=True), scale_factor=2.1, recompute_scale_factor=True)
 
 
 def test_a_permutation_and_a_sample_without_replacement_repeat_nothing():

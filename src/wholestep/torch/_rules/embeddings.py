@@ -92,7 +92,8 @@ def embedding_bag(
 @rule("_embedding_bag_backward")
 @widened
 def embedding_bag_backward(op: Operation, grad: ws.Array, indices: ws.Array, offsets: ws.Array, *rest: Any) -> Any:
-    _, _, peak_rows, rows, by_frequency, mode, _, factors, padding = (*rest, -1)[:9]
+    peak_rows, rows, by_frequency, mode, _, factors = rest[2:8]
+    padding = rest[8] if len(rest) > 8 else -1
     if not indices.size or not grad.size:
         return 0
     bag, counts, sizes = _members(indices, offsets, len(grad), padding)
@@ -101,7 +102,9 @@ def embedding_bag_backward(op: Operation, grad: ws.Array, indices: ws.Array, off
         return zeros.at[peak_rows, ws.arange(grad.shape[1])].add(ws.where(sizes[:, None] > 0, grad, 0))
     if by_frequency:
         raise Unsupported("uses an EmbeddingBag with scale_grad_by_freq")
-    grad = (grad if mode == _SUM else grad / ws.maximum(sizes, 1)[:, None])[bag]
+    if mode == _MEAN:
+        grad = grad / ws.maximum(sizes, 1)[:, None]
+    grad = grad[bag]
     grad = ws.where(counts[:, None], grad if factors is None else grad * factors[:, None], 0)
     return embedding_backward(op, grad, indices, rows, -1, False)
 

@@ -168,8 +168,6 @@ def sort(op: Operation, x: ws.Array, dim: int = -1, descending: bool = False, st
 
 @rule("topk")
 def topk(op: Operation, x: ws.Array, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
-    if not is_sorted and k > 1:
-        raise Unsupported("calls topk with sorted=False, whose order only PyTorch knows. Use sorted=True")
     x, axis = along(x, dim)
     return [part[at_axis(axis, slice(k))] for part in sort(op, x, axis, largest)]
 

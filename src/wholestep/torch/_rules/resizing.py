@@ -46,7 +46,10 @@ def _resized(name: str, x: ws.Array, shape: tuple[int, ...], settings: Sequence[
         old, new, factor = x.shape[axis], shape[axis], factors[axis - 2] if axis - 2 < len(factors) else None
         if isinstance(factor, ws.Array):
             raise Unsupported("resizes by a factor that changes between calls")
-        real = np.float64 if x.dtype == ws.float64 and "nearest" not in name else np.float32
+        if factor and factor != new / old and (new == old or (new == 2 * old and "nearest" in name)):
+            # Some of PyTorch's kernels then ignore the factor, and others do not.
+            raise Unsupported(f"resizes by {factor} from {old} to {new} elements. Pass recompute_scale_factor=True")
+        real: Any = np.float64 if x.dtype == ws.float64 and "nearest" not in name else np.float32
         step = (
             real(old - 1) / real(max(new - 1, 1))
             if aligns_corners

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import operator
 from typing import Any
 
@@ -28,7 +27,7 @@ def grid_sample(op: Operation, x: ws.Array, grid: ws.Array, mode: int, padding: 
     for corner in itertools.product(*neighbours):
         indices, insides, shares = zip(*corner, strict=True)
         values = ws.where(functools.reduce(operator.and_, insides)[..., None], image[(examples, *indices)], 0)
-        terms.append(values * math.prod(shares)[..., None])
+        terms.append(values * functools.reduce(operator.mul, shares)[..., None])
     return ws.moveaxis(functools.reduce(operator.add, terms), -1, 1)
 
 
