@@ -27,7 +27,7 @@ class GuardedExecutable(CpuExecutable):
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:
         hosts = [np.asarray(x) for x in inputs]
         blocks, arrays = [], []
-        for shape, dtype in ((x.shape, x.dtype) for x in (*hosts, *(allocate() for allocate in self._fresh))):
+        for shape, dtype in ((x.shape, x.dtype) for x in (*hosts, *(allocate() for allocate in self._allocators))):
             block, array = _surrounded(shape, dtype)
             blocks.append(block)
             arrays.append(array)
