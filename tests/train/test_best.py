@@ -161,3 +161,9 @@ if len(sys.argv) > 2:
     result = subprocess.run([sys.executable, "-c", save, tmp_path, save], capture_output=True, text=True, check=True)
     assert "is being written by process" in result.stderr
     assert ws.Checkpoints(tmp_path).steps() == [1]
+
+
+@pytest.mark.parametrize("name", ["val/mIoU", "val_dice", "val/auroc"])
+def test_early_stopping_goes_on_while_a_well_known_score_rises(name):
+    callbacks = [Scores(name, [1, 2, 3, 2, 2, 2]), EarlyStopping(name, patience=1)]
+    assert len(quiet(echo_loss, callbacks=callbacks).fit(number_state(), numbers(0), epochs=6)[1]) == 4

@@ -59,15 +59,17 @@ def test_a_step_in_the_rate_is_announced_and_a_smooth_schedule_is_not(capsys, st
 
 def test_the_speed_leaves_out_compiling_and_callbacks(monkeypatch):
     class Clock:
-        now = 0.0
+        """The loss advances it without reading it, since a change to what a step reads makes it compile again."""
 
         def perf_counter(self):
-            return self.now
+            return sum(elapsed)
 
         def advance(self, seconds):
-            self.now += seconds
+            record(seconds)
             return 1
 
+    elapsed = []
+    record = elapsed.append
     monkeypatch.setattr(_fit, "time", clock := Clock())
     speeds = []
     callbacks = [At(2, lambda loop: clock.advance(50)), At(4, lambda loop: speeds.append(loop.examples_per_second))]

@@ -17,6 +17,7 @@ SYSTEM_PREFIX = "system/"
 _WORD_GOALS: dict[str, Goal] = {
     **dict.fromkeys(["loss", "error", "err", "nll", "mse", "mae", "rmse", "perplexity", "ppl", "ms"], "minimize"),
     **dict.fromkeys(["accuracy", "acc", "auc", "f1", "precision", "recall", "reward", "per_sec"], "maximize"),
+    **dict.fromkeys(["auroc", "auprc", "iou", "miou", "dice", "psnr", "ssim", "bleu", "rouge", "ndcg"], "maximize"),
 }
 
 
