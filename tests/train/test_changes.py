@@ -255,3 +255,19 @@ def test_a_release_that_traces_the_loss_differently_resumes(tmp_path, monkeypatc
     monkeypatch.setattr(nn, "cross_entropy", lambda logits, y: usual(logits + 1, y))
     monkeypatch.setattr(_code, "_library", lambda: 0)
     assert int(fit_with(tmp_path, entropy, epochs=2).step) == 4
+
+
+def test_a_number_that_the_source_anneals_is_no_change(tmp_path):
+    class Curriculum:
+        weight = 0.0
+
+        def __iter__(self):
+            self.weight += 0.25
+            yield X, Y
+
+    def fit(epochs):
+        source = Curriculum()
+        trainer = quiet(lambda *batch: penalised(source.weight)(*batch), checkpoints=tmp_path, prefetch=0)
+        return int(trainer.fit(ws.TrainState.create(Net(), optim.sgd(0.1)), source, epochs=epochs)[0].step)
+
+    assert [fit(1), fit(2)] == [1, 2]

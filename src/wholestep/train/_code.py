@@ -61,9 +61,9 @@ class Code(NamedTuple):
 class CodeCheck:
     """The code of one fit. It is traced as early as a batch is known, before any callback can have changed it."""
 
-    def __init__(self, loss: Callable[..., ws.Array], *, has_callbacks: bool, sees_step: bool) -> None:
+    def __init__(self, loss: Callable[..., ws.Array], *, may_anneal: bool, sees_step: bool) -> None:
         self.code: Code | None = None
-        self._loss, self._has_callbacks, self._sees_step = loss, has_callbacks, sees_step
+        self._loss, self._may_anneal, self._sees_step = loss, may_anneal, sees_step
         self._before: Code | None = None
 
     def start(self, state: TrainState, source: Any, record: Mapping[str, Any] | None) -> None:
@@ -77,14 +77,14 @@ class CodeCheck:
             self._before = None
 
     def note_first_batch(self, state: TrainState, batch: Batch) -> None:
-        if self.code is None and not self._has_callbacks:
+        if self.code is None and not self._may_anneal:
             self.code = Code.of(self._loss, state, _types_of(batch))
 
     def changes(self, *, stretched: bool) -> list[Change]:
-        """A callback may anneal a number, and in a step of the user's own a number may follow the fit's length."""
+        """A callback or a source may anneal a number, and in a step of the user's own one may follow the length."""
         if self.code is None or self._before is None:
             return []
-        with_numbers = not self._has_callbacks and not (stretched and self._sees_step)
+        with_numbers = not self._may_anneal and not (stretched and self._sees_step)
         text = self.code.change_from(self._before, with_numbers=with_numbers)
         return [Change("loss", text)] if text else []
 

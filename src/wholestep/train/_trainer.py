@@ -193,7 +193,7 @@ class Trainer:
                     callbacks,
                     ranks,
                     self._metadata,
-                    self._code_check(),
+                    self._code_check(data),
                     self._allowed_changes,
                 )
                 if checkpoints._retention.best:
@@ -240,7 +240,7 @@ class Trainer:
             "evaluations": [callback.every for callback in callbacks if isinstance(callback, Evaluation)],
         }
 
-    def _code_check(self) -> CodeCheck:
+    def _code_check(self, data: Any) -> CodeCheck:
         def loss(state: TrainState, *batch: Any) -> Any:
             if self._has_own_step:
                 return self._step(state, *batch)[1]
@@ -248,7 +248,8 @@ class Trainer:
             return unpack(result, batch, state)[0]
 
         has_callbacks = any(type(callback) not in (Evaluation, EarlyStopping) for callback in self._callbacks)
-        return CodeCheck(loss, has_callbacks=has_callbacks, sees_step=self._has_own_step)
+        runs_between_steps = self._prefetch == 0 and not isinstance(data, Batches | list | tuple)
+        return CodeCheck(loss, may_anneal=has_callbacks or runs_between_steps, sees_step=self._has_own_step)
 
     def _axis_of(self, data: Any) -> int | None:
         return 0 if self._batch_axis is None and isinstance(data, Batches) else self._batch_axis
