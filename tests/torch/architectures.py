@@ -146,7 +146,8 @@ ARCHITECTURES = {
 
 def pretrained_resnet():
     model = import_timm().create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=5)
-    return model, lambda: (torch.randn(8, 3, 64, 64), torch.randint(5, (8,))), classify
+    # In float32, rounding puts one of its millions of ReLU inputs on the other side of 0, and a gradient then jumps.
+    return model.double(), lambda: (torch.randn(4, 3, 64, 64).double(), torch.randint(5, (4,))), classify
 
 
 def pretrained_minilm():

@@ -30,7 +30,8 @@ def test_ten_steps_agree_with_eager(name, optional_import):
 
         return step, model, optimizer
 
-    twins = Twins(make, device="cpu", rtol=1e-3, atol=1e-4)
+    tolerance = {"rtol": 1e-7, "atol": 1e-9} if name == "resnet18" else {"rtol": 1e-3, "atol": 1e-4}
+    twins = Twins(make, device="cpu", **tolerance)
     for batch in batches:
         twins(*batch)
     assert (twins.compiles, twins.compiled_calls) == (1, 8)

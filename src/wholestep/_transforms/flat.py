@@ -258,7 +258,7 @@ def _maker(signature: Signature, start: int, can_stay_packed: bool) -> Builder:
         return lambda outputs, home: signature.tree(_wrap(specs, outputs[start:stop]))
 
     def packed(outputs: list[Storage], home: Backend) -> Any:
-        made = object.__new__(kind)  # type: ignore[arg-type, var-annotated]
+        made = object.__new__(kind)  # type: ignore[var-annotated]
         _remember(made, Flat(signature, (), outputs[start:stop], home))
         return made
 

@@ -16,7 +16,7 @@ from wholestep._graph.core import Origin
 from wholestep._transforms.reads.ownership import is_installed
 from wholestep.torch import _private
 
-_TORCH, _OURS = (os.path.dirname(package.__file__) + os.sep for package in (torch, wholestep))
+_TORCH, _OURS = (package.__path__[0] + os.sep for package in (torch, wholestep))
 _NOT_THE_USERS = (_TORCH, _OURS, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib")
 _PLUMBING = (_OURS, *(_TORCH + file for file in _private.PLUMBING))
