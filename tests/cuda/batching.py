@@ -46,6 +46,6 @@ def check_together(checks, device):
 
 def _interpreting_with(run):
     def compile_graph(_, graph, donated):
-        return types.SimpleNamespace(run=functools.partial(run, graph))
+        return types.SimpleNamespace(pauses_while_overwriting=False, run=functools.partial(run, graph))
 
     return mock.patch.object(InterpreterBackend, "compile", compile_graph)

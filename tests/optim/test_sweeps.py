@@ -62,7 +62,7 @@ def builds(monkeypatch, tmp_path):
     graphs, build = [], CpuBackend._build
     monkeypatch.setenv("WHOLESTEP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(
-        CpuBackend, "_build", lambda self, graph, *rest: graphs.append(graph) or build(self, graph, *rest)
+        CpuBackend, "_build", lambda self, graph, *rest, **kw: graphs.append(graph) or build(self, graph, *rest, **kw)
     )
     return graphs
 

@@ -175,7 +175,9 @@ def test_an_error_is_pytorchs_own_and_leaves_what_eager_leaves(good_calls):
 
 
 def test_a_librarys_check_of_values_still_raises():
-    compiled = wholestep.torch.jit(lambda x: torch.distributions.Normal(0.0, x).entropy(), strict=True)
+    compiled = wholestep.torch.jit(
+        lambda x: torch.distributions.Normal(0.0, x, validate_args=True).entropy(), strict=True
+    )
     for _ in range(3):
         compiled(torch.ones(3))
     assert compiled._economy.compiled_calls == 1

@@ -3,9 +3,11 @@
 import builtins
 import contextlib
 import errno
+import gc
 import itertools
 import os
 import shutil
+import threading
 import warnings
 
 import pytest
@@ -28,6 +30,8 @@ class Disk:
         self.failing, self.error, self.log = failing, error, []
 
     def attempt(self, name):
+        if threading.current_thread() is not threading.main_thread():  # such as the lease of another test's lock
+            return
         self.log.append(name)
         # Names can still be removed from a full disk.
         if len(self.log) > self.failing and (self.error is Crash or name not in ("unlink", "rmdir")):
@@ -35,7 +39,9 @@ class Disk:
 
     @contextlib.contextmanager
     def mounted(self):
-        with pytest.MonkeyPatch.context() as patch:
+        gc.disable()  # collecting an earlier object would release its lock, which is an operation too
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+            stack.callback(gc.enable)
             for name in OPERATIONS:
                 patch.setattr(os, name, self._guarded(name, getattr(os, name)))
             patch.setattr(_folder, "sync_descriptor", os.fsync)  # macOS syncs by another call

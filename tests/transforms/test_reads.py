@@ -464,6 +464,22 @@ def test_a_draw_that_would_be_frozen_is_refused(source):
         ws.jit(notebook(source)["f"])(X)
 
 
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_function(work):
+    times = types.SimpleNamespace(start=0, total=0)
+
+    def measure(phase, info):
+        times.start, times.total = times.start + 1, times.total + times.start
+
+    gc.callbacks.append(measure)
+    try:
+        compiled = ws.jit(lambda x: x + 0 * gc.collect(0))
+        for _ in range(4):
+            compiled(X)
+    finally:
+        gc.callbacks.remove(measure)
+    assert work["traces"] == 1 and times.start
+
+
 def test_an_old_model_is_not_kept_in_memory():
     model = nn.Linear(3, 3)
     old, compiled = weakref.ref(model), ws.jit(lambda x: model(x))

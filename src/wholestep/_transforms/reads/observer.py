@@ -178,7 +178,7 @@ class Observer(Observing):
         variables = frame.f_locals
         arguments = {name: variables[name] for name in parameters_of(code) if name in variables}
         first = next(iter(arguments.values()), None)
-        if owner is _MUTED or code.co_name == "__del__" or (arguments and (first is sys.stdout or first is sys.stderr)):
+        if owner is _MUTED or _is_collectors(code) or (arguments and (first is sys.stdout or first is sys.stderr)):
             self._muted_by, self._unmuting = frame, ("return",)
             return
         is_called_by_user = frame.f_back is not None and self._owner(frame.f_back) is _USER
@@ -230,6 +230,11 @@ class Observer(Observing):
 
 def _names_abstract_container(use: Use) -> bool:
     return any(name in _ABSTRACT_CONTAINERS or _names_abstract_container(x) for name, x in use.attributes.items())
+
+
+def _is_collectors(code: types.CodeType) -> bool:
+    """Whether the garbage collector runs a piece of code, which it may do in the middle of anything."""
+    return code.co_name == "__del__" or any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
 
 
 def _is_running(function: types.FunctionType, frame: types.FrameType) -> bool:
