@@ -136,7 +136,7 @@ def trial_state(p):
 
 
 def test_twenty_trials_compile_once_and_do_not_warn(builds, monkeypatch, recwarn):
-    monkeypatch.setattr("wholestep._backends.cache.fetch", lambda key, build: build())
+    monkeypatch.setattr("wholestep._backends.cache.fetch", lambda key, build, **options: build())
     step = ws.Trainer(loss_fn).step
     losses = {float(step(step(trial_state(n / 25), X, Y)[0], X, Y)[1]) for n in range(1, 21)}
     assert len(losses) == 20 and len(builds) == 1 and not recwarn
