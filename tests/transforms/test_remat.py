@@ -295,3 +295,11 @@ def test_without_prevent_cse_the_forward_pass_is_reused():
     assert (
         flops(functools.partial(ws.remat, prevent_cse=False)) == flops(plain) < flops(ws.remat) < 4 / 3 * flops(plain)
     )
+
+
+@pytest.mark.parametrize("wrap", [ws.remat, ws.custom_jvp])
+def test_an_index_that_nothing_uses_is_not_checked_inside_a_call(wrap, device):
+    def last_sum(x):
+        return ws.scan(lambda carry, i: ((carry[0] + i, x[i + 9]), None), (0.0, 0.0), ws.arange(3))[0][0]
+
+    assert float(ws.jit(wrap(last_sum), device=device)(ws.ones(3))) == 3

@@ -5,6 +5,7 @@ import dataclasses
 from wholestep._graph.control import Cond, Loop
 from wholestep._graph.core import Flags, Graph, Node, Value
 from wholestep._graph.kinds import pick
+from wholestep._graph.remat import Remat
 from wholestep._graph.while_loop import While
 
 
@@ -25,6 +26,10 @@ def _keep(graph: Graph, wanted: Flags) -> tuple[Graph, list[bool]]:
             node = _loop(node, node.primitive, [y in needed for y in node.outputs])
         elif isinstance(node.primitive, Cond):
             node = _cond(node, node.primitive, [y in needed for y in node.outputs])
+        elif isinstance(node.primitive, Remat):
+            node = _remat(node, node.primitive, [y in needed for y in node.outputs])
+        elif node.primitive.graphs:  # a call whose rules or rewrites expect all of its inputs and results
+            node = Node(node.primitive.map_graphs(prune), node.inputs, node.outputs, node.origin)
         needed.update(node.inputs)
         nodes.append(node)
     return Graph(graph.inputs, tuple(reversed(nodes)), tuple(outputs)), [x in needed for x in graph.inputs]
@@ -52,6 +57,12 @@ def _cond(node: Node, cond: Cond, wanted: Flags) -> Node:
     used = [a or b for a, b in zip(by_true, by_false, strict=True)]
     smaller = Cond(_taking(if_true, used), _taking(if_false, used))
     return Node(smaller, tuple(pick(node.inputs, [True, *used])), tuple(pick(node.outputs, wanted)), node.origin)
+
+
+def _remat(node: Node, remat: Remat, wanted: Flags) -> Node:
+    body, used = _keep(remat.body, wanted)
+    smaller = dataclasses.replace(remat, body=_taking(body, used))
+    return Node(smaller, tuple(pick(node.inputs, used)), tuple(pick(node.outputs, wanted)), node.origin)
 
 
 def _taking(graph: Graph, used: Flags) -> Graph:
