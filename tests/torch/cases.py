@@ -117,6 +117,23 @@ def attention():
 
 
 @case
+def fused_encoder_layers():
+    sizes = [(24, 8), (24,), (8, 8), (8,), (8,), (8,), (8,), (8,), (6, 8), (6,), (8, 6), (8,)]
+    weights, padding = [torch.randn(size) / 3 for size in sizes], torch.arange(5) > torch.tensor([[2], [4]])
+    masks = [(), (padding, 1), (padding[:, None, None].expand(2, 2, 5, 5).contiguous(), 2)]
+
+    @torch.no_grad()
+    def layers(x):
+        return [
+            torch._transformer_encoder_layer_fwd(x, 8, 2, *weights[:4], flag, not flag, 1e-5, *weights[4:], *mask)
+            for flag in (True, False)
+            for mask in masks
+        ]
+
+    return layers, torch.randn(2, 5, 8)
+
+
+@case
 def bags():
     def function(table, factors, indices, offsets):
         ragged = [F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=2) for mode in ("mean", "max")]

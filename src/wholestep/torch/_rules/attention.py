@@ -34,3 +34,30 @@ def attention_backward(
 ) -> Any:
     *_, is_causal = rest
     return pulled_back(lambda q, k, v: _attended(q, k, v, is_causal, **options), grad, q, k, v)
+
+
+@rule("_transformer_encoder_layer_fwd")
+@widened
+def encoder_layer(op: Operation, x: ws.Array, width: int, heads: int, *rest: Any) -> Any:
+    """The fused form of `TransformerEncoderLayer`, which `torch.compile` hands over for inference."""
+    projections, (uses_gelu, norm_first, eps), norms, linears = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_kind = (*rest[15:], None, None)[:2]
+    if mask is not None:  # it marks the places that are left out. Kind 1 has a row for each example
+        mask = (mask[:, None, None] if mask_kind == 1 else mask) == 0
+
+    def attend(x: ws.Array) -> ws.Array:
+        packed = nn.linear(x, *projections[:2]).reshape(*x.shape[:2], 3, heads, width // heads)
+        q, k, v = ws.unstack(packed.transpose(2, 0, 3, 1, 4))
+        mixed = nn.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+        return nn.linear(mixed.swapaxes(1, 2).reshape(x.shape), *projections[2:])
+
+    def feed_forward(x: ws.Array) -> ws.Array:
+        hidden = nn.linear(x, *linears[:2])
+        return nn.linear(nn.gelu(hidden) if uses_gelu else nn.relu(hidden), *linears[2:])
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(nn.layer_norm(x, width, weight, bias, eps))
+        else:
+            x = nn.layer_norm(x + block(x), width, weight, bias, eps)
+    return x
