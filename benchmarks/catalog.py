@@ -287,4 +287,7 @@ DEEP: dict[str, Workload] = {
     "vit": ViT(batch_size=16, rate=1e-3, optimizer="adamw"),
     "dilated": Dilated(batch_size=32, rate=1e-3, optimizer="adamw"),
 }
+# These are written in `real_models` alone, and reach wholestep through wholestep.torch.jit.
+REAL = ("resnet-cifar", "resnet-finetune", "efficientnet", "convnext", "autoencoder")
+REAL += ("minilm", "gpt-long", "lstm-lm", "siren", "ppo")
 WORKLOADS = MAIN | SWEEP | DEEP | {"gpt-40": dataclasses.replace(MAIN["gpt"], blocks=40)}

@@ -206,11 +206,7 @@ _OPTIMIZERS = {
 
 
 def prepare(name: str, device: str = "cpu", *, backend: str | None = None, jit: bool = False) -> Callable[[], float]:
-    """A function that takes the workload's next step and reads back its loss.
-
-    With a `backend`, the model and loss go through torch.compile, which on a GPU also records CUDA graphs. With `jit`,
-    the whole step goes through wholestep.torch.jit.
-    """
+    """A function that takes the workload's next step and reads back its loss. See `training_step`."""
     # Every contender works in full float32.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
@@ -225,24 +221,45 @@ def prepare(name: str, device: str = "cpu", *, backend: str | None = None, jit: 
     def loss_fn(*batch: Tensor) -> Tensor:
         return criterion(model(*batch[:-1]), batch[-1])
 
+    return functools.partial(training_step(loss_fn, optimizer, device, backend=backend, jit=jit), *batch)
+
+
+def training_step(
+    loss_fn: Callable[..., Tensor],
+    optimizer: torch.optim.Optimizer,
+    device: str = "cpu",
+    *,
+    backend: str | None = None,
+    jit: bool = False,
+    max_norm: float | None = None,
+) -> Callable[..., float]:
+    """A function that takes one step on a batch and reads back its loss.
+
+    With a `backend`, the model and loss go through torch.compile, which on a GPU also records CUDA graphs. With `jit`,
+    the whole step goes through wholestep.torch.jit.
+    """
     if backend:
         torch.compiler.reset()  # or the workloads of one process would count as recompilations of one function
         mode = None if device == "cpu" else "reduce-overhead"
         options = {"strict": True} if backend == "wholestep" else None  # an error, and never PyTorch's time for ours
-        loss_fn = torch.compile(loss_fn, dynamic=False, fullgraph=True, mode=mode, backend=backend, options=options)
+        # There is no `fullgraph=True`, since Dynamo leaves a recurrent layer to PyTorch, between two graphs.
+        loss_fn = torch.compile(loss_fn, dynamic=False, mode=mode, backend=backend, options=options)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     def step(*batch: Tensor) -> float:
         optimizer.zero_grad()
         loss = loss_fn(*batch)
         loss.backward()
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(parameters, max_norm, foreach=True)
         optimizer.step()
         return loss.item()
 
     if jit:
         import wholestep.torch
 
-        step = wholestep.torch.jit(step, strict=True)
-    return functools.partial(step, *batch)
+        return wholestep.torch.jit(step, strict=True)
+    return step
 
 
 def _tensor(array: np.ndarray, device: str) -> Tensor:

@@ -1,28 +1,12 @@
 """Models from other people's packages, in small configurations. Each entry gives a model, a batch maker and a loss."""
 
-import importlib
-import sys
-from unittest import mock
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.real_models import import_timm
+
 VOCABULARY, TOKENS, ROWS = 50, 12, 4
-
-
-def import_timm():
-    """timm imports torchvision for its data loaders. Its models do not use it, so it is installed without it."""
-    parts = ("", ".ops", ".ops.misc", ".models", ".datasets", ".transforms", ".transforms.functional")
-    blank = {f"torchvision{part}": mock.MagicMock() for part in parts if "timm" not in sys.modules}
-    for module in blank.values():
-        module.FrozenBatchNorm2d = type("FrozenBatchNorm2d", (), {})
-    sys.modules.update(blank)
-    try:
-        return importlib.import_module("timm")
-    finally:
-        for name in blank:
-            del sys.modules[name]
 
 
 def from_timm(name, size=32, **options):
