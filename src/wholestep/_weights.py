@@ -3,12 +3,13 @@
 `save` is `to_tensors` then `encode`, and `load` is `read_tensors` then `as_model`. Checkpoints use the parts.
 """
 
+import dataclasses
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,10 @@ from wholestep._array.upgrades import upgraded
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, MissingFileError, ShapeError, StorageError
 from wholestep._base.files import atomic_write, reading, require_memory
 from wholestep._base.weight_files import find_shards, read_safetensors
+from wholestep._base.weight_names import Rename, likely_rename, listed, renamed, without_wrappers
 
 T = TypeVar("T")
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 FORMAT_VERSION = 1
 # The only metadata: safetensors writes several keys in a random order, and equal weights should give equal files.
@@ -35,9 +38,37 @@ _DTYPES = {
     "BF16": "bfloat16",
 }
 _EXACTLY_WIDER = {"float16": ("float32", "float64"), "bfloat16": ("float32", "float64"), "float32": ("float64",)}
-# torch.compile and the data-parallel wrappers keep the model that they wrap in these fields.
-_WRAPPER_FIELDS = ("_orig_mod", "module")
 _NUMBERS = (bool, int, float)
+_MAX_MISMATCHES_LISTED = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    """What `load_partial` did with each tensor, by dotted path. Printed, it takes a few lines.
+
+    The model keeps its own values at the paths in `missing`, `mismatched` and `skipped`.
+
+    >>> _, report = ws.load_partial({"weight": np.ones((1, 2), np.float32)}, like=nn.Linear(2, 1))
+    >>> report.loaded, report.missing
+    (('weight',), ('bias',))
+    """
+
+    loaded: tuple[str, ...]
+    missing: tuple[str, ...]  # in the model, and not in the file
+    unexpected: tuple[str, ...]  # in the file, and not in the model
+    mismatched: tuple[str, ...]  # in both, with different shapes
+    skipped: tuple[str, ...]  # in both with the same shape, and named in `skip`
+
+    def __str__(self) -> str:
+        left_out = {
+            "not in the file": self.missing,
+            "of another shape in the file": self.mismatched,
+            "skipped": self.skipped,
+            "not in the model": self.unexpected,
+        }
+        total = len(self.loaded) + len(self.missing) + len(self.mismatched) + len(self.skipped)
+        lines = [f"  {len(names)} {reason}: {listed(names)}" for reason, names in left_out.items() if names]
+        return "\n".join([f"Loaded {len(self.loaded)} of the model's {total} tensors.", *lines])
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -59,18 +90,53 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 
 @overload
-def load(path: str | os.PathLike[str], like: None = None) -> dict[str, Array]: ...
+def load(path: Source, like: None = None, *, rename: Rename | None = None) -> dict[str, Array]: ...
 @overload
-def load(path: str | os.PathLike[str], like: T) -> T: ...
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+def load(path: Source, like: T, *, rename: Rename | None = None) -> T: ...
+def load(path: Source, like: Any = None, *, rename: Rename | None = None) -> Any:
     """Read safetensors weights: as a flat dict of arrays, or as a copy of the tree `like` with the file's values.
 
-    `path` is a file, the JSON index of a sharded one, or a folder that holds either. With `like`, names and shapes must
-    agree, apart from the prefixes that PyTorch's wrappers add, and a dtype may only widen exactly, as float16 does to
-    float32. Otherwise a ShapeError (a DTypeError, if only dtypes differ) lists every mismatch. Raises
-    MissingFileError, StorageError, or FormatError for a damaged file.
+    `path` is a file, the JSON index of a sharded one, a folder that holds either, or a flat dict of arrays. With
+    `like`, names and shapes must agree, apart from the prefixes that PyTorch's wrappers add, and a dtype may only widen
+    exactly, as float16 does to float32. Otherwise a ShapeError (a DTypeError, if only dtypes differ) describes the
+    mismatches. Raises MissingFileError, StorageError, or FormatError for a damaged file.
+
+    `rename` changes the file's names first. It is a function from a name to a name, or a dict that replaces whole parts
+    of names wherever they stand. A new part of "" removes the old one, and an old part of "" adds a prefix.
+
+    >>> list(ws.load({"bert.norm.gamma": np.ones(2)}, rename={"bert": "", "gamma": "weight"}))
+    ['norm.weight']
     """
-    return as_model(read_tensors(Path(path)), like, str(path))
+    tensors, source = _tensors_of(path)
+    return as_model(renamed(tensors, rename), like, source)
+
+
+def load_partial(
+    path: Source, like: T, *, skip: str | Sequence[str] | None = None, rename: Rename | None = None
+) -> tuple[T, LoadReport]:
+    """Read part of a weight file into a copy of `like`. Returns the copy, and a report of what was left out.
+
+    `skip` names what to leave out, of the model and of the renamed file, by dotted paths with `*` for any text.
+    Everything else must then fit, as for `load`. Without `skip`, every tensor whose name and shape fit is loaded, and
+    it is a ShapeError if there is none. A path that matches nothing is a NotFoundError. The other arguments and errors
+    are those of `load`.
+
+    >>> saved = dict(ws.tree.leaves_with_path({"body": nn.Linear(3, 4), "head": nn.Linear(4, 1000)}))
+    >>> model, report = ws.load_partial(saved, like={"body": nn.Linear(3, 4), "head": nn.Linear(4, 2)}, skip="head")
+    >>> report.mismatched
+    ('head.weight', 'head.bias')
+    """
+    tensors, source = _tensors_of(path)
+    return as_part_of_model(renamed(tensors, rename), like, source, skip)
+
+
+def _tensors_of(path: Source) -> tuple[dict[str, NDArray[Any]], str]:
+    """The tensors that the first argument of `load` stands for, and what errors call it."""
+    if isinstance(path, Mapping):
+        return {name: np.asarray(asarray(tensor)) for name, tensor in path.items()}, "The dict of weights"
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"load takes the path first, got a {type(path).__name__}. Call load(path, like=model).")
+    return read_tensors(Path(path)), str(path)
 
 
 def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
@@ -94,8 +160,38 @@ def as_model(tensors: Mapping[str, NDArray[Any]], like: Any, source: str) -> Any
     if like is None:
         return {name: asarray(tensor) for name, tensor in tensors.items()}
     leaves = _named_leaves(like)[0]
-    renamed = _without_wrappers(tensors, leaves)
-    return match({name: _widened(tensor, leaves.get(name)) for name, tensor in renamed.items()}, like, source)
+    tensors = without_wrappers(tensors, leaves)
+    return match({name: _widened(tensor, leaves.get(name)) for name, tensor in tensors.items()}, like, source)
+
+
+def as_part_of_model(
+    tensors: Mapping[str, NDArray[Any]], like: T, source: str, skip: str | Sequence[str] | None = None
+) -> tuple[T, LoadReport]:
+    """What `load_partial` returns for these tensors."""
+    from wholestep.nn._paths import select
+
+    if like is None:
+        raise ArgumentError("load_partial needs the model to load into, as like=. For a dict of arrays, use ws.load.")
+    leaves, structure = _named_leaves(like)
+    tensors = without_wrappers(tensors, leaves)
+    shared = [name for name in leaves if name in tensors]
+    fitting = {name for name in shared if _signature(leaves[name])[1] == _signature(tensors[name])[1]}
+    if skip is not None:
+        left_out = select("load_partial", list({**leaves, **tensors}), [skip] if isinstance(skip, str) else skip)
+    else:  # If nothing fits, nothing is left out, so that the error describes the differences.
+        left_out = {*leaves, *tensors} - fitting if fitting else set()
+    wanted = {name: leaf for name, leaf in leaves.items() if name not in left_out}
+    taken = {name: _widened(tensor, leaves.get(name)) for name, tensor in tensors.items() if name not in left_out}
+    role_of = dict(zip(leaves, roles(like), strict=True))
+    values = _fitted(taken, wanted, [role_of[name] for name in wanted], source)
+    report = LoadReport(
+        loaded=tuple(wanted),
+        missing=tuple(name for name in leaves if name not in tensors),
+        unexpected=tuple(name for name in tensors if name not in leaves),
+        mismatched=tuple(name for name in shared if name not in fitting),
+        skipped=tuple(name for name in shared if name in fitting and name in left_out),
+    )
+    return trees.unflatten(structure, list((leaves | values).values())), report
 
 
 def to_tensors(tree: Any) -> dict[str, NDArray[Any]]:
@@ -139,41 +235,49 @@ def decode(content: bytes, source: str) -> dict[str, NDArray[Any]]:
 
 
 def match(tensors: Mapping[str, NDArray[Any]], like: T, source: str) -> T:
-    """The tree `like` with each leaf replaced by the tensor of its name, or an error that lists every mismatch."""
+    """The tree `like` with each leaf replaced by the tensor of its name, or an error that describes the mismatches."""
     leaves, structure = _named_leaves(like)
-    tensors, leaves = upgraded(tensors, leaves, roles(like))
-    problems, only_dtypes = [], True
-    for name in [*leaves, *(name for name in tensors if name not in leaves)]:
-        expected, found = _signature(leaves.get(name)), _signature(tensors.get(name))
-        if expected != found:
-            problems.append(f"  {name}: expected {' '.join(expected)}, the file has {' '.join(found)}")
-            only_dtypes &= expected[1:] == found[1:]
-    if problems:
-        remedy = "Build the model with the file's dtypes" if only_dtypes else "Build the model as it was saved"
-        raise (DTypeError if only_dtypes else ShapeError)(
-            "\n".join([f"{source} does not fit the model:", *problems, f"{remedy}, or load the file without `like`."])
-        )
-    values = [
-        tensors[name].item() if type(leaf) in _NUMBERS else asarray(tensors[name]) for name, leaf in leaves.items()
-    ]
-    loaded: T = trees.unflatten(structure, values)
+    loaded: T = trees.unflatten(structure, list(_fitted(tensors, leaves, roles(like), source).values()))
     return loaded
 
 
-def _without_wrappers(tensors: Mapping[str, NDArray[Any]], leaves: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    """The tensors under the model's names, where the parts that a wrapper adds are all that sets them apart."""
-    for field in _WRAPPER_FIELDS:  # The model may itself have a field of that name.
-        if tensors.keys() == {f"{field}.{name}" for name in leaves}:
-            return {name: tensors[f"{field}.{name}"] for name in leaves}
+def _fitted(
+    tensors: Mapping[str, NDArray[Any]], leaves: Mapping[str, Any], leaf_roles: list[str], source: str
+) -> dict[str, Any]:
+    """The new value of each leaf."""
+    tensors, leaves = upgraded(tensors, leaves, leaf_roles)
+    signatures = {name: (_signature(leaves.get(name)), _signature(tensors.get(name))) for name in {**leaves, **tensors}}
+    if mismatches := {name: (expected, found) for name, (expected, found) in signatures.items() if expected != found}:
+        raise _misfit(mismatches, source)
+    return {
+        name: tensors[name].item() if type(leaf) in _NUMBERS else asarray(tensors[name])
+        for name, leaf in leaves.items()
+    }
 
-    def bare(name: str) -> str:
-        return ".".join(part for part in name.split(".") if part not in _WRAPPER_FIELDS)
 
-    absent, extra = [name for name in leaves if name not in tensors], [name for name in tensors if name not in leaves]
-    uses = Counter(map(bare, [*absent, *extra]))
-    targets = {bare(name): name for name in absent if uses[bare(name)] == 2}
-    new_names = {name: target for name in extra if len(target := targets.get(bare(name), name)) < len(name)}
-    return {new_names.get(name, name): tensor for name, tensor in tensors.items()}
+def _misfit(mismatches: Mapping[str, tuple[tuple[str, ...], tuple[str, ...]]], source: str) -> Exception:
+    """The error for the signatures that the model expects and the file has. Its remedy is its last line."""
+    details = {
+        name: f"{name}: expected {' '.join(expected)}, the file has {' '.join(found)}"
+        for name, (expected, found) in mismatches.items()
+    }
+    absent = dict.fromkeys(name for name, (_, found) in mismatches.items() if found == _signature(None))
+    extra = dict.fromkeys(name for name, (expected, _) in mismatches.items() if expected == _signature(None))
+    lines = list(details.values())
+    if len(lines) > _MAX_MISMATCHES_LISTED:
+        different = [name for name in mismatches if name not in absent and name not in extra]
+        kinds = {"not in the file": absent, "not in the model": extra, "of another shape or dtype": different}
+        lines = [f"{len(names)} {kind}: {listed(names)}" for kind, names in kinds.items() if names]
+        lines += [f"For example, {details[name]}" for name in different[:1]]
+    only_dtypes = all(expected[1:] == found[1:] for expected, found in mismatches.values())
+    if only_dtypes:
+        remedy = "Build the model with the file's dtypes, or load the file without `like`."
+    elif rename := likely_rename(absent, extra):
+        remedy = f"The names differ by a prefix: pass rename={rename!r}. To leave tensors out, use ws.load_partial."
+    else:
+        remedy = "Build the model as it was saved, pass rename=, or leave tensors out with ws.load_partial(skip=...)."
+    message = "\n".join([f"{source} does not fit the model:", *(f"  {line}" for line in lines), remedy])
+    return DTypeError(message) if only_dtypes else ShapeError(message)
 
 
 def _widened(tensor: NDArray[Any], leaf: Any) -> NDArray[Any]:
