@@ -18,6 +18,7 @@ from wholestep import nn
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 
 IMAGES, SIGNALS, SEQUENCES = normal(2, 4, 9, 7), normal(3, 4, 11), normal(5, 3, 4)
+VOLUMES = normal(2, 4, 4, 5, 3)
 
 LAYERS = {
     "Linear": (lambda m: m.Linear(7, 5), IMAGES),
@@ -28,6 +29,15 @@ LAYERS = {
     "Conv2d-same-even": (lambda m: m.Conv2d(4, 5, (2, 4), padding="same", bias=False), IMAGES),
     "Conv2d-depthwise-reflect": (lambda m: m.Conv2d(4, 8, 3, 1, 1, groups=4, padding_mode="reflect"), IMAGES),
     "Conv2d-replicate": (lambda m: m.Conv2d(4, 2, 3, 3, 2, padding_mode="replicate"), IMAGES),
+    "Conv3d": (lambda m: m.Conv3d(4, 6, (3, 2, 1), (2, 1, 1), 1, (1, 2, 1), 2, padding_mode="replicate"), VOLUMES),
+    "ConvTranspose3d": (lambda m: m.ConvTranspose3d(4, 2, (2, 3, 1), 2, (0, 1, 0), 1), VOLUMES[0]),
+    "pooling-3d": (
+        lambda m: m.Sequential(
+            *(m.AdaptiveAvgPool3d((6, None, 7)), m.MaxPool3d(2, 1, 1), m.AvgPool3d(3, 2, 1, True, False)),
+            m.AdaptiveMaxPool3d(2),
+        ),
+        VOLUMES[:1, :2],
+    ),
     "ConvTranspose1d": (lambda m: m.ConvTranspose1d(4, 3, 3, 1, 1, 2, dilation=3), SIGNALS),
     "ConvTranspose2d": (lambda m: m.ConvTranspose2d(4, 6, (3, 4), (2, 3), (1, 2), (1, 0), 2, True, (2, 1)), IMAGES),
     "ConvTranspose2d-wide-padding": (lambda m: m.ConvTranspose2d(4, 2, 2, 2, 3), IMAGES[0]),

@@ -58,17 +58,19 @@ NETWORKS = [
     functional("conv1d", ("acb", "dc2", "d"), given(stride=2, padding=2, dilation=2)),
     functional("conv2d", finite("acdb", "bc22", "b"), given(padding=1)),
     functional("conv2d grouped", finite("a2bd", "212c", "2"), given(stride=(2, 3), padding=(1, 2), groups=2)),
+    functional("conv3d", finite("a2cdc", "c2212", "c"), given(padding=1, stride=(1, 2, 1))),
+    functional("conv_transpose3d", finite("a2c2c", "2c212", "c"), given(stride=(2, 1, 2))),
     functional("conv_transpose1d", finite("acb", "cd2", "d"), given(stride=3, output_padding=1)),
     functional("conv_transpose2d", finite("acdc", "cb22", "b"), given(stride=2, dilation=(1, 2))),
     *(
         functional(f"{kind}_pool{rank}d", (shape,), given(3, 2, 1))
         for kind in ("max", "avg")
-        for rank, shape in ((1, "acb"), (2, "acdb"))
+        for rank, shape in ((1, "acb"), (2, "acdb"), (3, "a1cdc"))
     ),
     *(
         functional(f"adaptive_{kind}_pool{rank}d", (shape,), given(3))
         for kind in ("max", "avg")
-        for rank, shape in ((1, "acb"), (2, "acdb"))
+        for rank, shape in ((1, "acb"), (2, "acdb"), (3, "a1cdc"))
     ),
     functional("layer_norm", finite("ab2", "b2", "b2"), lambda f, x, *rest: f(x, x.shape[1:], *rest)),
     functional("rms_norm", finite("ab", "b"), lambda f, x, weight: f(x, x.shape[1:], weight, 1e-5)),

@@ -71,6 +71,12 @@ def axis_of(operation: str, axis: int, x: ws.Array) -> int:
     return axis % x.ndim
 
 
+def not_spatial(operation: str, rank: int, x: ws.Array) -> ShapeError:
+    """The error for input that lacks the `rank` spatial axes of a convolution, a pooling or the like."""
+    space = ("length", "height, width", "depth, height, width")[rank - 1]
+    return ShapeError(f"{operation} takes input [batch, channels, {space}], or one example of it, got shape {x.shape}.")
+
+
 def floating(x: ArrayLike) -> ws.Array:
     """The array, as float32 if it holds integers or booleans."""
     x = ws.asarray(x)

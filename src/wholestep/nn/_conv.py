@@ -46,6 +46,24 @@ def conv2d(
     return _convolve("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
 
 
+@unobserved_if_plain
+def conv3d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> ws.Array:
+    """`conv2d` for `[N, C, D, H, W]`, with a weight `[out, C / groups, kd, kh, kw]`.
+
+    >>> nn.conv3d(ws.ones((1, 2, 4, 4, 4)), ws.ones((5, 2, 3, 3, 3))).shape
+    (1, 5, 2, 2, 2)
+    """
+    return _convolve("conv3d", 3, input, weight, bias, stride, padding, dilation, groups)
+
+
 def conv_transpose1d(
     input: ArrayLike,
     weight: ArrayLike,
@@ -72,6 +90,24 @@ def conv_transpose2d(
 ) -> ws.Array:
     """The transpose of `conv2d`, with a weight `[C, out / groups, kh, kw]`."""
     return _spread("conv_transpose2d", 2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> ws.Array:
+    """The transpose of `conv3d`, with a weight `[C, out / groups, kd, kh, kw]`.
+
+    >>> nn.conv_transpose3d(ws.ones((1, 2, 4, 4, 4)), ws.ones((2, 5, 2, 2, 2)), stride=2).shape
+    (1, 5, 8, 8, 8)
+    """
+    return _spread("conv_transpose3d", 3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def _convolve(
@@ -157,8 +193,7 @@ def _operands(
 
 def _channels(name: str, rank: int, x: ws.Array) -> int:
     if x.ndim not in (rank + 1, rank + 2):
-        space = "length" if rank == 1 else "height, width"
-        raise ShapeError(f"{name} takes input [batch, channels, {space}], or one example of it, got shape {x.shape}.")
+        raise _arguments.not_spatial(name, rank, x)
     return x.shape[-rank - 1]
 
 
@@ -312,6 +347,16 @@ class Conv2d(_Conv):
     _rank = 2
 
 
+class Conv3d(_Conv):
+    """`conv3d` with its own weight and bias. `in_channels` may be None, for `nn.build` to infer.
+
+    >>> nn.Conv3d(2, 5, 3)(ws.ones((1, 2, 4, 4, 4))).shape
+    (1, 5, 2, 2, 2)
+    """
+
+    _rank = 3
+
+
 class ConvTranspose1d(_ConvTranspose):
     """`conv_transpose1d` with its own weight and bias. `in_channels` may be None, for `nn.build` to infer."""
 
@@ -322,3 +367,13 @@ class ConvTranspose2d(_ConvTranspose):
     """`conv_transpose2d` with its own weight and bias. `in_channels` may be None, for `nn.build` to infer."""
 
     _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """`conv_transpose3d` with its own weight and bias. `in_channels` may be None, for `nn.build` to infer.
+
+    >>> nn.ConvTranspose3d(2, 5, 3)(ws.ones((1, 2, 4, 4, 4))).shape
+    (1, 5, 6, 6, 6)
+    """
+
+    _rank = 3

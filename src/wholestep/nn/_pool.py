@@ -1,4 +1,4 @@
-"""Pooling over the last one or two axes of `[batch, channels, *space]`. The batch axis may be left out.
+"""Pooling over the last one to three axes of `[batch, channels, *space]`. The batch axis may be left out.
 
 Windows that tile the input are a reshape and one reduction. Others are pooled an axis at a time, from the last, so a
 k x k window costs 2k steps and a tie still goes to the first maximum in row-major order, as in PyTorch.
@@ -47,6 +47,22 @@ def max_pool2d(
     return max_pool("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
+def max_pool3d(
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> ws.Array:
+    """`max_pool2d` for `[N, C, D, H, W]`.
+
+    >>> nn.max_pool3d(ws.ones((1, 2, 4, 4, 4)), 2).shape
+    (1, 2, 2, 2, 2)
+    """
+    return max_pool("max_pool3d", 3, input, kernel_size, stride, padding, dilation, ceil_mode)
+
+
 def avg_pool1d(
     input: ArrayLike,
     kernel_size: Sizes,
@@ -71,6 +87,22 @@ def avg_pool2d(
     return avg_pool("avg_pool2d", 2, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
+def avg_pool3d(
+    input: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> ws.Array:
+    """`avg_pool2d` for `[N, C, D, H, W]`.
+
+    >>> nn.avg_pool3d(ws.ones((1, 2, 4, 4, 4)), 2).shape
+    (1, 2, 2, 2, 2)
+    """
+    return avg_pool("avg_pool3d", 3, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
 def adaptive_max_pool1d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
     """`adaptive_max_pool2d` for `[N, C, L]`."""
     return adaptive_pool("adaptive_max_pool1d", 1, input, output_size, is_max=True)
@@ -81,6 +113,15 @@ def adaptive_max_pool2d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
     return adaptive_pool("adaptive_max_pool2d", 2, input, output_size, is_max=True)
 
 
+def adaptive_max_pool3d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
+    """`adaptive_max_pool2d` for `[N, C, D, H, W]`.
+
+    >>> nn.adaptive_max_pool3d(ws.ones((1, 2, 4, 4, 4)), 2).shape
+    (1, 2, 2, 2, 2)
+    """
+    return adaptive_pool("adaptive_max_pool3d", 3, input, output_size, is_max=True)
+
+
 def adaptive_avg_pool1d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
     """`adaptive_avg_pool2d` for `[N, C, L]`."""
     return adaptive_pool("adaptive_avg_pool1d", 1, input, output_size, is_max=False)
@@ -89,6 +130,15 @@ def adaptive_avg_pool1d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
 def adaptive_avg_pool2d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
     """The means of windows that are chosen to give this size. None keeps the size of an axis."""
     return adaptive_pool("adaptive_avg_pool2d", 2, input, output_size, is_max=False)
+
+
+def adaptive_avg_pool3d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
+    """`adaptive_avg_pool2d` for `[N, C, D, H, W]`.
+
+    >>> nn.adaptive_avg_pool3d(ws.ones((1, 2, 4, 4, 4)), 2).shape
+    (1, 2, 2, 2, 2)
+    """
+    return adaptive_pool("adaptive_avg_pool3d", 3, input, output_size, is_max=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,8 +258,7 @@ def adaptive_pool(name: str, rank: int, input: ArrayLike, output_size: OutputSiz
 def _spatial(name: str, rank: int, input: ArrayLike) -> tuple[ws.Array, np.dtype]:
     x, dtype = _arguments.working(input)
     if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank:]:
-        space = "length" if rank == 1 else "height, width"
-        raise ShapeError(f"{name} takes input [batch, channels, {space}], or one example of it, got shape {x.shape}.")
+        raise _arguments.not_spatial(name, rank, x)
     return x, dtype
 
 

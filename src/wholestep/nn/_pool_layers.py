@@ -74,6 +74,16 @@ class MaxPool2d(_MaxPool):
     _rank = 2
 
 
+class MaxPool3d(_MaxPool):
+    """`max_pool3d` as a layer.
+
+    >>> nn.MaxPool3d(2)(ws.ones((1, 2, 4, 4, 4))).shape
+    (1, 2, 2, 2, 2)
+    """
+
+    _rank = 3
+
+
 class AvgPool1d(_AvgPool):
     """`avg_pool1d` as a layer."""
 
@@ -84,6 +94,16 @@ class AvgPool2d(_AvgPool):
     """`avg_pool2d` as a layer."""
 
     _rank = 2
+
+
+class AvgPool3d(_AvgPool):
+    """`avg_pool3d` as a layer.
+
+    >>> nn.AvgPool3d(2)(ws.ones((1, 2, 4, 4, 4))).shape
+    (1, 2, 2, 2, 2)
+    """
+
+    _rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptivePool):
@@ -98,6 +118,16 @@ class AdaptiveMaxPool2d(_AdaptivePool):
     _rank, _is_max = 2, True
 
 
+class AdaptiveMaxPool3d(_AdaptivePool):
+    """`adaptive_max_pool3d` as a layer.
+
+    >>> nn.AdaptiveMaxPool3d(2)(ws.ones((1, 2, 4, 4, 4))).shape
+    (1, 2, 2, 2, 2)
+    """
+
+    _rank, _is_max = 3, True
+
+
 class AdaptiveAvgPool1d(_AdaptivePool):
     """`adaptive_avg_pool1d` as a layer."""
 
@@ -108,3 +138,13 @@ class AdaptiveAvgPool2d(_AdaptivePool):
     """`adaptive_avg_pool2d` as a layer."""
 
     _rank, _is_max = 2, False
+
+
+class AdaptiveAvgPool3d(_AdaptivePool):
+    """`adaptive_avg_pool3d` as a layer.
+
+    >>> nn.AdaptiveAvgPool3d(2)(ws.ones((1, 2, 4, 4, 4))).shape
+    (1, 2, 2, 2, 2)
+    """
+
+    _rank, _is_max = 3, False
