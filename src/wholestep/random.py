@@ -154,9 +154,19 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None
     chance = operand(name, p)
     if is_number(chance) and not 0 <= chance <= 1:
         raise ArgumentError(f"{name} needs a probability from 0 to 1, got {p}.")
-    # Only an Array's dtype counts, so that a NumPy float64 scalar draws what a Python float does.
-    dtype = dtypes.float64 if isinstance(p, Array) and p.dtype == dtypes.float64 else dtypes.float32
-    return _unit(name, key, _result_shape(name, shape, chance), dtype) < asarray(p, dtype=dtype)
+    limit = _as_chance(p)
+    return _unit(name, key, _result_shape(name, shape, chance), limit.dtype) < limit
+
+
+def _as_chance(p: ArrayLike) -> Array:
+    """Only an Array's dtype counts, so that a NumPy float64 scalar draws what a Python float does."""
+    return asarray(p, dtype=dtypes.float64 if isinstance(p, Array) and p.dtype == dtypes.float64 else dtypes.float32)
+
+
+def _bernoulli_at(key0: Array, key1: Array, chance: Array, counter: Array) -> Array:
+    """The elements of a `bernoulli` draw that have these row-major positions. `chance` comes from `_as_chance`."""
+    found: Array = _fraction(_word(key0, key1, counter, chance.dtype.itemsize), chance.dtype, centred=False) < chance
+    return found
 
 
 def randint(
@@ -278,10 +288,14 @@ def _draw(operation: str, key: ArrayLike, shape: ShapeLike, width: int, finish: 
     """`finish` of one random unsigned word, of `width` bytes, for each element."""
 
     def formula(key0: Any, key1: Any, counter: Any) -> Any:
-        a, b = threefry(key0, key1, 0, counter)
-        return finish(a ^ b if width == 4 else a.astype(dtypes.uint64) << 32 | b)
+        return finish(_word(key0, key1, counter, width))
 
     return blockwise(formula, *_as_key(operation, key), _counters(operation, as_shape(operation, shape)))
+
+
+def _word(key0: Any, key1: Any, counter: Any, width: int) -> Any:
+    a, b = threefry(key0, key1, 0, counter)
+    return a ^ b if width == 4 else a.astype(dtypes.uint64) << 32 | b
 
 
 def _fraction(word: Any, dtype: DType, *, centred: bool) -> Any:

@@ -48,8 +48,10 @@ class View:
         strides = tuple(stride * step for stride, step in zip(self.strides, region.steps, strict=True))
         return View(self.buffer, strides, self.address([constant(start) for start in region.starts]))
 
-    def row(self, index: Index) -> "View":
-        return View(self.buffer, self.strides[1:], self.offset + index * self.strides[0])
+    def row(self, leading: Sequence[Index]) -> "View":
+        """The part that has these indices along the first axes."""
+        start = combine([*zip(leading, self.strides, strict=False), (self.offset, 1)])
+        return View(self.buffer, self.strides[len(leading) :], start)
 
 
 def following_order(point: Sequence[Index], value: Expr) -> list[int]:

@@ -8,12 +8,7 @@ import numpy as np
 from wholestep._compiler.copies import elide_copies
 from wholestep._compiler.expr import Buffer, Expr
 from wholestep._compiler.fuse import fuse
-from wholestep._compiler.index import (
-    Index,
-    Load,
-    clamp,
-    constant,
-)
+from wholestep._compiler.index import Load, clamp, constant, unflatten
 from wholestep._compiler.inlining import Point, Reader
 from wholestep._compiler.kernels import KernelWriter
 from wholestep._compiler.layout import View
@@ -24,12 +19,13 @@ from wholestep._compiler.plan import (
     CallHost,
     Guard,
     HostArray,
+    ParallelRepeat,
     Repeat,
     RepeatWhile,
     Step,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, Verify
+from wholestep._compiler.primitives import Assemble, Contract, ParallelScan, Verify
 from wholestep._compiler.sequencing import Sequenced
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
@@ -117,15 +113,16 @@ class _Lowering(KernelWriter):
         count = Buffer(_INT32, 1)
         iteration = clamp(Load(count, constant(0)), scan.length)
         row = iteration * -1 + (scan.length - 1) if scan.reverse else iteration
-        _, body = self._loop_body(node, scan, row)
-        self.steps.append(Repeat(scan.length, count, body))
+        kind, grid = (ParallelRepeat, scan.grid) if isinstance(scan, ParallelScan) else (Repeat, (scan.length,))
+        _, body = self._loop_body(node, scan, unflatten(row, grid))
+        self.steps.append(kind(scan.length, count, body))
 
     def _while(self, node: Node, loop: While) -> None:
         starts = self._scalar_buffer(node.inputs[loop.constants])
-        carries, body = self._loop_body(node, loop, constant(0))
+        carries, body = self._loop_body(node, loop, ())
         self.steps.append(Branch(starts, (RepeatWhile(carries[0].buffer, body),), ()))
 
-    def _loop_body(self, node: Node, loop: Loop, row: Index) -> tuple[list[View], tuple[Step, ...]]:
+    def _loop_body(self, node: Node, loop: Loop, row: Point) -> tuple[list[View], tuple[Step, ...]]:
         """Initialise the carries. Returns them, and the steps of the iteration that has that `row` of the xs and ys."""
         constants, starts, xs = loop.parts(node.inputs)
         versions = ancestors(loop.body)
@@ -148,8 +145,8 @@ class _Lowering(KernelWriter):
             self._stored(value, view)
         return carries, tuple(body)
 
-    def _read_row(self, x: Value, row: Index, point: Point) -> Expr:
-        return self.read(x, (row, *point))
+    def _read_row(self, x: Value, row: Point, point: Point) -> Expr:
+        return self.read(x, (*row, *point))
 
     def _cond(self, node: Node, cond: Cond) -> None:
         """A result that a branch makes by updating an operand starts as a copy of it, and is treated as a carry."""

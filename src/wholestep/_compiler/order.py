@@ -13,6 +13,7 @@ from wholestep._compiler.plan import (
     Guard,
     Kernel,
     MapReduce,
+    Repeat,
     RepeatWhile,
     Repetition,
     Scatter,
@@ -87,6 +88,8 @@ def renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step]
         else:
             if isinstance(step, Branch | RepeatWhile):
                 step = dataclasses.replace(step, flag=names.get(step.flag, step.flag))
+            elif isinstance(step, Repeat):
+                step = dataclasses.replace(step, counter=names.get(step.counter, step.counter))
             result.append(step.with_bodies([renamed(body, names) for body in step.bodies]))
     return result
 

@@ -270,6 +270,11 @@ class Repeat(Repetition):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class ParallelRepeat(Repeat):
+    """Its iterations pass nothing on, and store to separate places of any buffer that outlives the loop."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class RepeatWhile(Repetition):
     """Run `body` for as long as the one boolean in `flag` is true. It is true at first, and the body writes it.
 

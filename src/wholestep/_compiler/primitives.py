@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wholestep._compiler.index import Axis, Index, combine, new_axis
-from wholestep._graph.core import Primitive, Shape, Type, Value
+from wholestep._graph.control import Scan
+from wholestep._graph.core import Primitive, Shape, Type, Value, Values, bind, trace
 from wholestep._graph.indexing import Check, Scatter
 
 
@@ -111,6 +112,22 @@ class Assemble(Primitive):
     @property
     def has_gaps(self) -> bool:
         return sum(math.prod(region.shape) for region in self.regions[: self.disjoint]) < math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class ParallelScan(Scan):
+    """A scan with no carries, whose iterations may run at once. They are the points of the leading axes `grid`."""
+
+    grid: Shape = dataclasses.field(kw_only=True)
+
+    def _stacked(self, one: Value) -> Type:
+        return Type((*self.grid, *one.shape), one.dtype)
+
+
+def parallel_scan(function: Callable[..., Values], grid: Shape, xs: Values) -> Values:
+    """The stacked results of `function(*slices)`. What it takes from outside is constant."""
+    body, constants = trace(function, [Type(x.shape[len(grid) :], x.dtype) for x in xs])
+    return bind(ParallelScan(body, len(constants), 0, math.prod(grid), grid=grid), [*constants, *xs])
 
 
 @dataclasses.dataclass(frozen=True)

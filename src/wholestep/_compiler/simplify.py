@@ -9,6 +9,7 @@ from wholestep._compiler.ranges import remove_needless_checks
 from wholestep._compiler.rewrites import Rewrite, checks, movement, trivial
 from wholestep._compiler.sequencing import sequence_host_calls
 from wholestep._compiler.target import Target
+from wholestep._graph.attention import AttentionCall
 from wholestep._graph.call import Call
 from wholestep._graph.core import Graph, Node, Primitive, Value, Values, bind, live_nodes, replay, tape, trace
 from wholestep._graph.pruning import prune
@@ -29,6 +30,9 @@ def simplify(graph: Graph, target: Target) -> Graph:
         movement.as_assembly,
         movement.as_window,
     )
+    # Equal attention calls would become loops, and no two loops are equal.
+    if any(isinstance(node.primitive, AttentionCall) for node in graph.nodes):
+        graph = eliminate_common_subexpressions(graph)
     # Inlining shows which results of the loops and branches inside a call are never used.
     graph = prune(apply_rewrites(graph, rewrites))
     graph = sequence_host_calls(graph)
@@ -74,10 +78,10 @@ def _inline(primitive: Primitive, inputs: Values) -> Values | None:
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Keep only the first of the nodes that apply equal primitives to the same inputs."""
     same: dict[Value, Value] = {}
-    seen: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
+    seen: dict[Hashable, Node] = {}
     for node in graph.nodes:
         key = node.primitive.map_graphs(eliminate_common_subexpressions), tuple([same.get(x, x) for x in node.inputs])
-        first = seen.setdefault(key, Node(*key, node.outputs, node.origin))
+        first = seen.setdefault(node if node.primitive.has_effects else key, Node(*key, node.outputs, node.origin))
         same.update(zip(node.outputs, first.outputs, strict=True))
     return Graph(graph.inputs, tuple(seen.values()), tuple(same.get(x, x) for x in graph.outputs))
 

@@ -1,6 +1,5 @@
 """Attention. L is the number of queries, S the number of keys, and E the width of either."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +7,13 @@ import numpy as np
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
-from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
+from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._base.observing import unobserved_if_plain
 from wholestep._base.options import check_bools
-from wholestep._graph.scalar import is_float
 from wholestep.nn import _arguments, init
-from wholestep.nn._activations import softmax
 from wholestep.nn._arguments import cast, widened
-from wholestep.nn._dropout import dropout as drop, key_if_dropping
+from wholestep.nn._attending import attend
+from wholestep.nn._dropout import key_if_dropping
 from wholestep.nn._hyperparameters import Real, as_field, is_on, real
 from wholestep.nn._linear import Linear, linear
 from wholestep.nn._module import Module, Shapes
@@ -56,42 +54,9 @@ def scaled_dot_product_attention(
             f"{name} needs a dropout_key for dropout_p={dropout_p}. In a layer, pass nn.next_key(self) when "
             "nn.is_training(), and otherwise dropout_p=0."
         )
-    weights = _weights(name, q, k, [] if attn_mask is None else [ws.asarray(attn_mask)], is_causal, scale)
-    mixed = (weights if dropout_key is None else drop(weights, dropout_p, key=dropout_key)) @ v
+    masks = [] if attn_mask is None else [ws.asarray(attn_mask)]
+    mixed, _ = attend(name, q, k, v, masks, is_causal, scale, dropout_p, dropout_key)
     return cast(mixed, ws.result_type(*dtypes))
-
-
-def masked_scores(
-    name: str, q: ws.Array, k: ws.Array, masks: Sequence[ws.Array], is_causal: bool, scale: float | None
-) -> ws.Array:
-    scores = (q @ k.mT) * (
-        1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else _arguments.factor(name, "scale", scale)
-    )
-    for mask in masks:
-        if mask.ndim > scores.ndim or any(
-            a not in (1, b) for a, b in zip(mask.shape[::-1], scores.shape[::-1], strict=False)
-        ):
-            raise ShapeError(f"{name} cannot broadcast a mask of shape {mask.shape} to the scores' {scores.shape}.")
-        if mask.dtype == np.bool_:
-            scores = ws.where(mask, scores, -math.inf)
-        elif is_float(mask.dtype):
-            scores = scores + cast(mask, scores.dtype)
-        else:
-            raise DTypeError(f"{name} takes a boolean or floating mask, got {mask.dtype.name}. Use .astype(ws.bool).")
-    if is_causal:
-        queries, keys = (ws.arange(size, dtype=ws.int32) for size in scores.shape[-2:])
-        scores = ws.where(keys <= queries[:, None], scores, -math.inf)
-    return scores
-
-
-def _weights(
-    name: str, q: ws.Array, k: ws.Array, masks: Sequence[ws.Array], is_causal: bool, scale: float | None
-) -> ws.Array:
-    scores = masked_scores(name, q, k, masks, is_causal, scale)
-    if not masks:
-        return softmax(scores, -1)
-    is_blind = (scores == -math.inf).all(axis=-1, keepdims=True)
-    return ws.where(is_blind, 0, softmax(ws.where(is_blind, 0, scores), -1))
 
 
 class MultiheadAttention(Module):
@@ -173,10 +138,9 @@ class MultiheadAttention(Module):
         if attn_mask is not None:
             mask = _allowing("attn_mask", attn_mask, [(queries, keys), (batch * heads, queries, keys)])
             masks.append(mask if mask.ndim == 2 else mask.reshape(batch, heads, queries, keys))
-        weights = _weights("MultiheadAttention", q, k, masks, is_causal, None)
-        if (dropout_key := key_if_dropping(self, self.dropout)) is not None:
-            weights = drop(weights, self.dropout, key=dropout_key)
-        mixed = (weights @ v).transpose((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
+        dropout_key = key_if_dropping(self, self.dropout)
+        mixed, weights = attend("MultiheadAttention", q, k, v, masks, is_causal, None, self.dropout, dropout_key)
+        mixed = mixed.transpose((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
         output = self.out_proj(mixed.reshape(inputs[0].shape))
         if not need_weights:
             return output, None

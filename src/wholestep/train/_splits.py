@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from wholestep._graph.attention import AttentionCall
 from wholestep._graph.call import Call
 from wholestep._graph.contraction import Conv, Dot
 from wholestep._graph.control import Cond, Scan
@@ -194,9 +195,19 @@ def _plan_nested(node: Node, given: Layouts, examples: int) -> Plan | None:
     if isinstance(primitive, Cond):
         true, false = (plan_body(branch, given[1:], examples) for branch in primitive.graphs)
         return None if true is None or false is None else Plan([None, *given[1:]], list(map(_join, true, false)))
+    if isinstance(primitive, AttentionCall):
+        return _plan_attention(node, given)
     if isinstance(primitive, Call) and (outputs := plan_body(primitive.body, given, examples)) is not None:
         return Plan(given, outputs)
     return None
+
+
+def _plan_attention(node: Node, given: Layouts) -> Plan | None:
+    """Every input that is not broadcast along the split batch axis is split too, so that their shapes still agree."""
+    split = next((layout for layout in given if isinstance(layout, Split)), None)
+    if split is None or split.axis >= node.inputs[0].ndim - 2:
+        return None
+    return Plan([split if x.shape[split.axis] > 1 else None for x in node.inputs], [split] * len(node.outputs))
 
 
 def _plan_scan(scan: Scan, given: Layouts, examples: int) -> Plan | None:

@@ -112,11 +112,11 @@ class LlvmModule:
                     self.host_calls.append(step)
                     self._reenter(f"@reenter(ptr %host, i64 {len(self.host_calls)})")
                 case Repeat():
-                    self._repeat(step)
+                    self._repeat(step, block)
                 case RepeatWhile():
                     self._repeat_while(step)
                 case Branch():
-                    self._branch(step)
+                    self._branch(step, block)
             self._clock(step, 1)
             if block is None and isinstance(step, Kernel | Stage):
                 self._work_since_poll += _work([step])
@@ -194,9 +194,10 @@ class LlvmModule:
             f"  %whole = mul i64 %end, {stage.chunk_size}",
             f"  %short = icmp ugt i64 %whole, {stage.block.size}",
             f"  %stop = select i1 %short, i64 {stage.block.size}, i64 %whole",
-            "  br label %top\ntop:\n  %row_block = phi i64 [%first, %entry], [%following, %top]",
+            "  br label %top\ntop:\n  %row_block = phi i64 [%first, %entry], [%following, %bottom]",
         ]
         end = [
+            "  br label %bottom\nbottom:",
             "  %following = add i64 %row_block, 1\n  %again = icmp ult i64 %following, %stop",
             "  br i1 %again, label %top, label %done\ndone:\n  ret void",
         ]
@@ -207,7 +208,11 @@ class LlvmModule:
     def _pointer(self, buffer: Buffer) -> str:
         name = self._name("%p")
         self._lines.append(f"  {name}.at = getelementptr ptr, ptr %addresses, i64 {self.slots[buffer]}")
-        self._lines.append(f"  {name} = load ptr, ptr {name}.at")
+        if isinstance(buffer, Local):
+            self._lines.append(f"  {name}.offset = load i64, ptr {name}.at")
+            self._lines.append(f"  {name} = getelementptr i8, ptr %local, i64 {name}.offset")
+        else:
+            self._lines.append(f"  {name} = load ptr, ptr {name}.at")
         return name
 
     def _guard(self, guard: Guard) -> None:
@@ -236,10 +241,13 @@ class LlvmModule:
             f"{name}.pass:",
         ]
 
-    def _repeat(self, repeat: Repeat) -> None:
+    def _repeat(self, repeat: Repeat, block: Parameter | None) -> None:
         name, counter = self._name("repeat"), self._pointer(repeat.counter)
         self._lines += [f"  store i32 0, ptr {counter}", f"  br label %{name}", f"{name}:"]
-        self._iteration(repeat.body)
+        if block:  # Only the calling thread may run signal handlers.
+            self._steps(repeat.body, block)
+        else:
+            self._iteration(repeat.body)
         self._lines += [
             f"  %{name}.iteration = load i32, ptr {counter}",
             f"  %{name}.next = add i32 %{name}.iteration, 1",
@@ -260,7 +268,7 @@ class LlvmModule:
             f"{name}.end:",
         ]
 
-    def _branch(self, branch: Branch) -> None:
+    def _branch(self, branch: Branch, block: Parameter | None) -> None:
         name, flag = self._name("branch"), self._pointer(branch.flag)
         self._lines += [
             f"  %{name}.byte = load i8, ptr {flag}",
@@ -269,7 +277,7 @@ class LlvmModule:
         ]
         for side, steps in (("true", branch.if_true), ("false", branch.if_false)):
             self._lines.append(f"{name}.{side}:")
-            self._steps(steps, None)
+            self._steps(steps, block)
             self._lines.append(f"  br label %{name}.end")
         self._lines.append(f"{name}.end:")
 

@@ -10,7 +10,7 @@ from wholestep._backends.cpu.executable import CpuExecutable
 from wholestep._backends.cpu.steps import Stage
 from wholestep._backends.interface import KernelProfile, Storage
 from wholestep._base import memory
-from wholestep._compiler.plan import Kernel, Repeat, Step
+from wholestep._compiler.plan import Kernel, Repeat, Step, all_steps
 from wholestep._compiler.text import kernel_name
 from wholestep._graph.core import Graph
 
@@ -43,7 +43,7 @@ def _profiles(
             )
         elif isinstance(step, Stage):
             # Its kernels overlap on different threads, so each is given its share of the stage's own time.
-            busy = sum(seconds[kernel] for kernel in step.body)
+            busy = sum(seconds[kernel] for kernel in all_steps(step.body) if isinstance(kernel, Kernel))
             yield from _profiles(step.body, seconds, iterations * step.count, seconds[step] / busy if busy else 0.0)
         else:
             for body in step.bodies:

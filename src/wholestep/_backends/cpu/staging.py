@@ -23,7 +23,7 @@ from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, op, walk
 from wholestep._compiler.fuse import preliminaries
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, counter, position, volume
-from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Plan, Step, Store, all_steps
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, ParallelRepeat, Plan, Step, Store, all_steps
 
 # With fewer blocks than this, a stage leaves threads idle.
 _MIN_BLOCKS = 32
@@ -98,6 +98,8 @@ def _staged(
         if member:
             vertex = graph.add(step, _group(member, processor))
             graph.merge(vertex, list(vertex.before), _join)
+        elif isinstance(step, ParallelRepeat):  # it becomes a stage itself
+            graph.add(step, step)
         else:
             graph.add(step, step.with_bodies([_staged(body, users, (), processor) for body in step.bodies]))
     staged: list[Step] = []

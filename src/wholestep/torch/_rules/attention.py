@@ -5,7 +5,7 @@ from typing import Any
 
 import wholestep as ws
 from wholestep import nn
-from wholestep.nn._attention import masked_scores
+from wholestep.nn._attending import masked_scores
 from wholestep.torch._rules.operands import pulled_back, widened
 from wholestep.torch._rules.reductions import logsumexp
 from wholestep.torch._rules.registry import Operation, rule
