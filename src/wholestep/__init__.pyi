@@ -26,6 +26,7 @@ from ._array.arithmetic import (
     reciprocal as reciprocal,
     remainder as remainder,
     round as round,
+    rsqrt as rsqrt,
     sign as sign,
     sqrt as sqrt,
     square as square,
@@ -48,10 +49,12 @@ from ._array.bitwise import (
     signbit as signbit,
 )
 from ._array.comparison import (
+    allclose as allclose,
     clip as clip,
     equal as equal,
     greater as greater,
     greater_equal as greater_equal,
+    isclose as isclose,
     isfinite as isfinite,
     isinf as isinf,
     isnan as isnan,
@@ -59,6 +62,7 @@ from ._array.comparison import (
     less_equal as less_equal,
     maximum as maximum,
     minimum as minimum,
+    nan_to_num as nan_to_num,
     not_equal as not_equal,
     where as where,
 )
@@ -81,6 +85,7 @@ from ._array.creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
+from ._array.diagonals import diag as diag
 from ._array.dtypes import (
     bfloat16 as bfloat16,
     bool as bool,
@@ -113,6 +118,7 @@ from ._array.manipulation import (
     moveaxis as moveaxis,
     permute_dims as permute_dims,
     reshape as reshape,
+    split as split,
     squeeze as squeeze,
     stack as stack,
     unstack as unstack,
@@ -126,7 +132,8 @@ from ._array.namespace import (
     newaxis as newaxis,
     pi as pi,
 )
-from ._array.products import matmul as matmul, tensordot as tensordot, vecdot as vecdot
+from ._array.products import matmul as matmul, outer as outer, tensordot as tensordot, vecdot as vecdot
+from ._array.quantiles import interp as interp, median as median, quantile as quantile
 from ._array.reductions import (
     all as all,
     any as any,
@@ -153,6 +160,7 @@ from ._array.sets import (
     unique_values as unique_values,
 )
 from ._array.sorting import argsort as argsort, searchsorted as searchsorted, sort as sort, top_k as top_k
+from ._array.special import digamma as digamma, erfinv as erfinv, lgamma as lgamma, logsumexp as logsumexp
 from ._array.transcendental import (
     acos as acos,
     acosh as acosh,
@@ -195,6 +203,7 @@ from ._base.errors import (
     TraceError as TraceError,
 )
 from ._base.settings import get_num_threads as get_num_threads, set_num_threads as set_num_threads
+from ._transforms.associative import associative_scan as associative_scan
 from ._transforms.branches import cond as cond, switch as switch
 from ._transforms.callbacks import (
     ShapeDtypeStruct as ShapeDtypeStruct,

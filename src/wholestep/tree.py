@@ -6,12 +6,19 @@ is a dotted string, such as "blocks.0.up.weight".
 
 import builtins
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import optree
 
+from wholestep._array.array import Array, ArrayLike, as_array
+from wholestep._array.manipulation import concat, split
+from wholestep._array.record import trainable
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._graph.kinds import merge, pick
 
 __all__ = [
     "TreeDef",
@@ -22,6 +29,7 @@ __all__ = [
     "leaves_with_path",
     "map",
     "map_with_path",
+    "ravel",
     "reduce",
     "register_node",
     "structure",
@@ -98,6 +106,34 @@ def reduce(function: Callable[[Any, Any], Any], tree: Any, initializer: Any = _N
 def all(tree: Any, *, is_leaf: _IsLeaf = None) -> bool:
     """Whether every leaf is true."""
     return builtins.all(leaves(tree, is_leaf))
+
+
+def ravel(tree: Any) -> tuple[Array, Callable[[ArrayLike], Any]]:
+    """The arrays and numbers of a tree as one vector, and the function that makes the tree again from such a vector.
+
+    This is the form that SciPy's optimisers and solvers take. Buffers and frozen leaves are left out of the vector, as
+    they are left out of a gradient, and keep their values. The vector has the dtype that the leaves promote to. The
+    function casts each leaf back to its own, and raises `ShapeError` for a vector of another shape.
+
+    >>> vector, unravel = ws.tree.ravel({"b": ws.zeros(1), "w": ws.ones((1, 2))})
+    >>> vector.tolist(), unravel(vector + 1)["w"].tolist()
+    ([0.0, 1.0, 1.0], [[2.0, 2.0]])
+    """
+    found, treedef = flatten(tree)
+    is_numeric = [isinstance(x, Array | np.ndarray | np.generic | int | float) and type(x) is not bool for x in found]
+    chosen = list(builtins.map(operator.and_, is_numeric, trainable(tree)))
+    arrays = [as_array(leaf) for leaf in pick(found, chosen)]
+    types, others = [(x.shape, x.dtype) for x in arrays], merge([None] * len(arrays), chosen, found)
+    *cuts, size = itertools.accumulate((x.size for x in arrays), initial=0)
+
+    def unravel(vector: ArrayLike) -> Any:
+        if (given := as_array(vector)).shape != (size,):
+            raise ShapeError(f"The unravel function of tree.ravel needs a vector of {size} numbers, got {given.shape}.")
+        parts = zip(split(given, cuts)[1:], types, strict=True)
+        made = [part.reshape(shape).astype(dtype, copy=False) for part, (shape, dtype) in parts]
+        return treedef.unflatten(merge(made, chosen, others))
+
+    return concat(arrays, axis=None) if arrays else as_array([]), unravel
 
 
 def register_node(

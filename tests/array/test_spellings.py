@@ -9,6 +9,10 @@ import wholestep as ws
 
 X = ws.arange(6.0).reshape(2, 3)
 REQUIRED = {  # the arguments of those functions for which one matrix is not enough
+    "allclose": (X, X),
+    "isclose": (X, X),
+    "quantile": (X, 0.5),
+    "split": (X, 1),
     "astype": (X, ws.int32),
     "concat": ([X, X],),
     "linspace": (0, 1, 3),

@@ -1,6 +1,7 @@
 """NumPy versions of the operations that NumPy lacks, or defines differently."""
 
 import numpy as np
+import scipy.special
 
 
 def updated(mode, key):
@@ -35,3 +36,13 @@ def unique(x):
 def floor_divide(x, y):
     """NumPy follows Python where an operand is infinite, but the standard asks for floor(x / y)."""
     return np.where(np.isinf(x) | np.isinf(y), np.floor(x / y), x // y) if x.dtype.kind == "f" else x // y
+
+
+def lgamma(x):
+    """SciPy gives minus infinity at minus infinity, where C, JAX and PyTorch give infinity."""
+    return np.where(np.isinf(x), np.inf, scipy.special.gammaln(x))
+
+
+def median(x, axes):
+    """NumPy cannot take the medians of an empty stack along several axes."""
+    return np.median(x, axes) if x.size else x.sum(axes, float)

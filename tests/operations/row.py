@@ -30,6 +30,10 @@ def floating(dtype):
     return dtype if dtype.kind == "f" else np.dtype(np.float32)
 
 
+def whole(dtype):
+    return np.dtype(np.int64 if dtype.itemsize == 8 else np.int32)
+
+
 def total(dtype):
     return dtype if dtype.itemsize >= 4 else np.dtype(np.uint32 if dtype.kind == "u" else np.int32)
 

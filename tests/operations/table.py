@@ -8,10 +8,11 @@ import math
 import operator
 
 import numpy as np
+import scipy.special
 
 import wholestep as ws
 from tests.operations.networks import NETWORKS
-from tests.operations.references import descending, floor_divide, top, unique, updated
+from tests.operations.references import descending, floor_divide, lgamma, median, top, unique, updated
 from tests.operations.row import (
     BITS,
     FLOAT,
@@ -26,6 +27,7 @@ from tests.operations.row import (
     index,
     same,
     total,
+    whole,
 )
 
 X, XY = ("ab",), ("ab", "ab")
@@ -89,6 +91,7 @@ ARITHMETIC = [
     *(call(name, X, kinds=NUMERIC) for name in ("abs", "floor", "ceil", "trunc", "round")),
     call("reciprocal", (DIVISOR,), kinds=FLOAT, ulps=1),
     call("sqrt", (POSITIVE,), result=floating, ulps=1),
+    call("rsqrt", (POSITIVE,), reference=lambda x: 1 / np.sqrt(x), result=floating, ulps=2),
     call("copysign", XY, kinds=FLOAT),
     call("nextafter", XY, kinds=FLOAT, differentiable=False),
 ]
@@ -105,7 +108,19 @@ TRANSCENDENTAL = [
     call("logaddexp large", (Operand("ab", 100, 110), Operand("ab", 100, 110)), sums=True, **SMOOTH),
 ]
 
+SPECIAL = [
+    call("lgamma", (Operand("ab", 0.05, 14),), reference=lgamma, kinds=FLOAT, ulps=16),
+    call("lgamma negative", (Operand("ab", -2.9, -2.1, True),), reference=lgamma, sums=True, **SMOOTH),
+    call("digamma", (Operand("ab", 1.7, 14, True),), reference=scipy.special.digamma, kinds=FLOAT, ulps=8),
+    call("digamma small", (Operand("ab", -0.8, -0.2, True),), reference=scipy.special.digamma, sums=True, **SMOOTH),
+    call("erfinv", (Operand("ab", -0.95, 0.95),), reference=scipy.special.erfinv, kinds=FLOAT, ulps=8),
+    call("logsumexp", ("abc",), (0, 2), reference=lambda x: np.logaddexp.reduce(x, (0, 2)), sums=True, **SMOOTH),
+]
+
 LOGIC = [
+    call("isclose", XY, options={"rtol": 0.3, "atol": 0.5, "equal_nan": True}, kinds=FLOAT),
+    call("allclose", XY, options={"atol": 7}, kinds=FLOAT),
+    call("nan_to_num", X, options={"nan": 2, "neginf": -7}),
     *(call(name, XY) for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")),
     *(call(name, X) for name in ("isnan", "isinf", "isfinite", "logical_not")),
     Row("signbit", X, lambda xp, x: xp.signbit(x) & (x == x), kinds=FLOAT),
@@ -133,6 +148,7 @@ CREATION = [
     Row("eye", X, lambda xp, x: xp.eye(*x.shape, k=1, dtype=x.dtype)),
     call("tril", ("cab",), options={"k": 1}),
     call("triu", ("cab",), options={"k": -1}),
+    *(call(f"diag of {shape}", (shape,), k) for shape, k in (("a", -2), ("ab", 1), ("ba", -1))),
     call("meshgrid", ("a", "b", "c")),
     call("meshgrid ij", ("a", "b"), options={"indexing": "ij"}),
     Row("asarray", ("a", "a"), lambda xp, x, y: xp.asarray([[x, y], [y, y]])),
@@ -155,6 +171,8 @@ SHAPES = [
     Row("concat flat", ("ba", "c"), lambda xp, *parts: xp.concat(parts, axis=None)),
     Row("stack", XY, lambda xp, *parts: xp.stack(parts, axis=-1)),
     call("unstack", ("a2b",), options={"axis": 1}),
+    call("split", ("a2b",), 2, 1),
+    call("split at", X, [1, -3], -1),
     call("flip", ("abc",), options={"axis": (0, -1)}),
     call("roll", ("abc",), (1, -7), options={"axis": (0, 1)}),
     call("roll traced", ("ab", Indices("", "b"))),
@@ -195,6 +213,7 @@ PRODUCTS = [
     call("matmul columns", ("c", "acb"), **SUM),
     call("tensordot", ("acd", "dbc"), options={"axes": ((1, 2), (2, 0))}, **SUM),
     call("tensordot outer", ("a", "cb"), options={"axes": 0}, **SUM),
+    call("outer", ("a2", "b"), kinds=NUMERIC),
     call("vecdot", ("1ba", "cb1"), options={"axis": -2}, **SUM),
     *(
         Row(f"einsum {text}", shapes, lambda xp, *x, text=text: xp.einsum(text, *x), **SUM)
@@ -218,6 +237,23 @@ ORDER = [
         lambda xp, x: xp.top_k(x, -(-x.shape[1] // 4)),
         lambda x: top(x, -(-x.shape[1] // 4), 1),
         result=(same, index),
+    ),
+    call("median", (Operand("cad", bounded=True),), (0, 2), reference=lambda x: median(x, (0, 2)), **STATISTIC),
+    call("median even", (Operand("ac2", bounded=True),), (1, 2), reference=lambda x: median(x, (1, 2)), **STATISTIC),
+    call("quantile", (Operand("ad", bounded=True),), [0, 0.3, 1], -1, options={"keepdims": True}, **STATISTIC),
+    Row(
+        "interp",
+        (Operand("ab", -4, 4, True), Operand("c", bounded=True), Operand("c", bounded=True)),
+        lambda xp, x, knots, heights: xp.interp(x, xp.sort(knots), heights),
+        sums=True,
+        **SMOOTH,
+    ),
+    Row(
+        "associative_scan",
+        X,
+        lambda xp, x: xp.associative_scan(xp.add, x, reverse=True, axis=1),
+        lambda x: np.cumsum(x[:, ::-1], 1, x.dtype)[:, ::-1],
+        **SUM,
     ),
     Row("searchsorted", ("b", "ab"), lambda xp, x, y: xp.searchsorted(xp.sort(x), y), result=index),
     Row(
@@ -273,6 +309,15 @@ OPERATORS = [
     method("__divmod__", (Operand("ab", bounded=True), Operand("b", 1, 3, True)), divmod, kinds=NUMERIC),
     method("__matmul__", ("ac", "cb"), operator.matmul, **SUM),
     *(method(f"__{name}__", X, getattr(operator, name), kinds=NUMERIC) for name in ("neg", "pos", "abs")),
+    method(
+        "__round__",
+        (Operand("ab", -99, 99, True),),
+        round,
+        reference=np.rint,
+        kinds=FLOAT,
+        result=whole,
+        differentiable=False,
+    ),
     method("__invert__", X, operator.invert, kinds=BITS),
 ]
 
@@ -342,6 +387,7 @@ RANDOM = [
 ROWS = [
     *ARITHMETIC,
     *TRANSCENDENTAL,
+    *SPECIAL,
     *LOGIC,
     *CREATION,
     *SHAPES,

@@ -6,9 +6,10 @@ import math
 
 from wholestep._array import dtypes
 from wholestep._array.arguments import as_int
-from wholestep._array.array import Array, ArrayLike
-from wholestep._array.conversion import common_dtype, exact_int, is_number, operand
+from wholestep._array.array import Array, ArrayLike, Number
+from wholestep._array.conversion import common_dtype, exact_int, is_number, operand, value_of
 from wholestep._array.elementwise import ANY, FLOATING, NUMERIC, constant, elementwise, is_finite, is_nan, select
+from wholestep._array.overflow import checked
 from wholestep._base.errors import ArgumentError
 from wholestep._graph import build
 from wholestep._graph.build import apply
@@ -82,6 +83,15 @@ def sqrt(x: ArrayLike, /) -> Array:
     return elementwise("sqrt", FLOATING, "sqrt", x)
 
 
+def rsqrt(x: ArrayLike, /) -> Array:
+    """1 / sqrt(x).
+
+    >>> ws.rsqrt(ws.asarray([4.0, 0.0])).tolist()
+    [0.5, inf]
+    """
+    return elementwise("rsqrt", FLOATING, lambda a: apply("div", 1, apply("sqrt", a)), x)
+
+
 def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The magnitude of x1 with the sign of x2."""
     return elementwise("copysign", FLOATING, "copysign", x1, x2)
@@ -133,7 +143,11 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         if dtype.kind in "iu" or x2 in range(_MOST_FACTORS + 1):
             count = int(x2)
             return elementwise("pow", NUMERIC, lambda a, _: _fixed_power(a, count), base, x2)
-    return elementwise("pow", NUMERIC, _power, base, x2)
+    exponent = operand("pow", x2)
+    is_odd = _odd_beyond_precision(base, power if isinstance(power, int) else exponent)
+    if is_odd is None:
+        return elementwise("pow", NUMERIC, _power, base, exponent)
+    return elementwise("pow", NUMERIC, _signed_power, base, exponent, condition=is_odd)
 
 
 def round_to(x: Array, decimals: int) -> Array:
@@ -148,6 +162,39 @@ def round_to(x: Array, decimals: int) -> Array:
     scale = 10.0 ** builtins.abs(decimals)
     there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
     return elementwise("round", FLOATING, lambda a: apply(back, apply("round", apply(there, a, scale)), scale), x)
+
+
+def python_round(x: Array, digits: int | None) -> Array:
+    """Python's `round(x, digits)`. Without digits it gives integers, and raises `BoundsError` where none will do."""
+    if digits is not None or dtypes.kind(x.dtype) != "f":
+        return round_to(x, digits or 0)
+    dtype = dtypes.int64 if x.dtype == dtypes.float64 else dtypes.int32
+    nearest, limit = round(x)._as(dtypes.working(x.dtype)), 2.0 ** (8 * dtype.itemsize - 1)
+    fits = apply("and", apply("le", -limit, nearest), apply("lt", nearest, limit))
+    message = f"round(x) got NaN or a number that {dtype} cannot hold. Use ws.round(x), which keeps the dtype."
+    return Array(checked(build.cast(nearest, dtype), apply("not", fits), message))
+
+
+def _odd_beyond_precision(base: Array | Number, exponent: Array | Number) -> Value | None:
+    """Where an integer exponent is odd, if it may be so large that it becomes an even float. Otherwise None."""
+    dtype = common_dtype("pow", [base, exponent])
+    if dtypes.kind(dtype) != "f":
+        return None
+    exact_below = int(2 / dtypes.finfo(dtypes.working(dtype)).eps)
+    if isinstance(exponent, int) and builtins.abs(exponent) > exact_below:
+        return value_of("pow", exponent % 2 == 1)
+    if not isinstance(exponent, Array) or exponent.dtype.kind not in "iu":
+        return None
+    if dtypes.iinfo(exponent.dtype).max <= exact_below or (isinstance(base, float) and base > 0):
+        return None
+    return apply("ne", apply("and", exponent._as(exponent.dtype), 1), 0)
+
+
+def _signed_power(is_odd: Value, x: Value, y: Value) -> Value:
+    result = apply("pow", x, y)
+    is_negative, came_negative = (apply("lt", apply("copysign", 1, part), 0) for part in (x, result))
+    lost_sign = apply("and", apply("and", is_odd, is_negative), apply("not", came_negative))
+    return select(lost_sign, apply("neg", result), result)
 
 
 def _same(x: Value) -> Value:

@@ -321,6 +321,9 @@ class Array:
     def __abs__(self) -> Array:
         return _operate(operator.abs, arithmetic.abs, self)
 
+    def __round__(self, ndigits: int | None = None) -> Array:
+        return _operate(lambda number: round(number, ndigits), lambda x: arithmetic.python_round(x, ndigits), self)
+
     def __invert__(self) -> Array:
         return _operate(operator.invert, bitwise.bitwise_invert, self)
 

@@ -1,5 +1,6 @@
 """Changing shapes, reordering axes, and joining arrays."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -160,6 +161,29 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     axis = as_axis("unstack", axis, value.shape)
     rest = value.shape[:axis] + value.shape[axis + 1 :]
     return tuple(Array(build.reshape(sliced(value, axis, i, 1), rest)) for i in range(value.shape[axis]))
+
+
+def split(x: ArrayLike, indices_or_sections: int | Sequence[int], /, axis: int = 0) -> list[Array]:
+    """x cut along an axis: into so many equal parts, or before each of the positions in a list.
+
+    Raises `ShapeError` if the parts cannot be equal. PyTorch's `split` differs: it takes the sizes of the parts.
+
+    >>> [part.tolist() for part in ws.split(ws.arange(4), 2)], [part.tolist() for part in ws.split(ws.arange(4), [1])]
+    ([[0, 1], [2, 3]], [[0], [1, 2, 3]])
+    """
+    value, cuts = value_of("split", x), as_ints("split", "indices_or_sections", indices_or_sections)
+    axis = as_axis("split", axis, value.shape)
+    size = value.shape[axis]
+    if not isinstance(indices_or_sections, Iterable) or getattr(indices_or_sections, "ndim", 1) == 0:
+        (count,) = cuts
+        if count < 1 or size % count:
+            raise ShapeError(
+                f"split cannot cut axis {axis} of the shape {value.shape} into {count} equal parts. Give a number of "
+                "parts that divides its size, or a list of the positions to cut at."
+            )
+        cuts = tuple(size // count * part for part in range(1, count))
+    spans = [range(size)[start:stop] for start, stop in itertools.pairwise([0, *cuts, size])]
+    return [Array(sliced(value, axis, span.start, len(span))) for span in spans]
 
 
 def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:

@@ -63,6 +63,16 @@ def dot(x: Array, other: ArrayLike) -> Array:
     return x * y if 0 in (x.ndim, y.ndim) else tensordot(x, y, axes=([-1], [max(y.ndim - 2, 0)]))
 
 
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The matrix of each element of x1 times each element of x2. Both are flattened first.
+
+    >>> ws.outer([1, 2], [3, 4]).tolist()
+    [[3, 4], [6, 8]]
+    """
+    a, b = (Array(build.reshape(value, [value.size])) for value in promoted("outer", (x1, x2)))
+    return a[:, None] * b
+
+
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """The dot product along one axis. The other axes broadcast."""
     values, dtype = factors("vecdot", (x1, x2))

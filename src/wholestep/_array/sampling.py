@@ -92,9 +92,13 @@ def high_product(a: Any, b: Any) -> Any:
 
 def normal_quantile(p: Any, *, far: bool = True) -> Any:
     """The x at which the standard normal distribution reaches p. `far=False` promises that 1e-10 < p < 1 - 1e-10."""
-    xp = p.__array_namespace__()
-    offset = p - 0.5
-    depth = xp.sqrt(-xp.log(xp.minimum(p, 1 - p)))
+    return centred_quantile(p - 0.5, p.__array_namespace__().minimum(p, 1 - p), far=far)
+
+
+def centred_quantile(offset: Any, beyond: Any, *, far: bool = True) -> Any:
+    """`normal_quantile` of `0.5 + offset`. `beyond` is `0.5 - abs(offset)`, which the caller knows to more digits."""
+    xp = offset.__array_namespace__()
+    depth = xp.sqrt(-xp.log(beyond))
     tail = _ratio(_TAIL, depth - 1.6)
     if far:
         tail = xp.where(depth <= 5, tail, _ratio(_FAR_TAIL, xp.maximum(depth - 5, 0)))
