@@ -3,7 +3,7 @@
 import numpy as np
 
 import wholestep as ws
-from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, Verify, Window
+from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, TileTransform, Verify, Window
 from wholestep._graph.core import all_nodes, evaluate, trace
 from wholestep._graph.scalar import Map
 from wholestep._graph.text import primitive_text
@@ -57,6 +57,10 @@ def _evaluate(primitive, inputs):
             return [np.broadcast_to(x[source], shape)]
         case Contract(summed):
             return [np.asarray((x * inputs[1]).sum(axis=tuple(range(-summed, 0))))]
+        case TileTransform(axes, matrices):
+            for axis, matrix in zip(axes, matrices, strict=True):
+                x = np.moveaxis(np.tensordot(np.array(matrix, x.dtype), x, (1, axis)), 0, axis)
+            return [x]
         case Assemble(shape, regions, disjoint):
             whole = np.zeros(shape, x.dtype)
             for place, (region, piece) in enumerate(zip(regions, inputs, strict=True)):

@@ -4,6 +4,7 @@ import pytest
 import wholestep as ws
 from tests.cpu.programs import assert_exact, small_integers, with_gradients
 from wholestep import nn
+from wholestep._compiler.rewrites.winograd import Winograd
 
 ODD_SIZES = [(2, 2, 2), (5, 7, 3), (7, 1, 17), (13, 31, 25), (61, 64, 10), (6, 304, 7), (127, 67, 101)]
 
@@ -56,7 +57,8 @@ def test_a_long_epilogue_with_several_outputs_updates_in_place():
         ((7, 64, 20, 20), (24, 64, 3, 3), {"padding": 1}),  # and so many pixels that they take turns
     ],
 )
-def test_convolution_in_all_three_roles(images, filters, options):
+def test_convolution_in_all_three_roles(images, filters, options, monkeypatch):
+    monkeypatch.setattr(Winograd, "choose", lambda *_: None)  # Only direct sums are exact on integers.
     convolve = with_gradients(lambda x, w: nn.conv2d(x, w, **options))
     assert "convolution" in assert_exact(convolve, small_integers(*images), small_integers(*filters))
 

@@ -1,9 +1,10 @@
 """The kernel that computes one stored value, and the view that the value is stored in."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
-from wholestep._compiler import layout
+from wholestep._compiler import layout, toom_cook
 from wholestep._compiler.axes import by_stride, even_splits
 from wholestep._compiler.expr import Buffer, Expr, const, op, substitute
 from wholestep._compiler.index import (
@@ -11,6 +12,7 @@ from wholestep._compiler.index import (
     Load,
     Reduction,
     clamp,
+    constant,
     counter,
     loop_axes,
 )
@@ -25,7 +27,7 @@ from wholestep._compiler.plan import (
     Store,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Region, WindowScatter
+from wholestep._compiler.primitives import Assemble, Contract, Region, TileTransform, WindowScatter
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
 from wholestep._graph.core import Graph, Node, Value
@@ -141,9 +143,9 @@ class KernelWriter(Inliner):
             elif self._views.get(piece) != part:
                 self._write(part, point, value)
 
-    def _contract(self, node: Node, summed: int) -> None:
+    def _contract(self, node: Node, contract: Contract) -> None:
         """An operand whose strides are not constant is first copied into a buffer of its own."""
-        (result,) = node.outputs
+        (result,), summed = node.outputs, contract.summed
         point = _loop_point(node.inputs[0].shape)
         operands: list[Expr] = []
         for x in node.inputs:
@@ -160,9 +162,24 @@ class KernelWriter(Inliner):
         changing = [operand for operand, x in zip(operands, node.inputs, strict=True) if x not in self._unchanging]
         vector = self._target.innermost_axis(list(last_digits), total, wanted or list(last_digits)[-1], changing)
         order = sorted(range(result.ndim), key=lambda axis: axis == last_digits[vector])
-        view = self._stored(result, View.allocate(result.type, order))
+        view = self._stored(result, View.allocate(result.type, order, contract.spaced))
         axes = loop_axes(kept[axis] for axis in order)
         self._emit(Contraction(axes, (Store(view.buffer, view.address(kept), total),), (), total))
+
+    def _transform(self, node: Node, transform: TileTransform) -> None:
+        """Each point of the kernel loads a whole tile, and has a store for each element of the transformed one."""
+        (x,), (result,) = node.inputs, node.outputs
+        point = _loop_point([1 if axis in transform.axes else size for axis, size in enumerate(x.shape)])
+
+        def tile(value: Value) -> list[Point]:
+            places = itertools.product(*(map(constant, range(value.shape[axis])) for axis in transform.axes))
+            moves = (dict(zip(transform.axes, place, strict=True)) for place in places)
+            return [tuple(move.get(axis, index) for axis, index in enumerate(point)) for move in moves]
+
+        values = toom_cook.applied(transform.matrices, [self.read(x, place) for place in tile(x)])
+        view = self._stored(result, View.allocate(result.type, spaced=transform.spaced))
+        stores = (Store(view.buffer, view.address(at), y) for at, y in zip(tile(result), values, strict=True))
+        self._emit(MapReduce(loop_axes(point), tuple(stores), ()))
 
     def _strided(self, x: Value, point: Point, earlier: list[Expr]) -> tuple[Point, list[Expr]] | None:
         """Split axes until `x` has a constant stride along each, if that keeps their digits in memory order."""

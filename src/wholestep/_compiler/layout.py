@@ -5,13 +5,13 @@ convolution's channels-last order flows on through pooling and elementwise work,
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
+from wholestep._base.memory import LINE
 from wholestep._compiler.axes import by_stride
 from wholestep._compiler.expr import Buffer, Expr, walk
 from wholestep._compiler.halves import storage_dtype
-from wholestep._compiler.index import Index, Load, combine, constant, loop_axes, row_major, volume
+from wholestep._compiler.index import Index, Load, combine, constant, loop_axes, volume
 from wholestep._compiler.primitives import Region, Window
 from wholestep._graph.core import Graph, Type, Value
 from wholestep._graph.movement import Reshape
@@ -27,12 +27,16 @@ class View:
     offset: Index
 
     @classmethod
-    def allocate(cls, type_: Type, order: Sequence[int] | None = None) -> "View":
-        """A new dense buffer, with the axes lying in `order`, outermost first."""
-        order = range(len(type_.shape)) if order is None else order
-        strides = dict(zip(order, row_major([type_.shape[axis] for axis in order]), strict=True))
-        buffer = Buffer(storage_dtype(type_.dtype), math.prod(type_.shape))
-        return cls(buffer, tuple(strides[axis] for axis in range(len(order))), constant(0))
+    def allocate(cls, type_: Type, order: Sequence[int] | None = None, spaced: int | None = None) -> "View":
+        """A new buffer, with the axes lying in `order`, outermost first.
+
+        It is dense, except that a step along the axis `spaced` is an odd number of cache lines.
+        """
+        strides, size, line = [0] * len(type_.shape), 1, LINE // type_.dtype.itemsize
+        for axis in reversed(range(len(strides)) if order is None else order):
+            strides[axis] = (-(-size // line) | 1) * line if axis == spaced else size
+            size = strides[axis] * type_.shape[axis]
+        return cls(Buffer(storage_dtype(type_.dtype), size), tuple(strides), constant(0))
 
     def in_new_buffer(self) -> "View":
         """A view with the same layout, in a buffer of its own."""

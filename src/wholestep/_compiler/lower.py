@@ -25,7 +25,7 @@ from wholestep._compiler.plan import (
     Step,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, ParallelScan, Verify
+from wholestep._compiler.primitives import Assemble, Contract, ParallelScan, TileTransform, Verify
 from wholestep._compiler.sequencing import Sequenced
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
@@ -84,8 +84,10 @@ class _Lowering(KernelWriter):
             case Verify(check):
                 buffers = {x: self._scalar_buffer(x) for x in unique(node.inputs[1:])}
                 self.steps.append(Guard(check, *(buffers[x] for x in node.inputs[1:])))
-            case Contract(summed):
-                self._contract(node, summed)
+            case Contract() as contract:
+                self._contract(node, contract)
+            case TileTransform() as transform:
+                self._transform(node, transform)
             case Assemble() as assemble:
                 self._assemble(node, assemble)
             case indexing.Scatter() as scatter:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from wholestep._compiler.index import Axis, Index, combine, new_axis
+from wholestep._compiler.toom_cook import Matrix
 from wholestep._graph.control import Scan
 from wholestep._graph.core import Primitive, Shape, Type, Value, Values, bind, trace
 from wholestep._graph.indexing import Check, Scatter
@@ -56,12 +57,29 @@ class WindowScatter(Scatter):
 
 @dataclasses.dataclass(frozen=True)
 class Contract(Primitive):
-    """The product of two windows of one shape, summed over the last `summed` axes."""
+    """The product of two windows of one shape, summed over the last `summed` axes.
+
+    The result's elements along the axis `spaced` are read together, so they should not compete for one set of a cache.
+    """
 
     summed: int
+    spaced: int | None = None
 
     def infer(self, a: Value, b: Value) -> Type:
         return Type(a.shape[: a.ndim - self.summed], a.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileTransform(Primitive):
+    """An array multiplied by one small constant matrix along each of `axes`. `spaced` is as for a `Contract`."""
+
+    axes: tuple[int, ...]
+    matrices: tuple[Matrix, ...] = dataclasses.field(repr=False)
+    spaced: int | None = None
+
+    def infer(self, x: Value) -> Type:
+        sizes = dict(zip(self.axes, map(len, self.matrices), strict=True))
+        return Type(tuple(sizes.get(axis, size) for axis, size in enumerate(x.shape)), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

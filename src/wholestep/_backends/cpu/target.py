@@ -10,7 +10,7 @@ from wholestep._backends.cpu.costs import FMAS_PER_CYCLE
 from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Expr
 from wholestep._compiler.index import Axis, Load, Reduction, volume
-from wholestep._compiler.rewrites import attention, halves, products, sorting
+from wholestep._compiler.rewrites import attention, halves, products, sorting, winograd
 from wholestep._compiler.target import Target
 
 # Reading a result across its layout costs about this much more than reading along it.
@@ -41,6 +41,13 @@ class CpuTarget(Target):
 
 
 def cpu_target(processor: Processor) -> CpuTarget:
+    lanes = processor.lanes(np.dtype(np.float32))
     blocked_attention = attention.InBlocks(_QUERIES_PER_BLOCK, _KEYS_PER_BLOCK)
-    rewrites = (halves.compute_in_float32, blocked_attention, sorting.as_network, products.as_contraction)
-    return CpuTarget(rewrites, lanes=processor.lanes(np.dtype(np.float32)))
+    rewrites = (
+        halves.compute_in_float32,
+        blocked_attention,
+        sorting.as_network,
+        winograd.Winograd(lanes),
+        products.as_contraction,
+    )
+    return CpuTarget(rewrites, lanes=lanes)
