@@ -1,7 +1,6 @@
 """The table of scalar operations, and the primitives that work on each element alone."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from wholestep._graph import build
 from wholestep._graph.core import DType, Flags, Host, Primitive, Tangents, Type, Value, Values
+from wholestep._graph.erf import erf
 from wholestep._graph.kinds import Elementwise, Linear
 from wholestep._graph.partials import PARTIALS
 
@@ -31,10 +31,6 @@ def _divide(x: Host, y: Host) -> Any:
     return np.divide(x, y) if is_float(x.dtype) else np.floor_divide(x - np.fmod(x, y), y)
 
 
-def _erf(x: Host) -> Host:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x)).astype(x.dtype)
-
-
 def _logistic(x: Host) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, np.ones_like(x)) / (1 + small)
@@ -52,7 +48,7 @@ SCALAR_OPS = {
     "log1p": ScalarOp(1, "f", np.log1p),
     "tanh": ScalarOp(1, "f", np.tanh),
     "logistic": ScalarOp(1, "f", _logistic),
-    "erf": ScalarOp(1, "f", _erf),
+    "erf": ScalarOp(1, "f", erf),
     "sin": ScalarOp(1, "f", np.sin),
     "cos": ScalarOp(1, "f", np.cos),
     "add": ScalarOp(2, "fiu", np.add),  # integers wrap round

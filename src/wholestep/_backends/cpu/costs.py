@@ -5,8 +5,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from wholestep._backends.cpu.processor import Processor
-from wholestep._compiler import elementary
-from wholestep._compiler.costs import LIBRARY_CALL_INSTRUCTIONS, SLOW_OPERATIONS
+from wholestep._compiler.costs import SLOW_OPERATIONS
 from wholestep._compiler.expr import Expr, Op
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction
 from wholestep._compiler.plan import Contraction, Kernel, Store
@@ -45,9 +44,8 @@ def instructions(item: Expr | Store, vector: Axis | None, width: int) -> int:
     if item.dtype.kind != "f":
         # No vector instruction divides integers, but division by a constant becomes a multiplication.
         return SLOW_OPERATIONS["div"] * lanes if item.name in ("div", "rem") and item.args[1].args else 1
-    if cost == LIBRARY_CALL_INSTRUCTIONS or (item.name in elementary.FUNCTIONS and item.dtype.itemsize != 4):
-        return LIBRARY_CALL_INSTRUCTIONS * lanes
-    return cost
+    # A polynomial for float64 has twice the terms.
+    return cost * item.dtype.itemsize // 4 if cost > 1 else 1
 
 
 def cycles(items: Iterable[Expr | Store], vectors: Collection[Axis], width: int) -> float:

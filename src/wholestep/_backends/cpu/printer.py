@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wholestep._backends.cpu.scalars import I64, Instructions, Operand, literal, scalar_type, vector_type
+from wholestep._backends.cpu.routines import ElementaryInstructions
+from wholestep._backends.cpu.scalars import I64, Operand, literal, scalar_type, vector_type
 from wholestep._backends.cpu.steps import Local, Prefetch, ScheduledKernel
 from wholestep._backends.cpu.vectors import Shuffle
-from wholestep._compiler import elementary
 from wholestep._compiler.expr import Buffer, Const, Expr, Op, walk
 from wholestep._compiler.index import Affine, Axis, Clamp, Index, Load, Position, Quotient, combine
 from wholestep._compiler.loops import For, Horizontal, If, Lane, Let, Statement, Write, lane_of
@@ -57,11 +57,10 @@ def module_text(
     return "\n".join([*definitions, *sorted(declarations), ""])
 
 
-class _Printer(Instructions):
+class _Printer(ElementaryInstructions):
     def __init__(self, scheduled: ScheduledKernel) -> None:
-        super().__init__()
+        super().__init__(fuses=scheduled.fuses)
         self.stack: list[str] = []
-        self._label = "entry"
         self._pointers: dict[Buffer, str] = {}
         # What has been computed in this block and those around it. A scalar spread to n lanes has the key (expr, n).
         self._known: dict[object, Operand] = {axis: Operand(f"%{name}", I64) for name, axis in scheduled.given.items()}
@@ -94,15 +93,11 @@ class _Printer(Instructions):
                     name = f"if{len(self.lines)}"
                     self.lines.append(f"  br {test}, label %{name}.then, label %{name}.else")
                     for suffix, body in (("then", then), ("else", otherwise)):
-                        self._start(f"{name}.{suffix}")
+                        self.start(f"{name}.{suffix}")
                         with self._block():
                             self.statements(body)
                         self.lines.append(f"  br label %{name}.end")
-                    self._start(f"{name}.end")
-
-    def _start(self, label: str) -> None:
-        self.lines.append(f"{label}:")
-        self._label = label
+                    self.start(f"{name}.end")
 
     @contextlib.contextmanager
     def _block(self) -> Iterator[None]:
@@ -119,9 +114,9 @@ class _Printer(Instructions):
                 self.statements(loop.body)
             return
         firsts = [start, *(self._as_wide(carry.first, _width(carry.variable)) for carry in loop.carries)]
-        before, name = self._label, f"for{len(self.lines)}"
+        before, name = self.label, f"for{len(self.lines)}"
         self.lines.append(f"  br label %{name}")
-        self._start(name)
+        self.start(name)
         top = len(self.lines)
         phis = [self.emit("", first.dtype, first.width) for first in firsts]
         with self._block():
@@ -132,8 +127,8 @@ class _Printer(Instructions):
         again = self.emit(f"icmp ne {following}, {stop.name}", BOOL)
         self.lines.append(f"  br {again}, label %{name}, label %{name}.end")
         for line, (first, last) in enumerate(zip(firsts, [following, *lasts], strict=True), top):
-            self.lines[line] += f"phi {first.type} [{first.name}, %{before}], [{last.name}, %{self._label}]"
-        self._start(f"{name}.end")
+            self.lines[line] += f"phi {first.type} [{first.name}, %{before}], [{last.name}, %{self.label}]"
+        self.start(f"{name}.end")
         self._known.update(zip((carry.variable for carry in loop.carries), lasts, strict=True))
 
     # Expressions.
@@ -159,8 +154,6 @@ class _Printer(Instructions):
         match expr:
             case Const():
                 return literal(expr.number, expr.dtype)
-            case Op() if (polynomial := elementary.expand(expr)) is not expr:
-                return self._value(polynomial)
             case Op():
                 return self.apply(expr.name, expr.dtype, [self._as_wide(arg, width) for arg in expr.args])
             case Load():

@@ -31,6 +31,11 @@ class Processor:
             return 32
         return 16 if self.has("fma") else 15
 
+    @functools.cached_property
+    def fuses(self) -> bool:
+        """Whether it has fused multiply-add."""
+        return not self.is_x86 or self.has("fma") or self.has("avx512f")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 

@@ -68,6 +68,11 @@ class Instructions:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: set[str] = set()
+        self.label = "entry"  # of the block that is being written
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
 
     def emit(self, text: str, dtype: DType, width: int = 0) -> Operand:
         name = f"%v{len(self.lines)}"
@@ -166,10 +171,12 @@ class Instructions:
             return self.emit(f"fneg {x}", x.dtype, x.width)
         if name in _INTRINSICS:
             return self._call(f"llvm.{_INTRINSICS[name]}.{f'v{x.width}' * bool(x.width)}f{x.dtype.itemsize * 8}", args)
-        if name == "logistic":
-            grown = self._float("exp", [self._float("neg", args)])
-            return self._binary("fdiv", _like(x, 1), self._binary("fadd", grown, 1))
-        function = {"rem": "fmod"}.get(name, name) + "f" * (x.dtype.itemsize == 4)  # in the C library
+        return self.call_library(name, args)
+
+    def call_library(self, name: str, args: Sequence[Operand]) -> Operand:
+        """Call the C library's function for each lane."""
+        x = args[0]
+        function = {"rem": "fmod"}.get(name, name) + "f" * (x.dtype.itemsize == 4)
         results = [self._call(function, [self.lane(arg, lane) for arg in args]) for lane in range(x.width or 1)]
         return self.joined(results) if x.width else results[0]
 

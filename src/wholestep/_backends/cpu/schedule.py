@@ -49,7 +49,7 @@ def schedule(
         tasks = maps.schedule(kernel, processor, threaded=block is None)
     given = tasks.given | ({"block": block} if block else {})
     verify_loops(tasks.statements, set(given.values()))
-    return ScheduledKernel(tasks.count, tasks.statements, given, buffers_of(kernel), has_edge_tile)
+    return ScheduledKernel(tasks.count, tasks.statements, given, buffers_of(kernel), has_edge_tile, processor.fuses)
 
 
 def buffers_of(kernel: Kernel) -> tuple[Buffer, ...]:

@@ -24,6 +24,7 @@ class ScheduledKernel:
     given: Mapping[str, Axis]
     buffers: tuple[Buffer, ...]
     has_edge_tile: bool = False
+    fuses: bool = False  # whether the processor rounds "fma" only once
 
 
 class Local(Buffer):
