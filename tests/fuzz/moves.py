@@ -173,6 +173,25 @@ def matmul(b):
     return b.let(f"{x} @ {b.weights((*batch, n, k), k, x.dtype)}.mT")
 
 
+def attention(b):
+    """The pool gives the queries, which are repeated until there are enough to be cut into blocks."""
+    x = b.floating([2, 3, 3, 4])
+    *batch, rows, width = x.shape
+    if math.prod(batch) > 6 or rows > 300:
+        return matmul(b)
+    repeats, keys = -(-b.choice([32, 64, 140]) // rows), b.choice([256, 257, 300, 384])
+    q, scores = f"ws.concat([{x}] * {repeats}, axis=-2)", (*batch, rows * repeats, keys)
+    shared = [1 if b.chance(0.3) else n for n in batch]
+    k, v = b.weights((*shared, keys, width), width, x.dtype), b.input((*shared, keys, b.between(1, 20)), x.dtype)
+    shape = [n if b.chance(0.6) else 1 for n in scores]
+    band = f"abs(ws.arange({scores[-2]})[:, None] - ws.arange({keys})) < {b.between(0, 200)}"
+    masks = ["None", band, f"ws.where({band}, 0.0, {b.choice(['-ws.inf', -1e4, -2.0])})"]
+    mask = b.input(shape, b.choice(["bool", "bool", x.dtype])) if b.chance(0.4) else b.choice(masks)
+    dropout = f"dropout_p={b.choice([0, 0, 0.25])}, dropout_key=ws.random.key({b.between(0, 99)})"
+    mixed = f"nn.scaled_dot_product_attention({q}, {k}, {v}, {mask}, is_causal={b.chance(0.5)}, {dropout})"
+    return b.let(f"{mixed}[..., :: {repeats}, :]")
+
+
 def _image(b):
     """A value with one or two spatial axes."""
     x = b.pick(lambda x: x.ndim in (3, 4) and x.size and x.dtype == b.dtype and x.shape[-1] > 2)
@@ -289,7 +308,7 @@ def extend(b, move):
 MOVES = [
     *(dense, unary, binary, reduce, convolve, transpose, matmul, slices, gather, scatter, normalise, reshape, pad),
     *(concat, pool, binary, convolve, reduce, unary, repeat, cumulate, sort, cast, integer, convolution_block),
-    *(dense_block, cross_entropy, embed, position, noise, binary),
+    *(dense_block, cross_entropy, embed, position, noise, binary, attention),
 ]
 # Large programs are mostly layers, which keep the batch on the first axis.
 LAYERS = [dense_block, dense_block, dense_block, dense, activation, normalise, binary, binary]

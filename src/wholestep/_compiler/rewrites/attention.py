@@ -26,9 +26,10 @@ from wholestep._graph.scalar import BOOL
 # A block's length is a multiple of this, which fills the widest vectors.
 _BLOCK_MULTIPLE = 16
 # The backward pass of one head is cut into parts, each with a gradient of all the queries, until there are this many
-# tasks. A part has at least so many keys, to repay clearing and adding up that gradient.
+# tasks. A part has enough keys to repay clearing and adding up that gradient, and few parts keep the memory linear.
 _WANTED_BACKWARD_TASKS = 64
 _MIN_KEYS_PER_PART = 1024
+_MAX_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +147,7 @@ class _Blocks:
             return [*to_queries, *others]
 
         wanted = min(-(-_WANTED_BACKWARD_TASKS // math.prod(self._batch)), columns.length // _MIN_KEYS_PER_PART)
-        parts = max(n for n in range(1, max(wanted, 1) + 1) if columns.blocks % n == 0)
+        parts = max(n for n in range(1, _MAX_PARTS + 1) if columns.blocks % n == 0 and n <= max(wanted, 1))
         blocks_per_part, grid = columns.blocks // parts, (*self._batch, parts)
         by_pair = [self._needed([cotangent, mean]), *map(self._for_every_block, self._operands)]
         by_key_block = [self._transposed_keys, self._values, *(build.moveaxis(x, rank, rank + 1) for x in by_pair)]
