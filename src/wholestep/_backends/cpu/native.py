@@ -1,9 +1,10 @@
 """From LLVM text to machine code, and from machine code to addresses that can be called."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import llvmlite
@@ -15,6 +16,11 @@ from wholestep._base.forks import delay_forks
 
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
 _serials = itertools.count()
+# These passes took nearly half of LLVM's time. The printer reduces the strength of addresses itself, and a processor
+# that runs instructions out of order gains nothing from a second scheduling.
+_SKIPPED_PASSES = ("lsr", "post-ra")
+# This holds an entry for each thread that is generating code.
+_skipping: list[None] = []
 
 # A child that is forked while another thread is inside LLVM would find LLVM's own locks taken for ever.
 delay_forks(ffi.lib._lock._lock)
@@ -25,7 +31,7 @@ def object_code(source: str, processor: Processor, *, concurrent: bool = False) 
 
     If `concurrent`, other threads can use LLVM meanwhile, and it is for the caller to keep the process from forking.
     """
-    with _parsed(source, processor) as module:
+    with _parsed(source, processor) as module, _skipping_passes():
         if not concurrent:
             return bytes(_machine(processor).emit_object(module))
         # llvmlite holds one lock over every call. LLVM needs none between threads with their own contexts and machines.
@@ -46,7 +52,7 @@ def return_freed_memory() -> None:
 
 
 def assembly(source: str, processor: Processor) -> str:
-    with _parsed(source, processor) as module:
+    with _parsed(source, processor) as module, _skipping_passes():
         return str(_machine(processor).emit_assembly(module))
 
 
@@ -67,6 +73,25 @@ class Library:
     def keep_for_ever(self) -> None:
         """For code that threads are still running when Python exits."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+
+@contextlib.contextmanager
+def _skipping_passes() -> Iterator[None]:
+    """LLVM's options belong to the process, which may use Numba too. So the last thread to leave puts them back."""
+
+    def update_options() -> None:
+        for name in _SKIPPED_PASSES:
+            llvm.set_option("wholestep", f"-disable-{name}={int(bool(_skipping))}")
+
+    with ffi.lib._lock:
+        _skipping.append(None)
+        update_options()
+    try:
+        yield
+    finally:
+        with ffi.lib._lock:
+            _skipping.pop()
+            update_options()
 
 
 def _parsed(source: str, processor: Processor) -> Any:

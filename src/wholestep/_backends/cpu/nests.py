@@ -183,7 +183,7 @@ def loop(
         ):
             varying.add(expr)
     used = {*roots, *(arg for expr in varying for arg in expr.args)}
-    # LLVM's strength reduction does best when it sees the sums of an address whole.
+    # The printer divides the sums of an address among the loops itself, so only their atoms are hoisted.
     fixed = [e for e in exprs if e not in varying and not isinstance(e, Const | Affine | Axis)]
     atoms = {atom for e in used if isinstance(e, Affine) for atom in e.args}
     hoisted = [Let(expr) for expr in fixed if expr in used or expr in atoms]

@@ -3,11 +3,15 @@
 Every function has the parameters `PARAMETERS`. It runs its tasks from `begin` up to `end`. Its n-th buffer lies at
 `addresses[slots[n]]`, so kernels that differ only in their buffers share one function. Within a stage, `block` numbers
 the block of rows, and the address of a local buffer counts from `local`, which is the thread's own.
+
+An innermost loop steps a pointer through each array that it reads or writes. LLVM's own strength reduction would have
+to discover those strides again, which took over a third of its time, so `native` turns that pass off.
 """
 
+import collections
 import contextlib
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,11 +61,31 @@ def module_text(
     return "\n".join([*definitions, *sorted(declarations), ""])
 
 
+class _InnermostLoop(NamedTuple):
+    """The loop that is being printed, if it holds no other."""
+
+    axis: Axis
+    name: str
+    invariants: Collection[object]  # what was computed before the loop
+    pointers: dict[tuple[Buffer, Index], str]  # for each index that is made only of the axis and of invariants
+
+
+class _Induction(NamedTuple):
+    """A pointer or an offset in bytes that a loop steps from `initial` to `final`, by the instruction `advance`."""
+
+    name: str
+    type: str
+    initial: str | int
+    advance: str
+    final: str | int
+
+
 class _Printer(ElementaryInstructions):
     def __init__(self, scheduled: ScheduledKernel) -> None:
         super().__init__(fuses=scheduled.fuses)
         self.stack: list[str] = []
         self._pointers: dict[Buffer, str] = {}
+        self._innermost: _InnermostLoop | None = None
         # What has been computed in this block and those around it. A scalar spread to n lanes has the key (expr, n).
         self._known: dict[object, Operand] = {axis: Operand(f"%{name}", I64) for name, axis in scheduled.given.items()}
         for number, buffer in enumerate(scheduled.buffers):
@@ -108,28 +132,69 @@ class _Printer(ElementaryInstructions):
 
     def _loop(self, loop: For) -> None:
         start, stop = map(self._value, loop.span) if loop.span else (literal(0, I64), literal(loop.axis.size, I64))
-        if loop.span and not loop.carries and loop.span[1] is loop.span[0] + 1:
+        if _runs_once(loop):
             with self._block():
                 self._known[loop.axis] = start
                 self.statements(loop.body)
             return
         firsts = [start, *(self._as_wide(carry.first, _width(carry.variable)) for carry in loop.carries)]
-        before, name = self.label, f"for{len(self.lines)}"
+        before, name, top = self.label, f"for{len(self.lines)}", len(self.lines)
+        pointers: dict[tuple[Buffer, Index], str] = {}
+        self._innermost = None if _has_loop(loop.body) else _InnermostLoop(loop.axis, name, set(self._known), pointers)
         self.lines.append(f"  br label %{name}")
         self.start(name)
-        top = len(self.lines)
         phis = [self.emit("", first.dtype, first.width) for first in firsts]
         with self._block():
             self._known.update(zip([loop.axis, *(carry.variable for carry in loop.carries)], phis, strict=True))
             self.statements(loop.body)
             lasts = [self._as_wide(carry.next, _width(carry.variable)) for carry in loop.carries]
         following = self.emit(f"add nuw nsw {phis[0]}, 1", I64)
-        again = self.emit(f"icmp ne {following}, {stop.name}", BOOL)
-        self.lines.append(f"  br {again}, label %{name}, label %{name}.end")
-        for line, (first, last) in enumerate(zip(firsts, [following, *lasts], strict=True), top):
+        for line, (first, last) in enumerate(zip(firsts, [following, *lasts], strict=True), top + 2):
             self.lines[line] += f"phi {first.type} [{first.name}, %{before}], [{last.name}, %{self.label}]"
+
+        # Only now is it known which pointers the body uses. The lines that start them are moved in front of the loop.
+        self._innermost, end = None, len(self.lines)
+        places, inductions = self._inductions(pointers, loop.axis, start, stop)
+        test = f"{following}, {stop.name}"
+        inside, advances = [], []
+        for variable, kind, initial, advance, final in inductions:
+            inside.append(f"  {variable} = phi {kind} [{initial}, %{before}], [{variable}.next, %{self.label}]")
+            advances.append(f"  {variable}.next = {advance}")
+            test = f"{kind} {variable}.next, {final}"  # This spares the counter, unless the body needs that too.
+        header, body = self.lines[top : top + 2 + len(phis)], self.lines[top + 2 + len(phis) : end]
+        self.lines[top:] = [*self.lines[end:], *header, *inside, *places, *body, *advances]
+        self.lines.append(f"  br {self.emit(f'icmp ne {test}', BOOL)}, label %{name}, label %{name}.end")
         self.start(f"{name}.end")
         self._known.update(zip((carry.variable for carry in loop.carries), lasts, strict=True))
+
+    def _inductions(
+        self, pointers: Mapping[tuple[Buffer, Index], str], axis: Axis, start: Operand, stop: Operand
+    ) -> tuple[list[str], list[_Induction]]:
+        """Print what a loop's pointers start from. Returns the lines that define them inside it, and what it steps.
+
+        Pointers with the same stride share one offset. A pointer with a stride of its own is stepped itself.
+        """
+        by_stride = collections.defaultdict(list)
+        for (buffer, index), pointer in pointers.items():
+            stride = index.coefficient(axis)
+            by_stride[stride * buffer.dtype.itemsize].append((pointer, self._address(buffer, index - axis * stride)))
+        places = [f"  {pointer} = {_beyond(base, 0)}" for pointer, base in by_stride.pop(0, ())]
+        inductions = []
+        for stride, group in by_stride.items():
+            initial, final = (
+                self.emit(f"mul nsw {end}, {stride}", I64).name if end.number is None else int(end.number) * stride
+                for end in (start, stop)
+            )
+            name, base = group[0]
+            if len(group) == 1:
+                first, last = (self.emit(_beyond(base, x), I64).name if x else base for x in (initial, final))
+                inductions.append(_Induction(name, "ptr", first, _beyond(name, stride), last))
+            else:
+                name += ".offset"
+                inductions.append(_Induction(name, "i64", initial, f"add nsw i64 {name}, {stride}", final))
+                places += [f"  {pointer} = {_beyond(base, name)}" for pointer, base in group]
+        # The loop tests the last one, and an offset is usually tested against a constant.
+        return places, sorted(inductions, key=lambda induction: induction.type == "i64")
 
     # Expressions.
 
@@ -262,18 +327,44 @@ class _Printer(ElementaryInstructions):
 
     def _address(self, buffer: Buffer, index: Index) -> str:
         """The constant part is added last, where it becomes the displacement of an instruction."""
+        key = buffer, index.terms
+        if key not in self._known:
+            self._known[key] = Operand(self._pointer(buffer, index - index.offset), I64)
+        place = self._known[key].name
+        return self._offset(buffer, place, literal(index.offset, I64)) if index.offset else place
+
+    def _pointer(self, buffer: Buffer, index: Index) -> str:
         if buffer not in self._pointers:
             self._pointers[buffer] = f"%stack{len(self.stack)}"
             self.stack.append(f"  {self._pointers[buffer]} = alloca [{buffer.bytes} x i8], align 64")
-        place, varying = self._pointers[buffer], index - index.offset
-        if varying.terms:
-            if (buffer, varying) not in self._known:
-                self._known[buffer, varying] = Operand(self._offset(buffer, place, self._value(varying)), I64)
-            place = self._known[buffer, varying].name
-        return self._offset(buffer, place, literal(index.offset, I64)) if index.offset else place
+        place = self._pointers[buffer]
+        if loop := self._innermost:
+            even = combine(term for term in index.terms if term[0] is loop.axis or term[0] in loop.invariants)
+            if even.terms:
+                place = loop.pointers.setdefault((buffer, even), f"%{loop.name}.at{len(loop.pointers)}")
+                index -= even
+        return self._offset(buffer, place, self._value(index)) if index.terms else place
 
     def _offset(self, buffer: Buffer, place: str, count: Operand) -> str:
         return self.emit(f"getelementptr i{buffer.dtype.itemsize * 8}, ptr {place}, {count}", I64).name
+
+
+def _beyond(place: str, offset_bytes: str | int) -> str:
+    return f"getelementptr i8, ptr {place}, i64 {offset_bytes}"
+
+
+def _runs_once(loop: For) -> bool:
+    """Whether the loop only gives its axis a value, so that it is printed as a block."""
+    return loop.span is not None and not loop.carries and loop.span[1] is loop.span[0] + 1
+
+
+def _has_loop(statements: Sequence[Statement]) -> bool:
+    for statement in statements:
+        if isinstance(statement, For) and (not _runs_once(statement) or _has_loop(statement.body)):
+            return True
+        if isinstance(statement, If) and _has_loop([*statement.then, *statement.otherwise]):
+            return True
+    return False
 
 
 def _width(expr: Expr | Axis) -> int:
