@@ -15,6 +15,7 @@ from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph import build
 from wholestep.nn import _arguments
 from wholestep.nn._arguments import cast, factor, floating, working
+from wholestep.nn._whole import kept_whole
 
 _Operand: TypeAlias = tuple[ws.Array]
 
@@ -22,6 +23,7 @@ _Operand: TypeAlias = tuple[ws.Array]
 _SATURATED = 1000.0
 
 
+@kept_whole
 def relu(input: ArrayLike) -> ws.Array:
     """`max(x, 0)`."""
     return ws.asarray(_relu(ws.asarray(input)))
@@ -122,6 +124,7 @@ def silu(input: ArrayLike) -> ws.Array:
     return _gated(input, sigmoid)
 
 
+@kept_whole
 def gelu(input: ArrayLike, approximate: str = "none") -> ws.Array:
     """`x` times the normal distribution function of `x`; with `approximate="tanh"`, that of GPT-2."""
     _arguments.choice("gelu", "approximate", approximate, ("none", "tanh"))
@@ -194,6 +197,7 @@ def glu(input: ArrayLike, axis: int = -1) -> ws.Array:
     return cast(value * sigmoid(gate), dtype)
 
 
+@kept_whole
 def softmax(input: ArrayLike, axis: int | None = None) -> ws.Array:
     """`exp(x)`, scaled to sum to 1 along an axis. Only for a vector or a matrix is there a default, the last."""
     x, dtype = working(input)
@@ -214,6 +218,7 @@ def _softmax_jvp(axis: int, primals: _Operand, tangents: _Operand) -> tuple[ws.A
     return y, weighted - y * weighted.sum(axis=axis, keepdims=True)  # transposes to y * (g - sum(y * g))
 
 
+@kept_whole
 def log_softmax(input: ArrayLike, axis: int | None = None) -> ws.Array:
     """`log(softmax(x, axis))`, without overflow."""
     x, dtype = working(input)

@@ -12,9 +12,11 @@ from wholestep.nn import _arguments, init
 from wholestep.nn._module import Module, Shapes
 from wholestep.nn._parameters import Source
 from wholestep.nn._scope import create_or_defer, require_built
+from wholestep.nn._whole import kept_whole
 
 
 @unobserved_if_plain
+@kept_whole
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> ws.Array:
     """`input @ weight.T + bias`, from `[..., in]` to `[..., out]`, for a weight `[out, in]` and in its dtype."""
     weight = _arguments.floating(weight)

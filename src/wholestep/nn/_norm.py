@@ -17,9 +17,11 @@ from wholestep.nn._module import Buffer, Module, Shapes
 from wholestep.nn._moments import standardize, unit_rms
 from wholestep.nn._parameters import float_dtype
 from wholestep.nn._scope import create_or_defer, is_training, require_built, update_buffer
+from wholestep.nn._whole import kept_whole
 
 
 @unobserved_if_plain
+@kept_whole
 def layer_norm(
     input: ArrayLike,
     normalized_shape: Sizes,
@@ -35,6 +37,7 @@ def layer_norm(
 
 
 @unobserved_if_plain
+@kept_whole
 def rms_norm(
     input: ArrayLike, normalized_shape: Sizes, weight: ArrayLike | None = None, eps: float | None = None
 ) -> ws.Array:
@@ -49,6 +52,7 @@ def rms_norm(
 
 
 @unobserved_if_plain
+@kept_whole
 def group_norm(
     input: ArrayLike,
     num_groups: int,
@@ -224,12 +228,10 @@ class _BatchNorm(Module):
             like = widened(self.running_mean)  # the statistics are never of half precision, so such input stays so
         x, dtype = _input(name, x, like)
         if self.running_mean is None or is_training():
-            y = self._by_batch(name, x)
+            y = _affine(name, self._by_batch(name, x), self.weight, self.bias, x.shape[1:2], trailing=x.ndim - 2)
         else:
-            column = (x.shape[1], *(1,) * (x.ndim - 2))
-            mean, variance = (widened(buffer).reshape(column) for buffer in (self.running_mean, self.running_var))
-            y = (x - mean) * (1 / ws.sqrt(variance + self.eps))
-        return cast(_affine(name, y, self.weight, self.bias, x.shape[1:2], trailing=x.ndim - 2), dtype)
+            y = by_statistics(name, x, self.running_mean, self.running_var, self.weight, self.bias, self.eps)
+        return cast(y, dtype)
 
     def _by_batch(self, name: str, x: ws.Array) -> ws.Array:
         if (values := len(x) * math.prod(x.shape[2:])) < 2:
@@ -269,6 +271,22 @@ class BatchNorm2d(_BatchNorm):
     """
 
     _ranks, _form = (4,), "[batch, channels, height, width]"
+
+
+@kept_whole
+def by_statistics(
+    name: str,
+    input: ws.Array,
+    mean: ws.Array,
+    variance: ws.Array,
+    weight: ArrayLike | None,
+    bias: ArrayLike | None,
+    eps: float,
+) -> ws.Array:
+    """Batch norm in inference: each channel of `[N, C, ...]` is standardised by the statistics that are given."""
+    column = (input.shape[1], *(1,) * (input.ndim - 2))
+    y = (input - widened(mean).reshape(column)) * (1 / ws.sqrt(widened(variance).reshape(column) + eps))
+    return _affine(name, y, weight, bias, input.shape[1:2], trailing=input.ndim - 2)
 
 
 def _input(name: str, input: ArrayLike, weight: ArrayLike | None) -> tuple[ws.Array, DType]:

@@ -19,6 +19,7 @@ from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._base.options import check_bools
 from wholestep.nn import _arguments
 from wholestep.nn._arguments import Sizes, cast
+from wholestep.nn._whole import kept_whole
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 
@@ -189,6 +190,7 @@ class _Windows:
         return self.taps if (counts == self.taps).all() else _along(counts.astype(x.dtype), self.axis, x.ndim)
 
 
+@kept_whole
 def max_pool(
     name: str,
     rank: int,
@@ -208,6 +210,7 @@ def max_pool(
     return cast(x, dtype)
 
 
+@kept_whole
 def avg_pool(
     name: str,
     rank: int,
@@ -230,6 +233,7 @@ def avg_pool(
     return cast(x, dtype)
 
 
+@kept_whole
 def adaptive_pool(name: str, rank: int, input: ArrayLike, output_size: OutputSize, *, is_max: bool) -> ws.Array:
     x, dtype = _spatial(name, rank, input)
     space = x.shape[-rank:]

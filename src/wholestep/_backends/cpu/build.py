@@ -46,7 +46,7 @@ class Build:
 
         requests = [Request(number(x.call), operands(x.inputs), operands(x.outputs)) for x in module.host_calls]
         flags = module.uses_pool, module.reenters, module.pauses_while_overwriting
-        return Image(objects, _places(self.plan, module), failures, requests, *flags)
+        return Image(objects, scratch_places(self.plan, module), failures, requests, *flags)
 
     def describe(self) -> dict[str, str]:
         scheduled = self.module.scheduled
@@ -72,7 +72,7 @@ class Build:
             yield "convolution"
 
 
-def _places(plan: Plan, module: LlvmModule) -> list[ScratchSpan]:
+def scratch_places(plan: Plan, module: LlvmModule) -> list[ScratchSpan]:
     offsets, _ = arena.place(plan.steps, [buffer for buffer in module.scratch if not isinstance(buffer, Local)])
     for stage in all_steps(plan.steps):
         if isinstance(stage, Stage):

@@ -40,7 +40,8 @@ _MAX_WORK_WITHOUT_POLL = 2**28
 class LlvmModule:
     """If `timed`, each of `timers` adds the nanoseconds that it takes to a word of the exported array `@times`.
 
-    `printed` is called with each distinct kernel as soon as its text is ready.
+    `printed` is called with each distinct kernel as soon as its text is ready. A `standalone` module is for a program
+    without Python: it runs on one thread, never looks for signals, and leaves the entry point to its caller.
     """
 
     def __init__(
@@ -49,9 +50,10 @@ class LlvmModule:
         processor: Processor,
         *,
         timed: bool = False,
+        standalone: bool = False,
         printed: Callable[[printer.Function], None] = lambda _: None,
     ) -> None:
-        self._processor, self._printed = processor, printed
+        self._processor, self._printed, self._standalone = processor, printed, standalone
         self._read_only = set(plan.inputs).difference(plan.outputs)
         external = unique([*plan.inputs, *plan.outputs])
         used = (buffer for step in all_steps(plan.steps) for buffer in step.writes)
@@ -68,7 +70,7 @@ class LlvmModule:
         self.timers = [step for step in all_steps(plan.steps) if timed and isinstance(step, Kernel | Stage)]
         self._functions: dict[Hashable, tuple[str, ScheduledKernel]] = {}
         self._kernels: dict[str, printer.Function] = {}
-        self._parts = [pool.mode_functions(processor), entry.source(len(external))]
+        self._parts = [pool.mode_functions(processor), *([] if standalone else [entry.source(len(external))])]
         if timed:
             self._parts.append(entry.TIMER_SOURCE)
             self._parts.append(f"@times = global [{len(self.timers) + 1} x i64] zeroinitializer")
@@ -118,7 +120,7 @@ class LlvmModule:
                 case Branch():
                     self._branch(step, block)
             self._clock(step, 1)
-            if block is None and isinstance(step, Kernel | Stage):
+            if block is None and isinstance(step, Kernel | Stage) and not self._standalone:
                 self._work_since_poll += _work([step])
                 # Outside loops, a program that has begun to overwrite its inputs is left to finish.
                 if self._work_since_poll > _MAX_WORK_WITHOUT_POLL and (self._loop_depth or not self._has_overwritten):
@@ -130,6 +132,8 @@ class LlvmModule:
         self._loop_depth += 1
         self._steps(body, None)
         self._loop_depth -= 1
+        if self._standalone:
+            return
         name = self._name("work")
         self._lines += [
             f"  %{name}.at = getelementptr %Host, ptr %host, i64 0, i32 {reentry.WORK_FIELD}",
@@ -181,6 +185,11 @@ class LlvmModule:
             self._distribute(name, slots, tasks)
 
     def _distribute(self, function: str, slots: str, tasks: int) -> None:
+        if self._standalone:
+            self._lines.append(
+                f"  call void {function}(ptr %addresses, ptr {slots}, i64 0, i64 {tasks}, i64 0, ptr %local)"
+            )
+            return
         self.uses_pool = True
         job = f"ptr {function}, ptr %addresses, ptr {slots}, i64 {tasks}"
         self._lines.append(f"  call void @distribute(ptr %pool, {job}, ptr %local, i64 %bytes)")
