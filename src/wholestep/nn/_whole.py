@@ -44,7 +44,9 @@ def kept_whole(function: Callable[P, Array]) -> Callable[P, Array]:
             return [call(**dict(zip(arrays, map(Array, values), strict=True)), **options)._value]
 
         inputs = [x._value for x in arrays.values()]
-        (result,) = apply_call(body, inputs, lambda graph, _: Layer(whole.__name__, graph, whole, (*arrays,), options))
+        (result,) = apply_call(
+            body, inputs, lambda graph, _: Layer(whole.__name__, graph, function, (*arrays,), options)
+        )
         return Array(result)
 
     return whole

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import llvmlite
@@ -43,6 +43,18 @@ def object_code(source: str, processor: Processor, *, concurrent: bool = False) 
         return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
     finally:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def linked_object_code(sources: Sequence[str], processor: Processor, exported: Collection[str]) -> bytes:
+    """One object file from several modules, with no global symbol but those in `exported`."""
+    context = llvm.create_context()
+    with _parsed(sources[0], processor, context) as module, _skipping_passes():
+        for source in sources[1:]:
+            module.link_in(_parsed(source, processor, context))
+        for symbol in (*module.functions, *module.global_variables):
+            if symbol.name not in exported and not symbol.is_declaration:
+                symbol.linkage = "internal"
+        return bytes(_machine(processor).emit_object(module))
 
 
 def return_freed_memory() -> None:
@@ -94,9 +106,10 @@ def _skipping_passes() -> Iterator[None]:
             update_options()
 
 
-def _parsed(source: str, processor: Processor) -> Any:
+def _parsed(source: str, processor: Processor, context: Any = None) -> Any:
     header = f'target triple = "{processor.triple}"\ntarget datalayout = "{_machine(processor).target_data}"\n'
-    module = llvm.parse_assembly(header + source, llvm.create_context())  # a shared context would never shrink
+    # A context that every module shared would never shrink.
+    module = llvm.parse_assembly(header + source, context or llvm.create_context())
     module.verify()
     return module
 

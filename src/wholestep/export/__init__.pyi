@@ -1,0 +1,2 @@
+from ._c import c as c
+from ._onnx import onnx as onnx
