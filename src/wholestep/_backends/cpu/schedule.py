@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from wholestep._backends.cpu import maps, sums, tiles, tiling
 from wholestep._backends.cpu.packing import pack
+from wholestep._backends.cpu.parallel import share_loops
 from wholestep._backends.cpu.prefetching import prefetch
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scattering import split_scatters
@@ -30,7 +31,7 @@ def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> 
     steps = split_scatters(steps)
     steps = hoist_invariants(steps, (Repetition, Stage))
     steps = prefetch(steps, processor.caches)
-    return dataclasses.replace(plan, steps=tuple(steps))
+    return share_loops(dataclasses.replace(plan, steps=tuple(steps)))
 
 
 def schedule(
