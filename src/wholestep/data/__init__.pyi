@@ -5,3 +5,7 @@ from ._idx import read_idx as read_idx
 from ._images import Images as Images
 from ._padding import pad_to_bucket as pad_to_bucket
 from ._ragged import Padded as Padded, Ragged as Ragged
+from ._augment import random_crop as random_crop, random_flip as random_flip
+from ._decoded import DecodedPictures as DecodedPictures
+from ._decoding import PictureFormat as PictureFormat
+from ._pictures import Pictures as Pictures, pictures as pictures

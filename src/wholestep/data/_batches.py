@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from wholestep._base import memory
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
+from wholestep.data._decoded import DecodedPictures
 from wholestep.data._order import STATE_VERSION, saved_position, shuffled, whole_number
 from wholestep.data._ragged import DEFAULT_BUCKETS, Grouping, Ragged
 
@@ -32,7 +33,7 @@ def batches(
 
     In the place of an array there may be a `Ragged`, or a list of sequences that differ in length. The rows are then
     grouped by length, and each batch has a `Padded(values, lengths)` in that place. `buckets` is the sizes to pad to,
-    or how many to choose from the data, which by default is 4.
+    or how many to choose from the data, which by default is 4. A split of `data.pictures` serves as `arrays` too.
 
     Raises ShapeError if the lengths differ, and ArgumentError if there would be no batch.
     """
@@ -73,6 +74,8 @@ class Batches:
             "drop_last": self._drop_last,
             "seed": self._seed,
         }
+        if pictures := [column for column in self._columns if isinstance(column, DecodedPictures)]:
+            self._settings["checksum of the pictures"] = ", ".join(column._checksum for column in pictures)
         self._grouping: Grouping | None = None
         if ragged := [column for column in self._columns if isinstance(column, Ragged)]:
             self._grouping = Grouping(ragged, DEFAULT_BUCKETS if buckets is None else buckets)
@@ -131,7 +134,8 @@ class Batches:
     def _contents(self) -> list[NDArray[Any]]:
         """The arrays that fix what the batches hold."""
         parts = [(x._values, x._lengths, x._fill) if isinstance(x, Ragged) else (x,) for x in self._columns]
-        return [array for arrays in parts for array in arrays]
+        # The checksum of pictures is among the settings.
+        return [array for arrays in parts for array in arrays if not isinstance(array, DecodedPictures)]
 
     def _from_the_start(self) -> "Batches":
         """The same batches with a position of their own, at the start of the first pass."""
@@ -175,8 +179,8 @@ class Pass(Iterator[Any]):
         return parts
 
 
-def _taken(column: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
-    if not _is_plain(column):
+def _taken(column: NDArray[Any] | DecodedPictures, rows: NDArray[Any]) -> NDArray[Any]:
+    if isinstance(column, DecodedPictures) or not _is_plain(column):
         return column[rows]  # type: ignore[no-any-return]  # `take` would first copy all of the column
     # The rows are in range. Any other mode would write to a buffer, and then copy that.
     return column.take(rows, axis=0, out=memory.empty((len(rows), *column.shape[1:]), column.dtype), mode="clip")
@@ -208,8 +212,8 @@ def _columns(arrays: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     return list(columns.values()), assemble
 
 
-def _column(value: Any, name: object) -> NDArray[Any] | Ragged:
-    if isinstance(value, Ragged):
+def _column(value: Any, name: object) -> NDArray[Any] | Ragged | DecodedPictures:
+    if isinstance(value, Ragged | DecodedPictures):
         return value
     try:
         column = np.asarray(value).view()

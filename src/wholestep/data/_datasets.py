@@ -1,15 +1,19 @@
 """Labelled images by name or by path."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from wholestep._base.errors import FormatError, MissingFileError
+import numpy as np
+
+from wholestep._base.errors import ArgumentError, FormatError, MissingFileError
 from wholestep._base.files import reading
 from wholestep.data._download import Remote, fetch
-from wholestep.data._folders import FILES, find_idx_files
+from wholestep.data._folders import FILES, find_idx_files, holds_idx_files
 from wholestep.data._idx import read_unpacked, view_idx
 from wholestep.data._images import Images, Split, Stored, prepare
+from wholestep.data._pictures import pictures
 from wholestep.data._pixels import Channels
 
 REMOTES = {
@@ -36,7 +40,7 @@ REMOTES = {
 }
 
 _SAMPLE = Path(__file__).with_name("_sample")
-_CHOICES = "Use sample, mnist, fashion-mnist, a folder of IDX files, or an .npz file."
+_CHOICES = "Use sample, mnist, fashion-mnist, a folder of pictures or of IDX files, or an .npz file."
 
 
 def mnist() -> tuple[Split, Split]:
@@ -64,6 +68,7 @@ def load(
 
     `source` is "sample" (the part of MNIST that comes with the package), "mnist", "fashion-mnist", a folder of IDX
     files, or an .npz file with x_train, y_train, x_test and y_test. Write "./mnist" for a folder with such a name.
+    A folder of pictures is read whole into memory; `pictures` reads one batch by batch, and at any size.
     The layout, the scale and the classes come from the data. To state them, pass `channels` ("first" or "last"), the
     `scale` to divide the pixels by, or the number of `classes` of labels that are already class numbers.
 
@@ -81,7 +86,22 @@ def read_images(
     classes: int | None = None,
 ) -> Images:
     """What `load` returns, as `train` and `test`, together with the `classes` and the `scale` that it found."""
-    return prepare(read_stored(source), channels=channels, scale=scale, classes=classes)
+    if (folder := picture_folder(source)) is None:
+        return prepare(read_stored(source), channels=channels, scale=scale, classes=classes)
+    if channels is not None or classes is not None:
+        raise ArgumentError(f"channels and classes are for arrays, but {source} is a folder of pictures. Leave them out.")
+    found = pictures(folder)
+    stored = [Stored(np.asarray(part), str(source)) for part in (*found.train, *found.test)]
+    images = prepare(stored, channels="first", scale=255 if scale is None else scale, classes=len(found.classes))
+    return dataclasses.replace(images, classes=found.classes)
+
+
+def picture_folder(source: str | os.PathLike[str]) -> Path | None:
+    """The folder that `source` names, unless it is a known data set, a file, or a folder of IDX files."""
+    if source in ("", "sample", *REMOTES):
+        return None
+    with reading(path := Path(os.path.expanduser(source))):
+        return path if path.is_dir() and not holds_idx_files(path) else None
 
 
 def read_stored(source: str | os.PathLike[str]) -> list[Stored]:

@@ -14,6 +14,11 @@ _ROLES = (("train", "images"), ("train", "labels"), ("test", "images"), ("test",
 _PLACES = ("*", "*/*", "*/raw/*")
 
 
+def holds_idx_files(folder: Path) -> bool:
+    """Whether `find_idx_files` would find any of the four files."""
+    return any(_NAME.fullmatch(path.name) and path.is_file() for place in _PLACES for path in folder.glob(place))
+
+
 def find_idx_files(folder: Path) -> list[Path]:
     """The paths of training images, training labels, test images and test labels, in that order."""
     sets: dict[tuple[Path, str], dict[tuple[str, str], Path]] = defaultdict(dict)

@@ -1,0 +1,125 @@
+"""Finds the classes, the splits and the picture files in a folder, as people arrange them."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from wholestep._base.errors import FormatError, MissingFileError
+from wholestep._base.files import reading
+from wholestep.data._decoding import is_picture
+
+ByClass: TypeAlias = dict[str, list[str]]
+
+_TRAINING_NAMES = ("train", "training")
+_TEST_NAMES = ("val", "valid", "validation", "test", "testing")  # in order of preference
+_SYSTEM_NAMES = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"})
+_LAYOUT = "Make a subfolder for each class, as in photos/cat/1.jpg and photos/dog/2.jpg."
+
+
+class Listing(NamedTuple):
+    train: ByClass
+    test: ByClass  # empty if the folder has no split of its own
+    left_out: list[str]  # files, and folders without pictures
+
+
+class _Folder(NamedTuple):
+    path: str
+    pictures: list[str]
+    folders: list["_Folder"]  # those that have a picture somewhere below them
+
+    @property
+    def name(self) -> str:
+        return _composed(os.path.basename(self.path))
+
+    def all_pictures(self) -> Iterator[str]:
+        yield from self.pictures
+        for folder in self.folders:
+            yield from folder.all_pictures()
+
+
+def list_pictures(path: Path) -> Listing:
+    """The picture files by split and class, in an order that is the same on every file system."""
+    left_out: list[str] = []
+    above = frozenset(map(str, Path(os.path.realpath(path)).parents))
+    root = _walk(str(path), above, left_out)
+    if not root.pictures and not root.folders:
+        raise MissingFileError(f"{path} holds no pictures, and lacks the four IDX files of a set like MNIST. {_LAYOUT}")
+    # An archive often unpacks into one more folder. A lone train/ is entered in the same way.
+    while len(root.folders) == 1 and root.folders[0].folders and not root.folders[0].pictures:
+        left_out += root.pictures
+        root = root.folders[0]
+    train, test = _splits(root)
+    for folder in root.folders if train is not root else ():
+        left_out += [] if folder is train or folder is test else [folder.path + os.sep]
+    left_out += [*train.pictures, *(root.pictures if train is not root else ()), *(test.pictures if test else ())]
+    listing = Listing(_by_class(train), _by_class(test) if test else {}, left_out)
+    if len(listing.train) < 2:
+        found = f"only the class {next(iter(listing.train))!r}" if listing.train else "no subfolders with pictures"
+        raise FormatError(f"{train.path} has {found}, and a classifier needs two classes or more. {_LAYOUT}")
+    if test and (unknown := [name for name in listing.test if name not in listing.train]):
+        raise FormatError(
+            f"{test.path} has the class {unknown[0]!r}, of which {train.path} has no pictures. "
+            "Name the classes alike in both."
+        )
+    return listing
+
+
+def _splits(root: _Folder) -> tuple[_Folder, _Folder | None]:
+    """The folders that hold the training classes and the test classes. A class may itself be called "train"."""
+    named = {folder.name.lower(): folder for folder in root.folders}
+    train = next((named[name] for name in _TRAINING_NAMES if name in named), None)
+    tests = [named[name] for name in _TEST_NAMES if name in named]
+    if train is None:
+        if nested := [folder for folder in tests if folder.folders]:
+            raise FormatError(
+                f"{nested[0].path} looks like a split, but {root.path} has no train folder. Call the folder of "
+                "training classes train, or if this is a class, rename it."
+            )
+        return root, None
+    if tests or len(named) == 1:
+        # Test pictures that are in no class, as in a competition, cannot be scored.
+        return train, next((folder for folder in tests if folder.folders), None)
+    if len(train.folders) > 1 and not train.pictures:
+        raise FormatError(
+            f"{train.path} may be a class or the training split. If it is the split, name that folder itself. "
+            "If it is a class, rename it."
+        )
+    return root, None
+
+
+def _by_class(split: _Folder) -> ByClass:
+    classes: ByClass = {}
+    for folder in split.folders:
+        classes.setdefault(folder.name, []).extend(folder.all_pictures())
+    if all(name.isascii() and name.isdigit() for name in classes):  # so that "10" comes after "9"
+        return dict(sorted(classes.items(), key=lambda item: int(item[0])))
+    return classes
+
+
+def _walk(path: str, above: frozenset[str], left_out: list[str]) -> _Folder:
+    """Links are followed, except to a folder that is `above` this one."""
+    folder, above = _Folder(path, [], []), above | {os.path.realpath(path)}
+    with reading(Path(path)), os.scandir(path) as scan:
+        entries = [entry for entry in scan if entry.name[0] != "." and entry.name.lower() not in _SYSTEM_NAMES]
+    for entry in sorted(entries, key=lambda entry: (_composed(entry.name), entry.name)):
+        if os.path.isdir(entry):
+            if os.path.realpath(entry) in above:
+                continue
+            known = len(left_out)
+            if (inner := _walk(entry.path, above, left_out)).pictures or inner.folders:
+                folder.folders.append(inner)
+            else:
+                left_out[known:] = [entry.path + os.sep]
+        # A broken link counts as a picture if it is named like one, and is reported when the pictures are checked.
+        elif (os.path.isfile(entry) or not os.path.exists(entry)) and is_picture(entry.path):
+            folder.pictures.append(entry.path)
+        else:
+            left_out.append(entry.path)
+    return folder
+
+
+def _composed(name: str) -> str:
+    """macOS may store an accent apart from its letter, where other systems join them."""
+    return unicodedata.normalize("NFC", name)
