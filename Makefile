@@ -35,9 +35,9 @@ $(BIN)/python:
 # A stamp file records each set of packages, which is installed again when pyproject.toml changes.
 # pip writes bytecode for every package but an editable one.
 $(VENV)/.base: PACKAGES := -e .
-$(VENV)/.dev: PACKAGES := -e ".[dev,plot]"
+$(VENV)/.dev: PACKAGES := -e ".[dev,pictures,plot]"
 $(VENV)/.peers: PACKAGES := -e ".[peers]"
-$(VENV)/.everything: PACKAGES := -e ".[dev,plot,peers,cuda,webgpu,mpi]" mpich expecttest transformers
+$(VENV)/.everything: PACKAGES := -e ".[dev,pictures,plot,peers,cuda,webgpu,mpi]" mpich expecttest transformers
 # The tests use timm for its models alone, and torchvision would replace the pinned PyTorch.
 $(VENV)/.everything: BARE := timm
 

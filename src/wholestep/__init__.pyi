@@ -222,7 +222,13 @@ from ._transforms.placement import device_put as device_put
 from ._transforms.remat import remat as remat
 from ._transforms.reverse import grad as grad, value_and_grad as value_and_grad, vjp as vjp
 from ._transforms.vmap import vmap as vmap
-from ._weights import LoadReport as LoadReport, load as load, load_partial as load_partial, save as save
+from ._weights import (
+    LoadReport as LoadReport,
+    load as load,
+    load_metadata as load_metadata,
+    load_partial as load_partial,
+    save as save,
+)
 from .session import Session as Session
 from .train import Checkpoints as Checkpoints, Trainer as Trainer, TrainState as TrainState
 

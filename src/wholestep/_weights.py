@@ -21,14 +21,13 @@ from wholestep._array.record import roles
 from wholestep._array.upgrades import upgraded
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, MissingFileError, ShapeError, StorageError
 from wholestep._base.files import atomic_write, reading, require_memory
-from wholestep._base.weight_files import find_shards, read_safetensors
+from wholestep._base.weight_files import find_shards, read_metadata, read_safetensors, with_metadata
 from wholestep._base.weight_names import Rename, likely_rename, listed, renamed, without_wrappers
 
 T = TypeVar("T")
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 FORMAT_VERSION = 1
-# The only metadata: safetensors writes several keys in a random order, and equal weights should give equal files.
 _VERSION_KEY = "wholestep.format"
 _DTYPES = {
     "BOOL": "bool",
@@ -71,15 +70,16 @@ class LoadReport:
         return "\n".join([f"Loaded {len(self.loaded)} of the model's {total} tensors.", *lines])
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: Any, *, metadata: Mapping[str, str] | None = None) -> None:
     """Write the arrays of a model, or of any tree, to a safetensors file, each under its dotted path.
 
-    The file appears whole or not at all. Raises StorageError if it cannot be written, and DTypeError for a leaf
-    that is neither an array nor a number.
+    `metadata` is text by name, which goes into the file's header for `load_metadata` and for other libraries. The file
+    appears whole or not at all. Raises StorageError if it cannot be written, and DTypeError for a leaf that is neither
+    an array nor a number, or for metadata that is not text.
     """
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"save takes the path first, got a {type(path).__name__}. Call save(path, tree).")
-    content = encode(to_tensors(tree))
+    content = encode(to_tensors(tree), metadata)
     try:
         with atomic_write(Path(path)) as file:
             file.write(content)
@@ -128,6 +128,23 @@ def load_partial(
     """
     tensors, source = _tensors_of(path)
     return as_part_of_model(renamed(tensors, rename), like, source, skip)
+
+
+def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """The metadata of a weight file, without reading its tensors. It is empty if the file has none.
+
+    `path` is as for `load`, and the metadata of shards is merged. Raises MissingFileError, StorageError or FormatError.
+
+    >>> ws.save("model.safetensors", nn.Linear(2, 1), metadata={"unit": "metres"})
+    >>> ws.load_metadata("model.safetensors")
+    {'unit': 'metres'}
+    """
+    merged: dict[str, str] = {}
+    for shard in find_shards(Path(path)):
+        metadata = read_metadata(shard)
+        _require_version(metadata.pop(_VERSION_KEY, None), str(shard))
+        merged |= metadata
+    return merged
 
 
 def _tensors_of(path: Source) -> tuple[dict[str, NDArray[Any]], str]:
@@ -199,8 +216,8 @@ def to_tensors(tree: Any) -> dict[str, NDArray[Any]]:
     return {name: np.asarray(leaf) for name, leaf in _named_leaves(tree)[0].items()}
 
 
-def encode(tensors: Mapping[str, NDArray[Any]]) -> bytes:
-    """The bytes of a safetensors file. Equal tensors give equal bytes."""
+def encode(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None = None) -> bytes:
+    """The bytes of a safetensors file. Equal tensors and metadata give equal bytes."""
     import safetensors.numpy
 
     for name, tensor in tensors.items():
@@ -210,7 +227,8 @@ def encode(tensors: Mapping[str, NDArray[Any]]) -> bytes:
             raise DTypeError(f"Cannot save {name!r}: its dtype is {tensor.dtype}. Use {', '.join(_DTYPES.values())}.")
     # safetensors copies an array's memory as it lies, whatever its strides.
     plain = {name: np.asarray(tensor, _dtype(tensor.dtype.name), order="C") for name, tensor in tensors.items()}
-    return safetensors.numpy.save(plain, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+    content = safetensors.numpy.save(plain, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+    return content if metadata is None else with_metadata(content, metadata)
 
 
 def decode(content: bytes, source: str) -> dict[str, NDArray[Any]]:
@@ -222,16 +240,20 @@ def decode(content: bytes, source: str) -> dict[str, NDArray[Any]]:
     except safetensors.SafetensorError as error:
         raise FormatError(f"{source} is damaged, or is not a safetensors file ({error}).") from None
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    if (version := (header.get("__metadata__") or {}).get(_VERSION_KEY)) not in (None, str(FORMAT_VERSION)):
-        raise FormatError(
-            f"{source} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade wholestep."
-        )
+    _require_version((header.get("__metadata__") or {}).get(_VERSION_KEY), source)
     tensors = {}
     for name, entry in sorted(entries.items()):
         if entry["dtype"] not in _DTYPES:
             raise FormatError(f"{source} stores {name!r} as {entry['dtype']}. Convert it to {', '.join(_DTYPES)}.")
         tensors[name] = np.frombuffer(entry["data"], _dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
     return tensors
+
+
+def _require_version(version: str | None, source: str) -> None:
+    if version not in (None, str(FORMAT_VERSION)):
+        raise FormatError(
+            f"{source} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade wholestep."
+        )
 
 
 def match(tensors: Mapping[str, NDArray[Any]], like: T, source: str) -> T:

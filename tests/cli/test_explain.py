@@ -35,7 +35,7 @@ def test_the_plan_is_the_default_and_levels_and_a_profile_may_be_chosen(explain)
 @pytest.mark.parametrize(
     "line, text",
     [
-        ("resnet", "no ready model 'resnet'. Choose one of: cnn"),
+        ("vgg", "no ready model 'vgg'. Choose one of: cnn"),
         ("moons --device tpu", "no device 'tpu'"),
         ("moons --device interpreter -l assembly", "has no assembly"),
     ],

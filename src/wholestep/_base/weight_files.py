@@ -1,12 +1,13 @@
-"""Finding the safetensors files that a path stands for, and checking each one's header before the rest is read."""
+"""The safetensors files that a path stands for, and their headers: each is checked before the rest is read."""
 
 import json
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from wholestep._base.errors import FormatError, MissingFileError
+from wholestep._base.errors import ArgumentError, DTypeError, FormatError, MissingFileError
 from wholestep._base.files import reading, require_memory
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
@@ -36,6 +37,40 @@ def read_safetensors(path: Path) -> bytes:
         head, data_bytes = _checked_header(file, path)
         require_memory(2 * data_bytes, f"Loading {path}")  # the tensors are copied out of the file's bytes
         return head + file.read(data_bytes + 1)
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The text that a file's header holds beside its tensors."""
+    with reading(path), open(path, "rb") as file:
+        metadata = json.loads(_checked_header(file, path)[0][_LENGTH_BYTES:]).get("__metadata__") or {}
+    if not isinstance(metadata, dict) or not all(isinstance(text, str) for text in metadata.values()):
+        raise FormatError(f"{path} is damaged: its metadata is not text by name. Copy or download it again.")
+    return metadata
+
+
+def with_metadata(content: bytes, metadata: Mapping[str, str]) -> bytes:
+    """The bytes of a file with more metadata. The safetensors library would write the names in a random order."""
+    if not isinstance(metadata, Mapping):
+        raise DTypeError(f"save: metadata is a dict of text by name, got a {type(metadata).__name__}.")
+    end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    header = json.loads(content[_LENGTH_BYTES:end])
+    for name, text in metadata.items():
+        if not isinstance(name, str) or not isinstance(text, str):
+            raise DTypeError(
+                f"save: metadata holds text by name, but {name!r} has a {type(text).__name__}. "
+                "Give each name and value as a str, for example with json.dumps."
+            )
+        if header["__metadata__"].get(name, text) != text:
+            raise ArgumentError(f"save: the metadata {name!r} gives the version of the file. Use another name.")
+    header["__metadata__"] = dict(sorted({**header["__metadata__"], **metadata}.items()))
+    try:
+        head = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError:
+        raise ArgumentError("save: the metadata has a lone surrogate, which UTF-8 lacks. Use json.dumps.") from None
+    head += b" " * (-len(head) % _LENGTH_BYTES)  # so that the tensors stay aligned
+    if len(head) > _MAX_HEADER_BYTES:
+        raise ArgumentError(f"save: the header would have {len(head):,} bytes, and may have {_MAX_HEADER_BYTES:,}.")
+    return b"".join([len(head).to_bytes(_LENGTH_BYTES, "little"), head, memoryview(content)[end:]])
 
 
 def is_safetensors(path: Path) -> bool:

@@ -13,10 +13,10 @@ import wholestep
 from wholestep._base import launcher
 from wholestep._base.errors import Error
 from wholestep._base.text import printable_lines
-from wholestep._cli import devices, explain, runs, train, watch
+from wholestep._cli import devices, explain, predict, runs, train, watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _commands in (train, explain, devices, runs, watch):
+for _commands in (train, predict, explain, devices, runs, watch):
     app.add_typer(_commands.app)
 
 
@@ -39,6 +39,7 @@ def _options(
 def _plain_warnings() -> Iterator[None]:
     """Python's own form names a line of our source, which means nothing to someone who typed a command."""
     usual = warnings.formatwarning
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Pillow's name no file, and a real fault is an error anyway.
     warnings.formatwarning = lambda message, *place, **line: f"warning: {printable_lines(str(message))}\n"
     try:
         yield

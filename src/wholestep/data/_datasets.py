@@ -89,7 +89,9 @@ def read_images(
     if (folder := picture_folder(source)) is None:
         return prepare(read_stored(source), channels=channels, scale=scale, classes=classes)
     if channels is not None or classes is not None:
-        raise ArgumentError(f"channels and classes are for arrays, but {source} is a folder of pictures. Leave them out.")
+        raise ArgumentError(
+            f"channels and classes are for arrays, but {source} is a folder of pictures. Leave them out."
+        )
     found = pictures(folder)
     stored = [Stored(np.asarray(part), str(source)) for part in (*found.train, *found.test)]
     images = prepare(stored, channels="first", scale=255 if scale is None else scale, classes=len(found.classes))

@@ -44,7 +44,11 @@ class DecodedPictures:
     dtype = _PIXEL
 
     def __init__(
-        self, paths: Sequence[str], shape: tuple[int, int, int], decode: Callable[[int], NDArray[np.uint8]], checksum: str
+        self,
+        paths: Sequence[str],
+        shape: tuple[int, int, int],
+        decode: Callable[[int], NDArray[np.uint8]],
+        checksum: str,
     ) -> None:
         self.paths, self.shape = paths, (len(paths), *shape)
         self._decode, self._checksum = decode, checksum

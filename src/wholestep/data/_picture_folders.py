@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from wholestep._base.errors import FormatError, MissingFileError
 from wholestep._base.files import reading
 from wholestep.data._decoding import is_picture
+from wholestep.data._folders import FILES
 
 ByClass: TypeAlias = dict[str, list[str]]
 
@@ -22,6 +23,7 @@ class Listing(NamedTuple):
     train: ByClass
     test: ByClass  # empty if the folder has no split of its own
     left_out: list[str]  # files, and folders without pictures
+    test_folder: str | None
 
 
 class _Folder(NamedTuple):
@@ -42,10 +44,9 @@ class _Folder(NamedTuple):
 def list_pictures(path: Path) -> Listing:
     """The picture files by split and class, in an order that is the same on every file system."""
     left_out: list[str] = []
-    above = frozenset(map(str, Path(os.path.realpath(path)).parents))
-    root = _walk(str(path), above, left_out)
+    root = _walk(str(path), _above(path), left_out)
     if not root.pictures and not root.folders:
-        raise MissingFileError(f"{path} holds no pictures, and lacks the four IDX files of a set like MNIST. {_LAYOUT}")
+        raise MissingFileError(f"{path} holds no pictures. {_LAYOUT} A set like MNIST needs {', '.join(FILES)}.")
     # An archive often unpacks into one more folder. A lone train/ is entered in the same way.
     while len(root.folders) == 1 and root.folders[0].folders and not root.folders[0].pictures:
         left_out += root.pictures
@@ -54,7 +55,7 @@ def list_pictures(path: Path) -> Listing:
     for folder in root.folders if train is not root else ():
         left_out += [] if folder is train or folder is test else [folder.path + os.sep]
     left_out += [*train.pictures, *(root.pictures if train is not root else ()), *(test.pictures if test else ())]
-    listing = Listing(_by_class(train), _by_class(test) if test else {}, left_out)
+    listing = Listing(_by_class(train), _by_class(test) if test else {}, left_out, test.path if test else None)
     if len(listing.train) < 2:
         found = f"only the class {next(iter(listing.train))!r}" if listing.train else "no subfolders with pictures"
         raise FormatError(f"{train.path} has {found}, and a classifier needs two classes or more. {_LAYOUT}")
@@ -64,6 +65,15 @@ def list_pictures(path: Path) -> Listing:
             "Name the classes alike in both."
         )
     return listing
+
+
+def pictures_below(path: str) -> list[str]:
+    """The picture files in a folder and its subfolders."""
+    return list(_walk(path, _above(path), []).all_pictures())
+
+
+def _above(path: str | Path) -> frozenset[str]:
+    return frozenset(map(str, Path(os.path.realpath(path)).parents))
 
 
 def _splits(root: _Folder) -> tuple[_Folder, _Folder | None]:

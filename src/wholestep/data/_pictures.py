@@ -100,6 +100,8 @@ class Survey:
     test: list[_File]
     classes: tuple[str, ...]
     left_out: tuple[str, ...]
+    test_folder: str | None  # None if the test pictures were held out
+    checksum: bytes  # of the pictures that the training split is taken from, whatever their names
 
     @property
     def channels(self) -> int:
@@ -148,9 +150,15 @@ def survey(folder: Path, *, holdout: float = _DEFAULT_HOLDOUT, seed: int) -> Sur
         listing = list_pictures(folder)
         classes = tuple(listing.train)
         train, test = _checked([listing.train, listing.test], classes)
+    # In the order of their contents, the files may be renamed between a run and its resumption.
+    train = [sorted(files, key=lambda file: file.facts.digest) for files in train]
+    contents = ascii([classes, [[file.facts.digest for file in files] for files in train]])
     if not listing.test:
         train, test = zip(*(_held_out(files, holdout, seed) for files in train), strict=True)
-    found = Survey(list(chain(*train)), list(chain(*test)), classes, tuple(listing.left_out))
+    checksum = hashlib.sha256(contents.encode()).digest()
+    found = Survey(
+        list(chain(*train)), list(chain(*test)), classes, tuple(listing.left_out), listing.test_folder, checksum
+    )
     if holdout and not found.test:
         raise FormatError(f"Each class in {folder} has one picture, so none is left to test on. Add more pictures.")
     return found
@@ -186,7 +194,7 @@ def unreadable(faults: Sequence[str], pictures: int) -> Error:
 def _held_out(files: list[_File], share: float, seed: int) -> tuple[list[_File], list[_File]]:
     """One class's training and test files. Each gets at least one, and training gets the only one.
 
-    The choice follows from the files' contents, so renaming a file changes nothing, and copies stay on one side.
+    The choice follows from the files' contents, so that copies of one picture stay on one side.
     """
     count = min(max(round(share * len(files)), 1), len(files) - 1) if share else 0
     drawn = sorted(files, key=lambda file: hashlib.sha256(b"%d %b" % (seed, file.facts.digest)).digest())

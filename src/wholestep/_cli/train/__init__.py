@@ -10,7 +10,7 @@ import typer
 from wholestep._base import launcher
 from wholestep._cli.train import gpt, images, moons, nnue
 
-_MODULES = {"cnn": images, "mlp": images, "linear": images, "gpt": gpt, "nnue": nnue, "moons": moons}
+_MODULES = {"cnn": images, "mlp": images, "linear": images, "resnet": images, "gpt": gpt, "nnue": nnue, "moons": moons}
 MODELS = tuple(_MODULES)
 
 _models = typer.Typer(

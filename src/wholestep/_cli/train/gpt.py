@@ -36,13 +36,14 @@ def gpt(
 ) -> None:
     """A small transformer that learns to continue a text, one character at a time."""
     import wholestep as ws
+    from wholestep._cli.saved.description import GPT_SIZES, Description
     from wholestep.recipes import gpt as recipe
 
     optimizer, text = recipe.optimizer(lr, steps), recipe.read_text(data)
     if not text.strip():
         raise ArgumentError(f"{data} has no text. Name another file.")
     job.protect([data], "the text")
-    fresh = recipe.GPT(text)
+    fresh = recipe.GPT(text, **GPT_SIZES)
     tokens = fresh.encode(text)
     train, validation = recipe.batches(tokens, batch_size, seed=job.seed)
     model = job.start(
@@ -53,6 +54,7 @@ def gpt(
         rate_follows_length=True,
         data=[tokens, fresh.characters],
         params={"eval_every": eval_every},
+        description=Description("gpt", GPT_SIZES),
     )
     if model is not fresh:
         model.encode(text)  # loaded weights of the right shapes may still be for other characters

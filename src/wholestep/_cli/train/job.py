@@ -15,14 +15,17 @@ from wholestep import track
 from wholestep._base.errors import ArgumentError, Error, FormatError, NonFiniteError, NotFoundError
 from wholestep._base.text import printable, printable_lines
 from wholestep._base.weight_files import find_shards, is_safetensors
+from wholestep._cli.saved.description import Description
+from wholestep._cli.saved.weights import read_weights
 from wholestep._cli.train import resuming
 from wholestep._cli.train.options import Options
 from wholestep._cli.train.outputs import require_replaceable, require_writable
-from wholestep._weights import as_model, read_tensors, to_tensors
+from wholestep._weights import as_model, to_tensors
 from wholestep.train import CheckpointInfo, _ranks
 from wholestep.train._devices import training_device
 
 Model = TypeVar("Model")
+Value = TypeVar("Value")
 
 _CHECKPOINTS_KEPT = 3
 
@@ -54,7 +57,7 @@ class TrainingJob:
     """One `wholestep train`. A command calls `start`, trains (as a rule with `trainer`), and calls `finish`."""
 
     def __init__(self, model: str, options: Options, ranks: _ranks.Ranks, stack: contextlib.ExitStack) -> None:
-        self.seed = options.seed
+        self.seed, self.load = options.seed, options.load
         self.device = training_device(options.device, ranks)
         self.leads = ranks.leads  # whether this is the rank that prints and writes files
         self.ranks = ranks.size
@@ -64,6 +67,7 @@ class TrainingJob:
             self.checkpoints = stack.enter_context(ws.Checkpoints(options.checkpoint_dir, keep_last=_CHECKPOINTS_KEPT))
         self.checkpoint_every = options.checkpoint_every
         self.metadata: dict[str, Any] = {}  # for each checkpoint
+        self._description = Description(model, {})  # for the weight files
         self._ranks = ranks
         self._model, self._options, self._stack = model, options, stack
 
@@ -92,6 +96,14 @@ class TrainingJob:
         point = self.checkpoints.resume_point() if self.checkpoints and self.leads else None
         return self._ranks.from_leader(point and resuming.recorded_request(point.info))
 
+    def earlier_description(self) -> Description | None:
+        """The model of the checkpoint that this command would resume from. Only the leading rank learns it."""
+        point = self.checkpoints.resume_point() if self.checkpoints and self.leads else None
+        return point and Description.from_metadata(point.info.metadata, str(point.info.path))
+
+    def from_leader(self, value: Value) -> Value:
+        return self._ranks.from_leader(value)
+
     def start(
         self,
         model: Model,
@@ -102,12 +114,15 @@ class TrainingJob:
         rate_follows_length: bool = False,
         data: Sequence[Any] = (),
         params: Mapping[str, Any] | None = None,
+        description: Description | None = None,
+        artifact: track.Artifact | None = None,
     ) -> Model:
         """Check the checkpoints, open the run, print `header`, and return `model` with any weights from --load.
 
         `settings` are the options, by name, that must not change on resuming; "data" is compared by the contents of
         the arrays in `data`, if there are any. `length` is ("epochs", 5), or counts "superbatches" or "steps".
-        The run records all these, and `params`.
+        The run records all these, `params`, and the `artifact` that `model` has come from. The weight files get the
+        `description`.
         """
         options, settings = self._options, {**settings, "seed": self.seed, "load": self._options.load}
         if not self.leads:
@@ -117,9 +132,10 @@ class TrainingJob:
         checksum = resuming.checksum(data) if data and self.checkpoints else None
         request = resuming.Request(self._model, settings, *length, checksum)
         resumed, before = self._latest_checkpoint(request)
-        artifact = None
+        self._description = description or self._description
         if options.load is not None and resumed is None:
-            model, artifact = _loaded(options.load, model)
+            weights = read_weights(options.load)
+            model, artifact = as_model(weights.tensors, model, weights.name), weights.artifact
 
         count = ws.nn.count_parameters(model)
         self.print(header)
@@ -131,7 +147,7 @@ class TrainingJob:
                 "learning rate's schedule from here on"
             )
         earlier_run = resumed.metadata.get("run") if resumed else None
-        self.metadata = {**request.metadata(), "run": earlier_run}
+        self.metadata = {**request.metadata(), **self._description.metadata(), "run": earlier_run}
         if options.track:
             facts = {request.unit: request.length, "parameters": count, "device": self.device, "ranks": self.ranks}
             self.run = self._open_run(earlier_run, {"model": self._model, **settings, **(params or {}), **facts})
@@ -164,7 +180,7 @@ class TrainingJob:
             )
         try:
             if self._options.save is not None and self.leads:
-                ws.save(self._options.save, model)
+                ws.save(self._options.save, model, metadata=self._description.metadata())
                 self.print(f"saved the weights in {self._options.save}")
         finally:
             if self.run is not None:
@@ -195,29 +211,10 @@ class TrainingJob:
         with contextlib.ExitStack() as stack:
             try:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="wholestep-"))
-                ws.save(file := Path(folder, f"{self._model}.safetensors"), model)
+                file = Path(folder, f"{self._model}.safetensors")
+                ws.save(file, model, metadata=self._description.metadata())
             except OSError as error:
                 warnings.warn(f"The weights were not stored as an artifact: {error}", stacklevel=1)
                 return
             if artifact := run.log_artifact(file, name=self._model, kind="model"):
                 self.print(f"stored the weights as the artifact {artifact.ref} ({artifact.name}:latest)")
-
-
-def _loaded(source: str, model: Model) -> tuple[Model, track.Artifact | None]:
-    if ":" not in source or os.sep in source or os.path.lexists(source):
-        return ws.load(source, like=model), None
-    artifact = _artifact(source)
-    return as_model(read_tensors(artifact.file()), model, f"The artifact {artifact.ref}"), artifact
-
-
-def _artifact(ref: str) -> track.Artifact:
-    """The artifact `ref`. In NAME:latest, NAME may also be a run, which stands for the last weights that it stored."""
-    try:
-        return track.get_artifact(ref)
-    except NotFoundError:
-        name, _, alias = ref.partition(":")
-        with contextlib.suppress(NotFoundError):
-            run = track.get_run(name).id
-            if alias == "latest" and (made := [a for a in track.artifacts(kind="model", run=run) if run in a.made_by]):
-                return made[-1]
-        raise

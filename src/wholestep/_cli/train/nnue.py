@@ -77,6 +77,7 @@ def nnue(
 ) -> None:
     """A sparse network that evaluates chess positions."""
     import wholestep as ws
+    from wholestep._cli.saved.description import Description
     from wholestep._cli.train.outputs import require_replaceable
     from wholestep.data import chess
     from wholestep.data.chess._export import is_export
@@ -121,6 +122,7 @@ def nnue(
         rate_follows_length=not falls_in_steps,
         data=[[len(positions), stream.state_dict()["fingerprint"]]],
         params={"validation": list(map(str, validation or ()))},
+        description=Description("nnue", {"hidden": hidden, "buckets": buckets}),
     )
     trainer = job.trainer(loss_fn, progress=ws.train.Progress(unit="positions", line=_superbatch_line))
     state, history = trainer.fit(

@@ -1,4 +1,4 @@
-"""Reading the images of `wholestep train cnn`, `mlp` and `linear`, and saying what was read."""
+"""Reading images that are stored as arrays, and saying what was read."""
 
 import contextlib
 import dataclasses
@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from wholestep._base.errors import Error
+from wholestep._cli.saved.description import Preprocessing
 from wholestep._cli.train import resuming
 from wholestep.data._datasets import read_stored
+from wholestep.data._decoding import MAX_SIDE, PictureFormat
 from wholestep.data._images import Images, Stored, prepare
 from wholestep.data._labels import flat_labels
 
 _MAX_LISTED_CLASSES = 12
+_FULL_RANGES = (1, 255, 65535)
+_DARKEST_SET = 8  # Pixels that stay this many times below a full range have a range of their own, such as 0 to 16.
 
 
 def read(source: str, options: Mapping[str, Any], earlier: resuming.Request | None) -> Images:
@@ -38,14 +42,27 @@ def describe(source: str, images: Images) -> str:
     if classes == tuple(range(len(classes))):
         labels = f"0 to {len(classes) - 1:,}"
     else:
-        listed = [repr(label) for label in classes[:_MAX_LISTED_CLASSES]] + ["..."] * (
-            len(classes) > _MAX_LISTED_CLASSES
-        )
-        labels = f"{', '.join(listed)} as classes 0 to {len(classes) - 1:,}"
+        labels = f"{listed(classes)} as classes 0 to {len(classes) - 1:,}"
     return (
         f"data: {name}: train {train.shape}, test {test.shape}, {len(classes):,} classes\n"
         f"pixels: {', '.join(pixels)}, giving {train.min():.3g} to {train.max():.3g}; labels: {labels}"
     )
+
+
+def listed(names: Sequence[Any], most: int = _MAX_LISTED_CLASSES) -> str:
+    return ", ".join([*map(repr, names[:most]), *["..."] * (len(names) > most)])
+
+
+def preprocessing(images: Images) -> Preprocessing:
+    """How new data must be prepared to match the images. If they look like pictures, it reads picture files."""
+    x, offset, scale = images.train[0], images.offset, images.scale
+    channels, height, width = x.shape[1:]
+    low, high = (float(np.float32(bound * scale + offset)) for bound in (x.min(), x.max()))
+    if channels not in (1, 3) or not 1 < min(height, width) <= max(height, width) <= MAX_SIDE or offset or low < 0:
+        return Preprocessing(None, (offset,), (scale,))
+    white = next((full for full in _FULL_RANGES if full / _DARKEST_SET < high <= full), high or 1)
+    picture = PictureFormat((height, width), channels, value_range=(0, white) if white > 255 else None)
+    return Preprocessing(picture, (0,), (scale * 255 / white,))
 
 
 def _as_in_version_1(stored: Sequence[Stored]) -> Images:

@@ -1,0 +1,1 @@
+"""Models that `wholestep train` has saved: what their files say of them, and building them again."""
