@@ -8,7 +8,7 @@ from wholestep._array.array import Array, ArrayLike
 from wholestep._array.conversion import promoted, value_of
 from wholestep._array.elementwise import is_nan, select
 from wholestep._array.indexing import gather_along, take
-from wholestep._array.manipulation import flipped, moved, sliced
+from wholestep._array.manipulation import moved
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._base.options import check_bools
 from wholestep._graph import build
@@ -27,7 +27,7 @@ def argsort(x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable
     """The int32 positions that sort x along an axis. Equal elements always keep their order, and NaN is greatest."""
     check_bools("argsort", descending=descending, stable=stable)
     value = value_of("argsort", x)
-    return Array(_order(value, as_axis("argsort", axis, value.shape), descending))
+    return Array(sorting_order(value, as_axis("argsort", axis, value.shape), descending))
 
 
 def sort(x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
@@ -35,7 +35,7 @@ def sort(x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable: b
     check_bools("sort", descending=descending, stable=stable)
     value = value_of("sort", x)
     axis = as_axis("sort", axis, value.shape)
-    return Array(gather_along(value, _order(value, axis, descending), axis))
+    return Array(gather_along(value, sorting_order(value, axis, descending), axis))
 
 
 def top_k(x: ArrayLike, k: int, /, *, axis: int = -1) -> TopK:
@@ -44,7 +44,7 @@ def top_k(x: ArrayLike, k: int, /, *, axis: int = -1) -> TopK:
     axis = as_axis("top_k", axis, value.shape)
     if count > value.shape[axis]:
         raise ShapeError(f"top_k cannot take {count} elements along axis {axis} of the shape {value.shape}. Lower k.")
-    indices = sliced(_order(value, axis, True), axis, 0, count)
+    indices = sorting_order(value, axis, True, count)
     return TopK(Array(gather_along(value, indices, axis)), Array(indices))
 
 
@@ -80,7 +80,8 @@ def _precedes(a: Value, b: Value) -> Value:
     return apply("or", less, apply("and", is_nan(b), apply("eq", a, a))) if a.dtype.kind == "f" else less
 
 
-def _order(x: Value, axis: int, descending: bool) -> Value:
+def sorting_order(x: Value, axis: int, descending: bool, count: int | None = None) -> Value:
+    """The positions that sort x along an axis, or only the first `count`, which are quicker to find."""
     if dtypes.position_dtype(x.shape[axis]) != dtypes.int32:
         raise ShapeError(
             f"Sorting numbers the elements with dtype=int32, which cannot reach the {x.shape[axis]:,} along axis "
@@ -88,8 +89,4 @@ def _order(x: Value, axis: int, descending: bool) -> Value:
         )
     last = x.ndim - 1
     rows = moved(build.cast(x, dtypes.int32 if x.dtype == dtypes.bool else dtypes.working(x.dtype)), [axis], [last])
-    if descending:  # reversed on the way in and on the way out, so that ties stay in order
-        order = apply("sub", x.shape[axis] - 1, flipped(Argsort()(flipped(rows, last)), last))
-    else:
-        order = Argsort()(rows)
-    return moved(order, [last], [axis])
+    return moved(Argsort(descending, count)(rows), [last], [axis])

@@ -27,7 +27,7 @@ from wholestep._compiler.plan import (
     Store,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, Region, TileTransform, WindowScatter
+from wholestep._compiler.primitives import Assemble, Contract, Region, Tally, TileTransform, WindowScatter
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
 from wholestep._graph.core import Graph, Node, Value
@@ -233,6 +233,20 @@ class KernelWriter(Inliner):
         store = Store(view.buffer, address, Load(view.buffer, previous), loop_axes([step]))
         rows = loop_axes([*point[:along], *point[along + 1 :]])
         self._emit(Scatter(by_stride(rows, address), (store,), (), cumulate.op))
+
+    def _tally(self, node: Node, tally: Tally) -> None:
+        """One scatter notes the count of each element's digit, and then adds one to that count."""
+        earlier, counts = (self._stored(y, View.allocate(y.type)) for y in node.outputs)
+        for y, view in zip(node.outputs, (earlier, counts), strict=True):
+            self._write(view, _loop_point(y.shape), const(0, y.dtype))
+        row, place = point = _loop_point(node.inputs[0].shape)
+        address = counts.address([row, clamp(self.read(node.inputs[0], point), tally.base)])
+        count, inner = Load(counts.buffer, address), loop_axes([place])
+        stores = (
+            Store(earlier.buffer, earlier.address(point), count, inner),
+            Store(counts.buffer, address, op("add", count, 1), inner),
+        )
+        self._emit(Scatter(loop_axes([row]), stores, (), None))
 
 
 def _loop_point(shape: Sequence[int]) -> Point:

@@ -25,7 +25,7 @@ from wholestep._compiler.plan import (
     Step,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, ParallelScan, TileTransform, Verify
+from wholestep._compiler.primitives import Assemble, Contract, ParallelScan, Tally, TileTransform, Verify
 from wholestep._compiler.sequencing import Sequenced
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
@@ -94,6 +94,8 @@ class _Lowering(KernelWriter):
                 self._scatter(node, scatter)
             case Cumulate() as cumulate:
                 self._cumulate(node, cumulate)
+            case Tally() as tally:
+                self._tally(node, tally)
             case Scan() as scan:
                 self._scan(node, scan)
             case While() as loop:

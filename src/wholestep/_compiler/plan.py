@@ -161,7 +161,8 @@ class Scatter(Kernel):
     Different points of `axes` never touch the same element. Points of the store's inner axes may, so they run in
     order. For a running total the value loads the buffer itself, and sees what earlier inner points stored.
 
-    It is the kernel for the graph's `indexing.Scatter` and `Cumulate` primitives.
+    It is the kernel for the graph's `indexing.Scatter` and `Cumulate` primitives, and for `Tally`, which alone has two
+    stores.
     """
 
     op: str | None

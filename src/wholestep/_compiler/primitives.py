@@ -149,6 +149,19 @@ def parallel_scan(function: Callable[..., Values], grid: Shape, xs: Values) -> V
 
 
 @dataclasses.dataclass(frozen=True)
+class Tally(Primitive):
+    """Count the digits in each row of a matrix. They lie in 0 to `base - 1`.
+
+    The results are, for each element, the number of equal ones before it, and for each row, the count of each digit.
+    """
+
+    base: int
+
+    def infer(self, digits: Value) -> list[Type]:
+        return [digits.type, Type((digits.shape[0], self.base), digits.dtype)]
+
+
+@dataclasses.dataclass(frozen=True)
 class OptimizationBarrier(Primitive):
     """An input of a call with a barrier, passed through. `call` is an object that stands for that one call.
 

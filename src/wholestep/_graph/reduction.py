@@ -120,15 +120,25 @@ class Cumulate(Primitive):
 
 @dataclasses.dataclass(frozen=True)
 class Argsort(Primitive):
-    """The int32 positions that put the last axis in ascending order. It is stable, and NaN goes last."""
+    """The int32 positions that put the last axis in order, or the first `count` of them.
+
+    Equal elements keep their order in either direction, and NaN is the greatest.
+    """
+
+    descending: bool = False
+    count: int | None = None
 
     def infer(self, x: Value) -> Type:
-        assert x.ndim > 0
-        return Type(x.shape, np.dtype(np.int32))
+        assert x.ndim > 0 and 0 <= (self.count or 0) <= x.shape[-1], (self, x.shape)
+        return Type(x.shape if self.count is None else (*x.shape[:-1], self.count), np.dtype(np.int32))
 
     def evaluate(self, x: Host) -> Host:
         comparable = x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x
-        return np.argsort(comparable, axis=-1, kind="stable").astype(np.int32)
+        if self.descending:  # reversed on the way in and on the way out, so that ties stay in order
+            order = x.shape[-1] - 1 - np.argsort(comparable[..., ::-1], axis=-1, kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(comparable, axis=-1, kind="stable")
+        return order[..., : self.count].astype(np.int32)
 
     def batch(self, inputs: Values, batched: Flags, size: int) -> Value:
         return self(*inputs)

@@ -159,6 +159,8 @@ def _panels(
 
 
 def _pack_table(kernel: Kernel, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
+    if isinstance(kernel, Scatter) and len(kernel.stores) > 1:
+        return [kernel]
     if not kernel.axes or any(store.inner for store in kernel.stores if not isinstance(kernel, Scatter)):
         return [kernel]
     columns, scatters = kernel.axes[-1], isinstance(kernel, Scatter)

@@ -24,7 +24,7 @@ def split_scatters(steps: Sequence[Step]) -> list[Step]:
 
 
 def _split(scatter: Scatter) -> list[Step]:
-    (store,) = scatter.stores
+    store = scatter.stores[0]
     table, updates = store.buffer, volume((*scatter.axes, *store.inner))
     is_running_total = any(load.buffer is table for load in scatter.loads)
     if scatter.op != "add" or is_running_total or not store.inner:

@@ -46,7 +46,8 @@ def cpu_target(processor: Processor) -> CpuTarget:
     rewrites = (
         halves.compute_in_float32,
         blocked_attention,
-        sorting.as_network,
+        sorting.as_selection,
+        sorting.by_counting,
         winograd.Winograd(lanes),
         products.as_contraction,
     )

@@ -5,4 +5,6 @@ from wholestep._compiler.target import Target
 
 # A contraction copies tiles of its operands to shared memory, whatever their strides are. Its result can therefore
 # take the layout that its users want, which is what a plain `Target` chooses.
-GPU_TARGET = Target(rewrites=(halves.compute_in_float32, sorting.as_network, products.as_contraction))
+GPU_TARGET = Target(
+    rewrites=(halves.compute_in_float32, sorting.as_selection, sorting.as_network, products.as_contraction)
+)

@@ -7,6 +7,7 @@ from typing import Any
 import wholestep as ws
 from wholestep._array import dtypes
 from wholestep._array.creation import positions
+from wholestep._array.sorting import sorting_order
 from wholestep.torch._rules.operands import along, arithmetic, at_axis, axes_of, cast, is_float, promoted, widened
 from wholestep.torch._rules.registry import Operation, rule
 from wholestep.torch._tensors import Unsupported
@@ -169,7 +170,8 @@ def sort(op: Operation, x: ws.Array, dim: int = -1, descending: bool = False, st
 @rule("topk")
 def topk(op: Operation, x: ws.Array, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
     x, axis = along(x, dim)
-    return [part[at_axis(axis, slice(k))] for part in sort(op, x, axis, largest)]
+    indices = ws.Array(sorting_order(x._value, axis, largest, k))
+    return ws.take_along_axis(x, indices, axis=axis), indices
 
 
 @rule("kthvalue")
