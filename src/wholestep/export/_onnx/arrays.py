@@ -83,21 +83,21 @@ def _cumulate(add: Builder, node: Node, cumulate: Cumulate, x: Tensor) -> Tensor
     return add.cast(add(op, add.cast(x, wide), constant(cumulate.axis), reverse=int(cumulate.reverse)), x.dtype)
 
 
-def _argsort(add: Builder, node: Node, _: Argsort, x: Tensor) -> Tensor:
-    """TopK keeps equal elements in order. NaN is sorted as infinity, and a second sort then moves it to the end."""
-    count = constant(node.inputs[0].shape[-1:])
+def _argsort(add: Builder, node: Node, argsort: Argsort, x: Tensor) -> Tensor:
+    """TopK keeps equal elements in order. NaN is sorted as infinity, and a second sort then moves it beyond that."""
+    whole, wanted = node.inputs[0].shape[-1:], node.outputs[0].shape[-1:]
 
-    def ascending(keys: Tensor) -> Tensor:
-        return add.several("TopK", [keys, count], [keys.dtype, INT64], largest=0)[1]
+    def first(keys: Tensor, count: tuple[int, ...]) -> Tensor:
+        return add.several("TopK", [keys, constant(count)], [keys.dtype, INT64], largest=int(argsort.descending))[1]
 
     x = add.cast(x, working(x.dtype))
     if not is_float(x.dtype):
         keys = add("BitwiseXor", add.cast(x, INT64), _BEFORE_FIRST) if x.dtype == np.uint64 else x
-        return add.cast(ascending(keys), node.outputs[0].dtype)
+        return add.cast(first(keys, wanted), node.outputs[0].dtype)
     is_nan = add.test("IsNaN", x)
-    order = ascending(add.where(is_nan, math.inf, x))
-    nan_last = ascending(add("GatherElements", add.cast(is_nan, INT64), order, axis=-1))
-    return add.cast(add("GatherElements", order, nan_last, axis=-1), node.outputs[0].dtype)
+    order = first(add.where(is_nan, math.inf, x), whole)
+    nan_apart = first(add("GatherElements", add.cast(is_nan, INT64), order, axis=-1), wanted)
+    return add.cast(add("GatherElements", order, nan_apart, axis=-1), node.outputs[0].dtype)
 
 
 def _dot(add: Builder, node: Node, _: Dot, a: Tensor, b: Tensor) -> Tensor:
