@@ -1,5 +1,6 @@
 from . import (
     data as data,
+    export as export,
     metrics as metrics,
     nn as nn,
     optim as optim,

@@ -13,10 +13,10 @@ import wholestep
 from wholestep._base import launcher
 from wholestep._base.errors import Error
 from wholestep._base.text import printable_lines
-from wholestep._cli import devices, explain, predict, runs, train, watch
+from wholestep._cli import devices, explain, export, predict, runs, train, watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _commands in (train, predict, explain, devices, runs, watch):
+for _commands in (train, predict, export, explain, devices, runs, watch):
     app.add_typer(_commands.app)
 
 

@@ -24,6 +24,7 @@ _EVALUATION_BATCH = 500
 _SHIFT_SHARE = 1 / 16  # of the shorter side: how far a random crop may lie from the middle
 _WARMUP_SHARE = 0.1  # of the steps
 _WEIGHT_DECAY = 0.05
+_HEAD_FACTOR = 10  # A new head learns this many times as fast as the pretrained layers.
 _PREFETCH_BYTES = 32 << 20
 _PREFETCH_RANGE = (2, 32)  # in batches
 
@@ -39,6 +40,8 @@ def fit(job: TrainingJob, settings: Settings) -> None:
     count = len(examples.train[1])
     epochs, batch_size, lr, eval_every = settings.schedule(count, is_folder=is_folder)
     optimizer = optim.sgd(lr) if uses_sgd else _adamw(lr, epochs * (count // batch_size))
+    if settings.pretrained is not None and not settings.freeze:
+        optimizer = optim.chain(optimizer, optim.GradientTransformation(lambda model: (), _faster_head))
 
     sizes = {**origin.sizes, "shape": list(examples.shape)}
     description = Description(settings.kind, sizes, tuple(map(str, examples.classes)), examples.preprocessing)
@@ -113,6 +116,11 @@ def _adamw(peak_rate: float, steps: int) -> optim.Optimizer:
     warmup = math.ceil(_WARMUP_SHARE * steps)
     rate = optim.warmup_cosine_decay_schedule(peak_rate / (warmup + 1), peak_rate, warmup, steps + 1)
     return optim.adamw(rate, weight_decay=_WEIGHT_DECAY, mask=_matrices_and_filters)
+
+
+def _faster_head(updates: Any, state: Any, model: Any = None) -> tuple[Any, Any]:
+    """The new head has everything to learn, and the pretrained layers little."""
+    return ws.tree.map_with_path(lambda path, x: x * _HEAD_FACTOR if path.startswith("fc.") else x, updates), state
 
 
 def _matrices_and_filters(model: Any) -> Any:

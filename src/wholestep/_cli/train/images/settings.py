@@ -24,7 +24,7 @@ PICTURE_EPOCHS = 30
 SCRATCH_RESNET = {"architecture": "resnet18", "width": 64}
 
 _SHORT_EPOCHS = 10  # for pretrained weights, and for a resnet on the many images that arrays tend to hold
-_PRETRAINED_RATE = 1e-3
+_PRETRAINED_RATE = 5e-4
 _HEAD_RATE = 1e-2
 _BATCH_RANGE = (4, 32)
 _STEPS_PER_EPOCH = 8  # A small set gets small batches, so that an epoch has about this many.
