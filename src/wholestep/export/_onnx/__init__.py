@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wholestep import tree
 from wholestep._array.record import Record
 from wholestep._base.errors import ArgumentError, ShapeError, StateError
 from wholestep._graph.core import Type, transform
@@ -88,13 +87,9 @@ def _batch_axes(function: Function, option: int | Sequence[int | None] | None) -
         raise ShapeError(
             f"export.onnx: the axes in batch_axis have the sizes {sorted(set(sizes.values()))}. Make them equal."
         )
-    # A tree may be a dict of weights, so an array that is an argument by itself is the better guide.
-    alone = [
-        p
-        for p in axes
-        if tree.leaves(examples[function.inputs[p].argument])[0] is examples[function.inputs[p].argument]
-    ]
-    return {position: axes[position] for position in alone or axes if sizes[position] == sizes[(alone or [*axes])[0]]}
+    # A tree may be a dict of weights, so an array that is an argument by itself is the better guide to the size.
+    guides = sorted(axes, key=lambda position: not hasattr(examples[function.inputs[position].argument], "shape"))
+    return {position: axis for position, axis in axes.items() if sizes[position] == sizes[guides[0]]}
 
 
 def _translate_at(function: Function, axes: Mapping[int, int], size: int) -> tuple[Program, int]:
