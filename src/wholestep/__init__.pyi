@@ -1,6 +1,7 @@
 from . import (
     data as data,
     export as export,
+    linalg as linalg,
     metrics as metrics,
     nn as nn,
     optim as optim,

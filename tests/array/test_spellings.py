@@ -14,6 +14,7 @@ REQUIRED = {  # the arguments of those functions for which one matrix is not eno
     "quantile": (X, 0.5),
     "split": (X, 1),
     "astype": (X, ws.int32),
+    "choice": (ws.random.key(0), X),
     "concat": ([X, X],),
     "linspace": (0, 1, 3),
     "permutation": (ws.random.key(0), X),

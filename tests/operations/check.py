@@ -28,6 +28,8 @@ def check_values(row, device, *, dtypes=DTYPES, sizes=tuple(SIZES), contents=CON
     """Compare with the reference for each of `dtypes` that the row takes, in each size, with each kind of contents."""
     cases = [(np.dtype(dtype), size) for dtype in dtypes if row.takes(dtype) for size in sizes]
     run = _on(device if row.traceable else None, lambda groups: [as_list(row.function(ws, *x)) for x in groups])
+    if all(getattr(operand, "bounded", False) for operand in row.operands):  # the other kinds repeat the ordinary one
+        contents = [content for content in contents if content in ("ordinary", "strided")] or contents
     for content in contents if cases else ():
         groups = [row.inputs(dtype, size, content) for dtype, size in cases]
         for (dtype, size), arrays, results in zip(cases, groups, run(groups), strict=True):

@@ -4,15 +4,18 @@ import numpy as np
 import scipy.special
 
 
-def updated(mode, key):
-    """NumPy's in-place way to write `x.at[key(*indices)].set(values)` or `.add(values)`."""
+def updated(mode, key, drops=False):
+    """NumPy's in-place way to write `x.at[key(*indices)].set(values)` and its kin. `drops` is for one index array."""
 
     def reference(x, values, *indices):
-        x = x.copy()
+        x, index = x.copy(), key(*indices)
+        if drops:
+            inside = (index >= -len(x)) & (index < len(x))
+            index, values = index[inside], values[inside]
         if mode == "set":
-            x[key(*indices)] = values
+            x[index] = values
         else:
-            np.add.at(x, key(*indices), values)
+            getattr(np, {"max": "maximum", "min": "minimum"}.get(mode, mode)).at(x, index, values)
         return x
 
     return reference

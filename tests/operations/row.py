@@ -11,9 +11,9 @@ ANY, NUMERIC, INTEGER, BITS, FLOAT = "biuf", "iuf", "iu", "biu", "f"
 
 # A shape is spelt with these letters. 19 is two vectors of eight floats and a remainder.
 SIZES = {
-    "odd": {"a": 3, "b": 19, "c": 5, "d": 7, "1": 1, "2": 2},
-    "single": {"a": 1, "b": 1, "c": 1, "d": 1, "1": 1, "2": 2},
-    "empty": {"a": 0, "b": 2, "c": 3, "d": 3, "1": 1, "2": 2},
+    "odd": {"a": 3, "b": 19, "c": 5, "d": 7, "z": 3, "1": 1, "2": 2},
+    "single": {"a": 1, "b": 1, "c": 1, "d": 1, "z": 1, "1": 1, "2": 2},
+    "empty": {"a": 0, "b": 2, "c": 3, "d": 3, "z": 3, "1": 1, "2": 2},
 }
 CONTENTS = ("ordinary", "strided", "special", "sprinkled", "extreme")
 

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.special
 
 import wholestep as ws
+from tests.operations.linalg import LINALG
 from tests.operations.networks import NETWORKS
 from tests.operations.references import descending, floor_divide, lgamma, median, top, unique, updated
 from tests.operations.row import (
@@ -35,6 +36,8 @@ POSITIVE, UNIT, DIVISOR = Operand("ab", 0.25, 4), Operand("ab", -0.9, 0.9), Oper
 SMOOTH = {"kinds": FLOAT, "ulps": 4}
 SUM = {"kinds": NUMERIC, "ulps": 4, "sums": True}
 STATISTIC = {"result": floating, "ulps": 4, "sums": True}
+# Either zero may win a tie between them.
+FIELDS = {"add": SUM, "multiply": SUM, "max": {"ulps": 0.5}, "min": {"ulps": 0.5}}
 
 
 def call(name, operands, *arguments, options=None, **fields):
@@ -60,12 +63,12 @@ def draw(name, function, *operands, **fields):
     return Row(f"random.{name}", (Key(), *operands), lambda xp, *arrays: function(*arrays), at_once, FLOAT, **fields)
 
 
-def update(mode, name, operands, key):
+def update(mode, name, operands, key, /, **options):
     def function(x, values, *indices):
-        return getattr(x.at[key(*indices)], mode)(values)
+        return getattr(x.at[key(*indices)], mode)(values, **options)
 
     return method(
-        f"at {mode} {name}", operands, function, reference=updated(mode, key), **(SUM if mode == "add" else {})
+        f"at {mode} {name}", operands, function, reference=updated(mode, key, "mode" in options), **FIELDS.get(mode, {})
     )
 
 
@@ -280,6 +283,21 @@ INDEXING = [
     method("__getitem__ rows", ("cb", Indices("ad", "c")), operator.getitem),
     method("__getitem__ together", ("abc", Indices("d1", "b"), Indices("2", "c")), lambda x, i, j: x[:, i, j]),
     method("__getitem__ apart", ("bac", Indices("d", "b"), Indices("d", "c")), lambda x, i, j: x[i, ::-1, j]),
+    update("multiply", "rows", ("cb", "adb", Indices("ad", "c")), lambda i: i),
+    update("max", "apart", ("bac", "da", Indices("d", "b"), Indices("d", "c")), lambda i, j: np.s_[i, :, j]),
+    *(
+        update(mode, "dropping", ("cb", "adb", Indices("ad", "c")), lambda i: 2 * i, mode="drop")
+        for mode in ("set", "min")
+    ),
+    method(
+        "at get",
+        ("ac", Indices("d", "c")),
+        lambda x, i: x.at[:, 2 * i].get(mode="fill", fill_value=1),
+        reference=lambda x, i: np.where(
+            (2 * i >= -x.shape[1]) & (2 * i < x.shape[1]), x.take(2 * i, 1, mode="wrap"), 1
+        ),
+        kinds=NUMERIC,
+    ),
     method("__iter__", ("2a",), list),
     *(
         row
@@ -357,6 +375,7 @@ METHODS = [
 
 LIKE = Mask("ab")  # only lends its shape
 WORDS, SINGLE = (lambda dtype: np.dtype(np.uint32)), (lambda dtype: np.dtype(np.float32))
+REJECTED = {"result": SINGLE, "ulps": 32, "sums": True}
 RANDOM = [
     draw("key", lambda key, seed: ws.random.key(seed), Indices("", "b"), result=WORDS),
     draw("split", lambda key, like: ws.random.split(key, len(like)), LIKE, result=WORDS),
@@ -381,6 +400,12 @@ RANDOM = [
     draw("bernoulli", lambda key, like: ws.random.bernoulli(key, 0.3, like.shape), LIKE),
     draw("randint", lambda key, like: ws.random.randint(key, like.shape, -5, 1000), LIKE, result=index),
     draw("categorical", lambda key, mask: ws.random.categorical(key, mask * 2.0), Mask("ab"), result=index),
+    draw("gumbel", lambda key, like: ws.random.gumbel(key, like.shape), LIKE, result=SINGLE, ulps=8, sums=True),
+    draw("choice", lambda key, mask: ws.random.choice(key, len(mask), (7,), p=mask + 0.5), Mask("b"), result=index),
+    draw("gamma", lambda key, mask: ws.random.gamma(key, mask * 3 + 0.5), Mask("ab"), **REJECTED),
+    draw("beta", lambda key, mask: ws.random.beta(key, mask + 0.5, 2.0), Mask("ab"), **REJECTED),
+    draw("dirichlet", lambda key, mask: ws.random.dirichlet(key, mask + 0.5), Mask("ab"), **REJECTED),
+    draw("poisson", lambda key, mask: ws.random.poisson(key, mask * 30 + 2.5), Mask("ab"), result=index),
     draw("permutation", lambda key, like: ws.random.permutation(key, like.size), LIKE, result=index),
 ]
 
@@ -398,6 +423,7 @@ ROWS = [
     *INDEXING,
     *OPERATORS,
     *METHODS,
+    *LINALG,
     *RANDOM,
     *NETWORKS,
 ]

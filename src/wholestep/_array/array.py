@@ -102,9 +102,9 @@ class Array:
         return manipulation.matrix_transpose(self)
 
     @property
-    def at(self) -> indexing.At:
-        """`x.at[index].set(values)` and `x.at[index].add(values)` return changed copies."""
-        return indexing.At(self)
+    def at(self) -> updates.At:
+        """`x.at[index]` has `set`, `add`, `multiply`, `max` and `min`, which return changed copies, and `get`."""
+        return updates.At(self)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Array:
         """The same values on another device."""
@@ -416,4 +416,5 @@ from wholestep._array import (  # noqa: E402
     reductions,
     repetition,
     sorting,
+    updates,
 )

@@ -1,19 +1,21 @@
-"""Reading and updating by index, with NumPy's rules.
+"""Reading by index, with NumPy's rules.
 
 An index is taken in two stages. Its slices and Python ints cut out a *region*, whose place is fixed while tracing. Its
-arrays then pick from the region at run time, each behind a bounds check.
+arrays then pick from the region at run time, each behind a bounds check, unless a *mode* says what to do with an index
+that is out of range.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from wholestep._array import dtypes
-from wholestep._array.arguments import as_axis, broadcasts_to, common_shape, with_size
+from wholestep._array.arguments import as_axis, common_shape, with_size
 from wholestep._array.array import Array, ArrayLike
-from wholestep._array.conversion import common_dtype, constant_value, convert, operand, value_of
+from wholestep._array.conversion import constant_value, convert, value_of
 from wholestep._array.creation import positions
 from wholestep._array.elementwise import select
 from wholestep._array.manipulation import moved
@@ -22,7 +24,7 @@ from wholestep._base.errors import ArgumentError, BoundsError, DTypeError, Error
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import Shape, Value
-from wholestep._graph.indexing import Check, Gather, Scatter, last_occurrences
+from wholestep._graph.indexing import Check, Gather
 from wholestep._graph.movement import SetSlice, Slice
 
 
@@ -35,17 +37,22 @@ class IndexShapeError(ShapeError, IndexError):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Selection:
+class Selection:
     region: Slice
     view: Shape  # the region, less the axes of Python ints and with those of None
     axes: list[int]  # the axes of the view that arrays pick from
     indices: list[Value]  # for each of those: checked, not negative, and all of one shape
     place: int  # where the indices' axes go in the result
+    inside: Value | None  # under the mode "fill", whether each pick was in range before it was clamped
 
     @property
     def shape(self) -> Shape:
         rest = [size for axis, size in enumerate(self.view) if axis not in self.axes]
         return (*rest[: self.place], *(self.indices[0].shape if self.indices else ()), *rest[self.place :])
+
+    def spread(self, picks: Value) -> Value:
+        """Something that is known of each pick, for each element of the result."""
+        return build.spread(picks, self.shape, range(self.place, self.place + picks.ndim))
 
     def covers(self, x: Value) -> bool:
         return self.region.shape == x.shape and all(step == 1 for step in self.region.steps)
@@ -60,49 +67,16 @@ class _Selection:
 
 def read(x: Array, key: Any) -> Array:
     """x[key]."""
-    chosen = _selection(x.shape, _entries(key))
+    return read_selection(x, selection(x.shape, entries_of(key)))
+
+
+def read_selection(x: Array, chosen: Selection) -> Array:
     view = chosen.cut(x._as(x.dtype))
     if not chosen.indices:
         return Array(view)
     picked = Gather()(moved(view, chosen.axes, range(len(chosen.axes))), *chosen.indices)
     rank = chosen.indices[0].ndim
     return Array(moved(picked, range(rank), range(chosen.place, chosen.place + rank)))
-
-
-@dataclasses.dataclass(frozen=True)
-class At:
-    """`x.at`, which waits for an index."""
-
-    _array: Array
-
-    def __getitem__(self, key: Any) -> "Update":
-        return Update(self._array, key)
-
-
-@dataclasses.dataclass(frozen=True)
-class Update:
-    """`x.at[index]`. The values broadcast to the shape of `x[index]`, and take the dtype of x."""
-
-    _array: Array
-    _key: Any
-
-    def set(self, values: ArrayLike) -> Array:
-        """A copy of x with the values at the index. Where an index repeats, the last value wins."""
-        return self._apply("set", values)
-
-    def add(self, values: ArrayLike) -> Array:
-        """A copy of x with the values added at the index. Where an index repeats, every value is added."""
-        return self._apply("add", values)
-
-    def _apply(self, mode: str, values: ArrayLike) -> Array:
-        operation, dtype = f"at[].{mode}", self._array.dtype
-        given = operand(operation, values)
-        if mode == "add" and dtype == dtypes.bool:
-            raise DTypeError("at[].add got bool, but needs numbers. Use at[].set, or cast with astype.")
-        if dtypes.kind(dtype) != "f" and dtypes.kind(common_dtype(operation, [given])) == "f":
-            raise DTypeError(f"{operation} would cut floats down to {dtype}. Cast the array or the values with astype.")
-        working = dtypes.working(dtype) if mode == "add" else dtype
-        return Array(_updated(mode, self._array._as(dtype), _entries(self._key), value_of(operation, given, working)))
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Array:
@@ -134,46 +108,7 @@ def gather_along(x: Value, index: Value, axis: int) -> Value:
     return Gather()(x, *(build.broadcast(index, shape) if i == axis else positions(shape, i) for i in range(x.ndim)))
 
 
-def _updated(mode: str, x: Value, entries: list[Any], updates: Value) -> Value:
-    if len(entries) == 1 and _is_mask(mask := entries[0]) and mask.shape == x.shape[: mask.ndim]:
-        rest = x.shape[mask.ndim :]
-        if broadcasts_to(updates.shape, rest):  # the number of places does not matter, so the mask may be traced
-            mask = build.broadcast(build.reshape(mask, mask.shape + (1,) * len(rest)), x.shape)
-            updates = build.broadcast(updates, x.shape)
-            return select(mask, updates if mode == "set" else _sum(x, updates), x)
-    chosen = _selection(x.shape, entries)
-    shape = chosen.shape
-    if not broadcasts_to(updates.shape, (1,) * (updates.ndim - len(shape)) + shape):
-        raise ShapeError(
-            f"at[].{mode} cannot broadcast values of shape {updates.shape} to the shape {shape}, "
-            f"which the index selects from an array of shape {x.shape}."
-        )
-    updates = build.broadcast(build.reshape(updates, updates.shape[max(updates.ndim - len(shape), 0) :]), shape)
-    if not chosen.indices:
-        return chosen.paste(x, updates if mode == "set" else _sum(chosen.cut(x), updates))
-    rank, front = chosen.indices[0].ndim, range(len(chosen.axes))
-    updates = moved(updates, range(chosen.place, chosen.place + rank), range(rank))
-    scatter = Scatter(mode) if updates.dtype == x.dtype else _add_to_halves
-    scattered = scatter(moved(chosen.cut(x), chosen.axes, front), updates, *chosen.indices)
-    return chosen.paste(x, moved(scattered, front, chosen.axes))
-
-
-def _sum(x: Value, updates: Value) -> Value:
-    """The sum in the dtype of the updates, which may be wider than that of x, rounded to the dtype of x."""
-    return build.cast(apply("add", build.cast(x, updates.dtype), updates), x.dtype)
-
-
-def _add_to_halves(x: Value, updates: Value, *indices: Value) -> Value:
-    """A scatter of float32 updates that rounds each total once. If they are few, only their places are widened."""
-    if 2 * updates.size >= x.size or not updates.size:
-        return build.cast(Scatter("add")(build.cast(x, updates.dtype), updates, *indices), x.dtype)
-    old = build.cast(Gather()(x, *indices), updates.dtype)
-    rows, last = build.reshape(old, (indices[0].size, *x.shape[len(indices) :])), last_occurrences(indices, x.shape)
-    totals = Gather()(Scatter("add")(rows, updates, last), last)
-    return Scatter("set")(x, build.cast(totals, x.dtype), *indices)
-
-
-def _entries(key: Any) -> list[Any]:
+def entries_of(key: Any) -> list[Any]:
     """Each part of an index as None, Ellipsis, a slice, an int, or a Value of integers or booleans."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
@@ -202,12 +137,13 @@ def _integers(operation: str, index: Any, *, masks: bool = False) -> Value:
     return value
 
 
-def _is_mask(entry: Any) -> bool:
+def is_mask(entry: Any) -> bool:
     return isinstance(entry, Value) and entry.dtype == dtypes.bool
 
 
-def _selection(shape: Shape, entries: list[Any]) -> _Selection:
-    used = sum(e.ndim if _is_mask(e) else e is not None and e is not Ellipsis for e in entries)
+def selection(shape: Shape, entries: list[Any], mode: str | None = None) -> Selection:
+    """With the mode "clip" or "fill", an index that is out of range is clamped and raises no error."""
+    used = sum(e.ndim if is_mask(e) else e is not None and e is not Ellipsis for e in entries)
     ellipses = sum(entry is Ellipsis for entry in entries)
     if used > len(shape):
         raise IndexShapeError(f"Indexing got {used} indices for an array of shape {shape}. Give {len(shape)} at most.")
@@ -216,6 +152,7 @@ def _selection(shape: Shape, entries: list[Any]) -> _Selection:
     spans: list[range] = []  # one for each axis of the array
     view: list[int] = []
     picks: dict[int, Value] = {}  # by axis of the view
+    in_range: list[Value] = []  # for each index that a mode has clamped
     pickers: list[tuple[int, int]] = []  # for each int or array: its place in the index, and in the view
 
     def keep(span: range) -> None:
@@ -224,6 +161,8 @@ def _selection(shape: Shape, entries: list[Any]) -> _Selection:
 
     for place, entry in enumerate(entries if ellipses else [*entries, Ellipsis]):
         axis = len(spans)
+        if mode and isinstance(entry, int) and not -shape[axis] <= entry < shape[axis]:
+            entry = value_of("Indexing", -shape[axis] - 1 if entry < 0 else shape[axis])
         if isinstance(entry, int | Value):
             pickers.append((place, len(view)))
         if entry is None:
@@ -237,8 +176,12 @@ def _selection(shape: Shape, entries: list[Any]) -> _Selection:
             if not -shape[axis] <= entry < shape[axis]:
                 raise BoundsError(_out_of_range(axis, shape[axis]).replace("{value}", str(entry)))
             spans.append(range(entry % shape[axis], entry % shape[axis] + 1))
-        elif not _is_mask(entry):
-            picks[len(view)] = _checked(entry, axis, shape[axis])
+        elif not is_mask(entry):
+            if mode == "fill" or (mode and shape[axis]):
+                picks[len(view)], fits = _clamped(entry, shape[axis])
+                in_range.append(fits)
+            else:
+                picks[len(view)] = _checked(entry, axis, shape[axis])
             keep(range(shape[axis]))
         elif entry.ndim == 0:
             picks[len(view)] = _true_places(entry, shape, axis)[0]
@@ -258,7 +201,9 @@ def _selection(shape: Shape, entries: list[Any]) -> _Selection:
     steps = tuple(span.step if len(span) > 1 else 1 for span in spans)
     indices = [build.broadcast(index, picked) for index in picks.values()]
     region = Slice(starts, steps, tuple(map(len, spans)))
-    return _Selection(region, tuple(view), list(picks), indices, pickers[0][1] if together else 0)
+    flags = [build.broadcast(fits, picked) for fits in in_range if mode == "fill"]
+    inside = functools.reduce(functools.partial(apply, "and"), flags) if flags else None
+    return Selection(region, tuple(view), list(picks), indices, pickers[0][1] if together else 0, inside)
 
 
 def _span(entry: slice, size: int) -> range:
@@ -291,13 +236,26 @@ def _checked(index: Value, axis: int, size: int) -> Value:
     if size == 0 and index.size:
         raise BoundsError(f"Every index is out of range for axis {axis}, which has size 0.")
     signed = index.dtype.kind == "i"
-    if index.dtype.itemsize < 4:
-        index = build.cast(index, dtypes.int32)
-    if index.dtype.itemsize == 4 and dtypes.position_dtype(size) == dtypes.int64:
-        index = build.cast(index, dtypes.int64)
-    index = Check(-size if signed else 0, size, _out_of_range(axis, size))(index)
+    index = Check(-size if signed else 0, size, _out_of_range(axis, size))(_widened(index, size))
     index = build.cast(index, dtypes.position_dtype(size))
     return select(apply("lt", index, 0), apply("add", index, size), index) if signed else index
+
+
+def _clamped(index: Value, size: int) -> tuple[Value, Value]:
+    """The nearest indices that are in range, counted from the front, and whether each was in range already."""
+    index = _widened(index, size)
+    if index.dtype.kind == "i":
+        index = select(apply("lt", index, 0), apply("add", index, size), index)
+    fits = apply("and", apply("le", 0, index), apply("lt", index, size))
+    return build.cast(apply("max", apply("min", index, max(size - 1, 0)), 0), dtypes.position_dtype(size)), fits
+
+
+def _widened(index: Value, size: int) -> Value:
+    """The indices in a dtype that also holds the size of their axis."""
+    if index.dtype.itemsize < 4:
+        index = build.cast(index, dtypes.int32)
+    is_narrow = index.dtype.itemsize == 4 and dtypes.position_dtype(size) == dtypes.int64
+    return build.cast(index, dtypes.int64) if is_narrow else index
 
 
 def _out_of_range(axis: int, size: int) -> str:

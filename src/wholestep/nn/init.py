@@ -9,8 +9,6 @@ import math as _math
 from collections.abc import Callable as _Callable, Sequence as _Sequence
 from typing import Any as _Any, TypeAlias as _TypeAlias, TypeVar as _TypeVar
 
-import numpy as _np
-
 import wholestep as _ws
 from wholestep._base import errors as _errors
 from wholestep.nn import _arguments
@@ -164,13 +162,14 @@ def lecun_normal() -> Initializer:
 
 @_not_in_place
 def orthogonal(gain: float = 1.0) -> Initializer:
-    """`gain` times a matrix `[out, rest]` with orthonormal rows or columns. It runs on the host, so not under `jit`."""
+    """`gain` times a matrix `[out, rest]` with orthonormal rows or columns."""
 
     def initialize(key: _ws.Array, shape: _Sequence[int], dtype: _Any = _ws.float32) -> _ws.Array:
         rows, (columns, _) = shape[0] if shape else 0, _fans(shape)
-        q, r = _np.linalg.qr(_np.asarray(_ws.random.normal(key, (max(rows, columns), min(rows, columns))), "float64"))
-        q = q * _np.where(_np.diagonal(r) < 0, -gain, gain)  # without the signs, the draw would not be uniform
-        return _ws.asarray((q if rows >= columns else q.T).reshape(shape), dtype=dtype)
+        draw = _ws.random.normal(key, (max(rows, columns), min(rows, columns)))
+        q, r = _ws.linalg.qr(draw.astype(_ws.result_type(draw, dtype), copy=False))
+        q = _ws.where(_ws.linalg.diagonal(r) < 0, -q, q) * gain  # without the signs, the draw would not be uniform
+        return (q if rows >= columns else q.T).reshape(shape).astype(dtype, copy=False)
 
     return initialize
 
