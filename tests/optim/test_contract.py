@@ -13,6 +13,7 @@ from wholestep import nn, optim
 OPTIMISERS = {
     "sgd": lambda rate: optim.sgd(rate, 0.5, True),
     "adam": optim.adam,
+    "lazy_adam": optim.lazy_adam,
     "adamw": lambda rate: optim.adamw(rate, weight_decay=0.1, mask="*.weight"),
     "rmsprop": lambda rate: optim.rmsprop(rate, centered=True, momentum=0.1),
     "lion": optim.lion,

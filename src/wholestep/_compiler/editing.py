@@ -22,8 +22,11 @@ class Editor:
         type_ = primitive.infer(*inputs)
         assert isinstance(type_, Type)
         result = Value(*type_)
-        self._add(Node(primitive, inputs, (result,), beside.origin), self._ranks.get(beside, len(self._ranks)))
+        self.add(Node(primitive, inputs, (result,), beside.origin), beside)
         return result
+
+    def add(self, node: Node, beside: Node) -> None:
+        self._add(node, self._ranks.get(beside, len(self._ranks)))
 
     def replace(self, old: Node, new: Node) -> None:
         """Put a node in the place of another. It must have those outputs of `old` that are still used."""

@@ -8,6 +8,7 @@ from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
 from wholestep._compiler.ranges import remove_needless_checks
 from wholestep._compiler.rewrites import Rewrite, checks, movement, trivial
 from wholestep._compiler.sequencing import sequence_host_calls
+from wholestep._compiler.sparsity import update_sparse_rows
 from wholestep._compiler.target import Target
 from wholestep._graph.attention import AttentionCall
 from wholestep._graph.call import Call
@@ -39,6 +40,7 @@ def simplify(graph: Graph, target: Target) -> Graph:
     graph = eliminate_common_subexpressions(graph)
     graph = remove_needless_checks(graph)
     graph = narrow_updates(graph)
+    graph = update_sparse_rows(graph)
     return _sum_pads(graph)
 
 

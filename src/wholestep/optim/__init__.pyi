@@ -5,6 +5,7 @@ from ._core import (
     Optimizer as Optimizer,
     apply_updates as apply_updates,
 )
+from ._lazy import lazy_adam as lazy_adam
 from ._limits import (
     add_decayed_weights as add_decayed_weights,
     clamp_params as clamp_params,
