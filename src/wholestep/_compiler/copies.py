@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer
+from wholestep._compiler.forms import form_of
 from wholestep._compiler.index import Load, volume
 from wholestep._compiler.order import renamed
 from wholestep._compiler.plan import MapReduce, Step
@@ -66,12 +67,16 @@ def _copies(steps: Sequence[Step], sources: Collection[Buffer]) -> dict[Step, _C
     copies: dict[Step, _Copy] = {}
     touched: set[Buffer] = set()
     for step in steps:
-        if isinstance(step, MapReduce) and len(step.stores) == 1:
-            (store,) = step.stores
-            load = store.value
-            if isinstance(load, Load) and load.index is store.index and load.buffer in sources:
-                is_whole = load.buffer.size == store.buffer.size == volume(step.axes)
-                if is_whole and store.buffer not in touched:
-                    copies[step] = _Copy(load.buffer, store.buffer)
+        if isinstance(step, MapReduce) and len(step.reads) == 1 and _is_whole_copy(form_of(step)):
+            copy = _Copy(*step.reads, *step.writes)
+            if copy.source in sources and copy.destination not in touched:
+                copies[step] = copy
         touched.update(step.reads, step.writes)
     return copies
+
+
+def _is_whole_copy(kernel: MapReduce) -> bool:
+    store, *others = kernel.stores
+    load = store.value
+    is_copy = isinstance(load, Load) and load.index is store.index and not others
+    return is_copy and kernel.reads[0].size == store.buffer.size == volume(kernel.axes)

@@ -11,7 +11,8 @@ from collections.abc import Collection, Sequence
 from wholestep._compiler.axes import Replacements, align
 from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, walk
-from wholestep._compiler.index import Load, Reduction, volume
+from wholestep._compiler.forms import form_of, once_per_form
+from wholestep._compiler.index import Axis, Load, Reduction, new_axis, volume
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Step, unique
 
 # Larger kernels run out of registers and take long to compile.
@@ -37,6 +38,8 @@ def fuse(steps: Sequence[Step], keep: Collection[Buffer], guarded: Collection[Bu
     early = preliminaries(steps)
 
     def join(first: Step, second: Step) -> Kernel | None:
+        if not (isinstance(first, MapReduce | Contraction) and isinstance(second, MapReduce)):
+            return None
         joined = _join(first, second) if (first in early) == (second in early) else None
         if joined and first in early:
             early.add(joined)
@@ -64,8 +67,7 @@ def preliminaries(steps: Sequence[Step]) -> set[Step]:
     late: set[Buffer] = set()
     candidates = []
     for step in steps:
-        reduces = isinstance(step, MapReduce) and any(isinstance(expr, Reduction) for expr in step.expressions)
-        if isinstance(step, MapReduce) and late.isdisjoint(step.reads) and not (reduces and step.axes):
+        if isinstance(step, MapReduce) and late.isdisjoint(step.reads) and not (step.axes and _reduces(form_of(step))):
             candidates.append(step)
         else:
             late.update(step.writes)
@@ -78,10 +80,13 @@ def preliminaries(steps: Sequence[Step]) -> set[Step]:
     return found
 
 
-def _join(first: Step, second: Step) -> Kernel | None:
+def _reduces(kernel: Kernel) -> bool:
+    return any(isinstance(expr, Reduction) for expr in kernel.expressions)
+
+
+@once_per_form
+def _join(first: MapReduce | Contraction, second: MapReduce) -> Kernel | None:
     """One kernel that does the work of both, in the loops of the first, or None if there is no good one."""
-    if not (isinstance(first, MapReduce | Contraction) and isinstance(second, MapReduce)):
-        return None
     if (
         len(first.expressions) + len(second.expressions) > _MAX_EXPRESSIONS_PER_KERNEL
         or len(first.stores) + len(second.stores) > _MAX_STORES_PER_KERNEL
@@ -92,7 +97,11 @@ def _join(first: Step, second: Step) -> Kernel | None:
     replacements = _align_with_producer(first, second, passed[0]) if passed else _align_siblings(first, second)
     if replacements is None:
         return None
-    head, tail = first.substitute(replacements[0]), second.substitute(replacements[1])
+    # The two may have axes in common, so those of the second that are not aligned with the first become new ones.
+    loops = [*second.axes, *(axis for store in second.stores for axis in store.inner), *second.expressions]
+    own = sorted({axis for axis in loops if type(axis) is Axis}, key=lambda axis: axis.serial)
+    separate: Replacements = {axis: new_axis(axis.size) for axis in own if axis not in replacements[1]}
+    head, tail = first.substitute(replacements[0]), second.substitute(separate | replacements[1])
     stored = {Load(store.buffer, store.index): store.value for store in head.stores}
     forwarded = {load: stored.get(load) for load in tail.loads if load.buffer in head.writes}
     if None in forwarded.values() or not _fits(head, tail, set(forwarded)):
@@ -139,7 +148,7 @@ def _fits(head: Kernel, tail: Kernel, forwarded: set[Load]) -> bool:
     nests = {extra, *tail_inner, *(store.inner for store in head.stores)}
     if sum(map(len, nests)) != len({axis for nest in nests for axis in nest}):
         return False
-    if extra and not any(isinstance(expr, Reduction) for expr in head.expressions):
+    if extra and not _reduces(head):
         return False
     passes = [volume(extra), *(r.count for r in reductions if not forwarded.isdisjoint(walk([r])))]
     row, rows = max(passes), volume(head.axes)
@@ -168,9 +177,14 @@ def _without_dead_stores(steps: list[Step], keep: Collection[Buffer]) -> list[St
     live: list[Step] = []
     for step in reversed(steps):
         if isinstance(step, Kernel) and not needed.issuperset(step.writes):
-            if not (stores := tuple(store for store in step.stores if store.buffer in needed)):
+            if needed.isdisjoint(step.writes):
                 continue
-            step = dataclasses.replace(step, stores=stores)
+            step = _storing_only(step, *[buffer for buffer in step.writes if buffer in needed])
         needed.update(step.reads)
         live.append(step)
     return live[::-1]
+
+
+@once_per_form
+def _storing_only(kernel: Kernel, *buffers: Buffer) -> Kernel:
+    return dataclasses.replace(kernel, stores=tuple(store for store in kernel.stores if store.buffer in buffers))

@@ -1,7 +1,7 @@
 """The expression for one element of a value, with every node inlined down to the values that are stored."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from wholestep._compiler.halves import convert, storage_dtype
 from wholestep._compiler.index import Axis, Index, clamp, constant, flatten, position, unflatten
 from wholestep._compiler.primitives import OptimizationBarrier, Verify, Window
 from wholestep._graph import indexing
-from wholestep._graph.core import Graph, Origin, Shape, Value
+from wholestep._graph.core import Graph, Node, Origin, Shape, Value
 from wholestep._graph.movement import Reshape
 from wholestep._graph.scalar import Bitcast, Cast, Iota, Literal, Map
 
@@ -48,6 +48,31 @@ class Inliner:
                 if (answer := known.get(needed)) is None:
                     stack.append((needed, self._element(*needed)))
         return known[value, point]
+
+    def inlined_into(self, root: Node) -> tuple[list[Hashable], list[Hashable], list[Value]]:
+        """The structure of a node with all that is inlined into it, their barriers, and the values that they have.
+
+        The structure lists each primitive, followed by the positions of its inputs among those values.
+        """
+        structure: list[Hashable] = []
+        barriers: list[Hashable] = []
+        numbers = {y: n for n, y in enumerate(root.outputs)}
+        nodes = [root]
+        for node in nodes:
+            primitive, inputs = node.primitive, node.inputs
+            if isinstance(primitive, Verify | OptimizationBarrier):  # Either passes its first input on.
+                barriers += [primitive.call] if isinstance(primitive, OptimizationBarrier) else []
+                structure.append(type(primitive))
+                inputs = inputs[:1]
+            else:
+                structure.append(primitive)
+            for x in inputs:
+                if x not in numbers:
+                    numbers[x] = len(numbers)
+                    if x not in self.readers:
+                        nodes.append(self.producers[x])
+                structure.append(numbers[x])
+        return structure, barriers, list(numbers)
 
     def _element(self, value: Value, point: Point) -> Generator[tuple[Value, Point], Expr, Expr]:
         if reader := self.readers.get(value):

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wholestep._compiler import layout, toom_cook
 from wholestep._compiler.axes import by_stride, even_splits
 from wholestep._compiler.expr import Buffer, Expr, const, op, substitute
+from wholestep._compiler.forms import reusing
 from wholestep._compiler.index import (
     Axis,
     Load,
@@ -63,6 +64,46 @@ class KernelWriter(Inliner):
             for place, piece in enumerate(node.inputs)
         }
         self._views: dict[Value, View] = {}
+        # Rewrites have no part in lowering, and the key of a recipe must not hold what is made anew for each compile.
+        self._choices = dataclasses.replace(target, rewrites=())
+
+    def _once_per_form(self, node: Node, lower: Callable[[Node], None]) -> None:
+        """Lower a node to kernels, or take them from an earlier node that had the same surroundings.
+
+        The key has all the state that `lower` may consult, so what is added to `__init__` must be added here.
+        """
+        key, names, values = self.inlined_into(node)
+        result = node.outputs[0]
+        key += self._choices, self._innermost.get(result), *[x in self._unchanging for x in node.inputs]
+        places: list[Reader | None] = [self._homes.get(y) for y in node.outputs]
+        if result in self._parts:
+            whole, place = self._parts[result]
+            key += whole.primitive, place
+            values.append(whole.outputs[0])
+            places.append(self._homes.get(whole.outputs[0]))
+        before = [self._views.get(x) for x in values]
+        for x, view in zip(values, before, strict=True):
+            key += x.shape, x.dtype, view is None
+            names.append(self.producers[x].origin if x in self.producers else None)
+        for reader in (*places, *map(self.readers.get, values)):
+            if reader is None:
+                key.append(None)
+            elif isinstance(reader, View) and not reader.offset.terms:
+                key.append((reader.strides, reader.offset.offset, reader.buffer.size))
+                names.append(reader.buffer)
+            else:  # It depends on a loop's iteration, or reads a value of the enclosing graph.
+                return lower(node)
+
+        def work() -> tuple[list[Step], dict[int, View]]:
+            outer, self.steps = self.steps, []
+            lower(node)
+            steps, self.steps = self.steps, outer
+            return steps, {n: self._views[x] for n, x in enumerate(values) if self._views.get(x) is not before[n]}
+
+        steps, views = reusing(tuple(key), names, work)
+        self.steps += steps
+        for n, view in views.items():
+            self._stored(values[n], view)
 
     def _map_reduce(self, node: Node) -> None:
         primitive, (result,) = node.primitive, node.outputs
@@ -93,7 +134,7 @@ class KernelWriter(Inliner):
     def _stored(self, value: Value, view: View) -> View:
         """Record that later kernels load the value from this view."""
         self._views[value] = view
-        self.readers[value] = view.load
+        self.readers[value] = view
         return view
 
     def _emit(self, kernel: Kernel) -> None:

@@ -48,6 +48,8 @@ class View:
     def load(self, point: Sequence[Index]) -> Expr:
         return Load(self.buffer, self.address(point))
 
+    __call__ = load  # A view serves as the reader of its array.
+
     def part(self, region: Region) -> "View":
         strides = tuple(stride * step for stride, step in zip(self.strides, region.steps, strict=True))
         return View(self.buffer, strides, self.address([constant(start) for start in region.starts]))

@@ -84,6 +84,19 @@ class _Lowering(KernelWriter):
             case Verify(check):
                 buffers = {x: self._scalar_buffer(x) for x in unique(node.inputs[1:])}
                 self.steps.append(Guard(check, *(buffers[x] for x in node.inputs[1:])))
+            case Scan() as scan:
+                self._scan(node, scan)
+            case While() as loop:
+                self._while(node, loop)
+            case Cond() as cond:
+                self._cond(node, cond)
+            case Sequenced(call):
+                self._call_host(node, call)
+            case _:
+                self._once_per_form(node, self._write_kernels)
+
+    def _write_kernels(self, node: Node) -> None:
+        match node.primitive:
             case Contract() as contract:
                 self._contract(node, contract)
             case TileTransform() as transform:
@@ -96,14 +109,6 @@ class _Lowering(KernelWriter):
                 self._cumulate(node, cumulate)
             case Tally() as tally:
                 self._tally(node, tally)
-            case Scan() as scan:
-                self._scan(node, scan)
-            case While() as loop:
-                self._while(node, loop)
-            case Cond() as cond:
-                self._cond(node, cond)
-            case Sequenced(call):
-                self._call_host(node, call)
             case _:
                 self._map_reduce(node)
 
@@ -136,7 +141,7 @@ class _Lowering(KernelWriter):
         ]
         readers: list[Reader] = [
             *(functools.partial(self.read, x) for x in constants),
-            *(view.load for view in carries),
+            *carries,
             *(functools.partial(self._read_row, x, row) for x in xs),
         ]
         stacked = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs[loop.carries :]]
@@ -160,7 +165,7 @@ class _Lowering(KernelWriter):
         views = [self._homes.get(y) or View.allocate(y.type) for y in node.outputs]
         for result, operand in carried.items():
             views[result] = self._updatable_copy(node.inputs[operand + 1])
-            readers[operand] = views[result].load
+            readers[operand] = views[result]
 
         def steps(branch: Graph) -> tuple[Step, ...]:
             outputs: list[View | None] = list(views)

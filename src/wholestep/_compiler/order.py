@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from wholestep._compiler.dependencies import Dependencies, Vertex
 from wholestep._compiler.expr import Buffer, walk
+from wholestep._compiler.forms import form_of, once_per_form
 from wholestep._compiler.index import Load, Parameter, Reduction, counter, loop_axes
 from wholestep._compiler.plan import (
     Branch,
@@ -38,7 +39,9 @@ def order_in_place(
     writers: dict[Buffer, Vertex[Step]] = {}
     for step in steps:
         vertex = graph.add(step, step)
-        writers |= {buffer: vertex for buffer in step.writes if buffer in targets and buffer not in writers}
+        for buffer in step.writes:
+            if buffer in targets:
+                writers.setdefault(buffer, vertex)
     readers = {
         result: set(graph.readers[targets[result]]) - {vertex}
         for result, vertex in writers.items()
@@ -58,9 +61,14 @@ def order_in_place(
 def _may_overwrite(step: Step, result: Buffer, target: Buffer) -> bool:
     if not isinstance(step, Kernel):
         return target not in step.reads and not holds(step, (Guard, CallHost))
-    loads = [load for load in step.loads if load.buffer is target]
-    stores = [store for store in step.stores if store.buffer is result]
-    reduced = walk(expr for expr in step.expressions if isinstance(expr, Reduction))
+    return target not in step.reads or _loads_where_it_stores(step, result, target)
+
+
+@once_per_form
+def _loads_where_it_stores(kernel: Kernel, result: Buffer, target: Buffer) -> bool:
+    loads = [load for load in kernel.loads if load.buffer is target]
+    stores = [store for store in kernel.stores if store.buffer is result]
+    reduced = walk(expr for expr in kernel.expressions if isinstance(expr, Reduction))
     return all(len(stores) == 1 and load.index is stores[0].index and load not in reduced for load in loads)
 
 
@@ -76,11 +84,7 @@ def renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step]
         if names.keys().isdisjoint((*step.reads, *step.writes)):
             result.append(step)
         elif isinstance(step, Kernel):
-            kernel = step.substitute({}, names)
-            changing = [
-                s for s in kernel.stores if isinstance(kernel, Scatter) or s.value is not Load(s.buffer, s.index)
-            ]
-            result += [dataclasses.replace(kernel, stores=tuple(changing))] if changing else []
+            result += _with_buffers(step, *[names.get(buffer, buffer) for buffer in step.buffers])
         elif isinstance(step, CallHost):
             result.append(step.renamed(names))
         elif isinstance(step, Guard):
@@ -92,6 +96,13 @@ def renamed(steps: Sequence[Step], names: Mapping[Buffer, Buffer]) -> list[Step]
                 step = dataclasses.replace(step, counter=names.get(step.counter, step.counter))
             result.append(step.with_bodies([renamed(body, names) for body in step.bodies]))
     return result
+
+
+@once_per_form
+def _with_buffers(kernel: Kernel, *buffers: Buffer) -> list[Kernel]:
+    kernel = kernel.substitute({}, dict(zip(kernel.buffers, buffers, strict=True)))
+    changing = [s for s in kernel.stores if isinstance(kernel, Scatter) or s.value is not Load(s.buffer, s.index)]
+    return [dataclasses.replace(kernel, stores=tuple(changing))] if changing else []
 
 
 def hoist_invariants(steps: Sequence[Step], loops: type[Step] | tuple[type[Step], ...] = Repetition) -> list[Step]:
@@ -119,7 +130,7 @@ def _varying(body: Sequence[Step], own: set[Buffer]) -> set[Step]:
         read.update(step.reads)
         for buffer in {*step.reads, *step.writes}:
             touching[buffer].append(step)
-        cannot_move = not isinstance(step, Kernel) or any(isinstance(expr, Parameter) for expr in step.expressions)
+        cannot_move = not isinstance(step, Kernel) or Parameter in map(type, form_of(step).expressions)
         if cannot_move or not read.isdisjoint(step.writes) or not own.isdisjoint((*step.reads, *step.writes)):
             frontier.append(step)
     varying = set(frontier)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from wholestep._base.forks import new_lock
+from wholestep._compiler.forms import forget_if_many
 from wholestep._compiler.layout import View
 from wholestep._compiler.lower import lower
 from wholestep._compiler.order import hoist_invariants
@@ -22,6 +23,7 @@ def make_plan(graph: Graph, donated: Mapping[int, int], target: Target) -> Plan:
     `donated` maps an output's position to that of the input that it overwrites.
     """
     with compiling:
+        forget_if_many()
         graph = simplify(graph, target)
         inputs = [View.allocate(x.type) for x in graph.inputs]
         outputs = [View.allocate(y.type) for y in graph.outputs]
@@ -30,7 +32,7 @@ def make_plan(graph: Graph, donated: Mapping[int, int], target: Target) -> Plan:
         wanted = [None if out in unchanged else view for out, view in enumerate(outputs)]
         overwritten = {outputs[out].buffer: inputs[source].buffer for out, source in donated.items()}
         replaced = {result: old for result, old in overwritten.items() if old.size}
-        steps = lower(graph, [view.load for view in inputs], wanted, target, replaced, guarded=True)
+        steps = lower(graph, inputs, wanted, target, replaced, guarded=True)
         results = tuple(overwritten.get(view.buffer, view.buffer) for view in outputs)
         plan = Plan(tuple(view.buffer for view in inputs), results, tuple(hoist_invariants(steps)))
         verify_plan(plan)

@@ -7,7 +7,7 @@ or an *output*. Every load and store is in bounds by construction, so kernels ha
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from wholestep._compiler.expr import Buffer, Expr, Op, substitute, walk
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, loop_axes, volume
@@ -63,6 +63,17 @@ class Kernel(Step):
     # The calls with a barrier whose inputs it reads. No merge moves it ahead of the steps before one of those calls.
     barriers: frozenset[object] = dataclasses.field(default=frozenset(), kw_only=True)
 
+    if not TYPE_CHECKING:  # A type checker would take this to allow every attribute.
+
+        def __getattr__(self, name):
+            """A deferred kernel builds its expressions from those of its form on first use. See `forms`."""
+            state = vars(self)
+            if name not in self.__dataclass_fields__ or "form" not in state:
+                raise AttributeError(name)
+            whole = self.form.substitute({}, dict(zip(self.form.buffers, self.buffers, strict=True)))
+            state.update({field: getattr(whole, field) for field in self.__dataclass_fields__ if field not in state})
+            return state[name]
+
     @functools.cached_property
     def expressions(self) -> list[Expr]:
         return walk(expr for store in self.stores for expr in (store.index, store.value))
@@ -82,6 +93,10 @@ class Kernel(Step):
     @functools.cached_property
     def writes(self) -> tuple[Buffer, ...]:
         return unique([store.buffer for store in self.stores])
+
+    @functools.cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return unique([*self.reads, *self.writes])
 
     @functools.cached_property
     def flops(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from wholestep._compiler.expr import Buffer, Expr, walk
+from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.index import Axis, Load, Parameter, Quotient, Reduction
 from wholestep._compiler.loops import For, If, Lane, Let, Statement, Write
 from wholestep._compiler.plan import Branch, Contraction, Kernel, Plan, Repeat, RepeatWhile, Step
@@ -33,6 +34,7 @@ def _verify_steps(steps: Sequence[Step], written: set[Buffer]) -> set[Buffer]:
     return written
 
 
+@once_per_form
 def verify_kernel(kernel: Kernel) -> None:
     for store in kernel.stores:
         loops = {*kernel.axes, *store.inner}

@@ -13,7 +13,7 @@ from wholestep._backends.cpu.sites import Sites
 from wholestep._backends.cpu.steps import Local, Stage
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
-from wholestep._compiler.plan import HostArray, Plan, Repeat, RepeatWhile, Scatter, all_steps
+from wholestep._compiler.plan import HostArray, Kernel, Plan, Repeat, RepeatWhile, Scatter, all_steps
 from wholestep._compiler.text import kernel_name, loops_text, plan_text
 from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Graph
@@ -49,8 +49,9 @@ class Build:
         return Image(objects, scratch_places(self.plan, module), failures, requests, *flags)
 
     def describe(self) -> dict[str, str]:
-        scheduled = self.module.scheduled
+        module = self.module
         with compiling:
+            scheduled = module.scheduled
             loops = (f"{kernel_name(k)}  ({r.tasks} tasks)\n{loops_text(r.statements)}" for k, r in scheduled.items())
             texts = {"plan": plan_text(self.plan), "loops": "\n\n".join(loops), "source": self.module.source}
         return texts | {"assembly": native.assembly(self.module.source, self._processor)}
@@ -65,9 +66,9 @@ class Build:
                 RepeatWhile: ("while",),
             }
             yield from kinds.get(type(step), ())
-            if step in self.module.scheduled:
-                scheduled = self.module.scheduled[step]
-                yield from ("edge tile",) * scheduled.has_edge_tile + ("threaded",) * (scheduled.tasks > 1)
+            if isinstance(step, Kernel):
+                code = self.module.code[step]
+                yield from ("edge tile",) * code.has_edge_tile + ("threaded",) * (code.tasks > 1)
         if any(isinstance(node.primitive, Conv) for node in self._graph.nodes):
             yield "convolution"
 

@@ -4,17 +4,21 @@
 inputs, the outputs that are not inputs, and then `LlvmModule.scratch`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from wholestep._backends.cpu import entry, pool, printer, reentry
 from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scalars import scalar_type
-from wholestep._backends.cpu.schedule import buffers_of, schedule
-from wholestep._backends.cpu.steps import Local, Prefetching, ScheduledKernel, Stage
+from wholestep._backends.cpu.schedule import schedule
+from wholestep._backends.cpu.steps import Local, ScheduledKernel, Stage
 from wholestep._base import progress
-from wholestep._compiler.expr import Buffer, Const, Op, walk
-from wholestep._compiler.index import Affine, Axis, Clamp, Load, Parameter, Quotient, Reduction
+from wholestep._compiler.expr import Buffer
+from wholestep._compiler.forms import form_of, once_per_form
+from wholestep._compiler.index import Parameter
 from wholestep._compiler.plan import (
     Branch,
     CallHost,
@@ -22,8 +26,7 @@ from wholestep._compiler.plan import (
     Kernel,
     Plan,
     Repeat,
-    RepeatWhile,
-    Scatter,
+    Repetition,
     Step,
     all_steps,
     unique,
@@ -35,6 +38,25 @@ _WORK_BETWEEN_CLOCK_READS = 2**22
 _WORK_OF_A_CALL = 64
 # A stretch of steps with more work than this reads the clock too, so that a slow iteration does not delay a signal.
 _MAX_WORK_WITHOUT_POLL = 2**28
+
+
+class _Variant(NamedTuple):
+    """All that a kernel's function depends on."""
+
+    form: Kernel
+    processor: Processor
+    block: Parameter | None
+    is_read_only: tuple[bool, ...]  # for each buffer
+
+    def scheduled(self) -> ScheduledKernel:
+        read_only = set(itertools.compress(self.form.buffers, self.is_read_only))
+        return schedule(self.form, self.processor, self.block, read_only)
+
+
+class KernelCode(NamedTuple):
+    function: printer.Function
+    tasks: int
+    has_edge_tile: bool
 
 
 class LlvmModule:
@@ -66,9 +88,9 @@ class LlvmModule:
         self._has_overwritten = False  # whether the code so far may have written a donated input
         self._loop_depth = 0
         self._work_since_poll = 0
-        self.scheduled: dict[Kernel, ScheduledKernel] = {}
+        self.code: dict[Kernel, KernelCode] = {}
         self.timers = [step for step in all_steps(plan.steps) if timed and isinstance(step, Kernel | Stage)]
-        self._functions: dict[Hashable, tuple[str, ScheduledKernel]] = {}
+        self._variants: dict[Kernel, _Variant] = {}
         self._kernels: dict[str, printer.Function] = {}
         self._parts = [pool.mode_functions(processor), *([] if standalone else [entry.source(len(external))])]
         if timed:
@@ -79,6 +101,12 @@ class LlvmModule:
         self._steps(plan.steps, None)
         self._define(f"i64 @steps({entry.PARAMETERS}, ptr %host)", [*self._lines, "  ret i64 0"])
         self._parts += [reentry.SOURCE] * self.reenters + [entry.CLOCK_SOURCE] * (self.reenters or timed)
+
+    @functools.cached_property
+    def scheduled(self) -> dict[Kernel, ScheduledKernel]:
+        """The loops of each kernel, over the buffers of its form. They are large, so they are made on demand."""
+        scheduled = functools.cache(_Variant.scheduled)
+        return {kernel: scheduled(variant) for kernel, variant in self._variants.items()}
 
     @property
     def callers(self) -> str:
@@ -113,10 +141,8 @@ class LlvmModule:
                 case CallHost():
                     self.host_calls.append(step)
                     self._reenter(f"@reenter(ptr %host, i64 {len(self.host_calls)})")
-                case Repeat():
-                    self._repeat(step, block)
-                case RepeatWhile():
-                    self._repeat_while(step)
+                case Repetition():
+                    self._loop(step, block)
                 case Branch():
                     self._branch(step, block)
             self._clock(step, 1)
@@ -165,17 +191,14 @@ class LlvmModule:
             self._lines.append(f"  call void @clock(ptr {total}, i64 {sign})")
 
     def _kernel(self, kernel: Kernel, block: Parameter | None) -> None:
-        key = _structural_key(kernel), block is None, *(buffer in self._read_only for buffer in kernel.reads)
-        if key not in self._functions:
-            scheduled = schedule(kernel, self._processor, block, self._read_only)
-            function = printer.function(scheduled)
-            if function.name not in self._kernels:
-                self._kernels[function.name] = function
-                progress.report(f"printing kernel {len(self._kernels)}")
-                self._printed(function)
-            self._functions[key] = function.name, scheduled
-        name, self.scheduled[kernel] = self._functions[key]
-        slots, buffers, tasks = self._name("@slots"), buffers_of(kernel), self.scheduled[kernel].tasks
+        is_read_only = tuple([buffer in self._read_only for buffer in kernel.buffers])
+        self._variants[kernel] = variant = _Variant(form_of(kernel), self._processor, block, is_read_only)
+        self.code[kernel] = function, tasks, _ = _code(variant)
+        if (name := function.name) not in self._kernels:
+            self._kernels[name] = function
+            progress.report(f"printing kernel {len(self._kernels)}")
+            self._printed(function)
+        slots, buffers = self._name("@slots"), kernel.buffers
         numbers = ", ".join(f"i32 {self.slots[buffer]}" for buffer in buffers)
         self._parts.append(f"{slots} = private constant [{len(buffers)} x i32] [{numbers}]")
         if block or tasks == 1:
@@ -250,32 +273,25 @@ class LlvmModule:
             f"{name}.pass:",
         ]
 
-    def _repeat(self, repeat: Repeat, block: Parameter | None) -> None:
-        name, counter = self._name("repeat"), self._pointer(repeat.counter)
-        self._lines += [f"  store i32 0, ptr {counter}", f"  br label %{name}", f"{name}:"]
-        if block:  # Only the calling thread may run signal handlers.
-            self._steps(repeat.body, block)
+    def _loop(self, loop: Repetition, block: Parameter | None) -> None:
+        name, control = self._name("loop"), self._pointer(loop.control)
+        if isinstance(loop, Repeat):
+            start = [f"  store i32 0, ptr {control}"]
+            test = [
+                f"  %{name}.iteration = load i32, ptr {control}",
+                f"  %{name}.next = add i32 %{name}.iteration, 1",
+                f"  store i32 %{name}.next, ptr {control}",
+                f"  %{name}.again = icmp ult i32 %{name}.next, {loop.count}",
+            ]
         else:
-            self._iteration(repeat.body)
-        self._lines += [
-            f"  %{name}.iteration = load i32, ptr {counter}",
-            f"  %{name}.next = add i32 %{name}.iteration, 1",
-            f"  store i32 %{name}.next, ptr {counter}",
-            f"  %{name}.again = icmp ult i32 %{name}.next, {repeat.count}",
-            f"  br i1 %{name}.again, label %{name}, label %{name}.end",
-            f"{name}.end:",
-        ]
-
-    def _repeat_while(self, loop: RepeatWhile) -> None:
-        name, flag = self._name("while"), self._pointer(loop.flag)
-        self._lines += [f"  br label %{name}", f"{name}:"]
-        self._iteration(loop.body)
-        self._lines += [
-            f"  %{name}.byte = load i8, ptr {flag}",
-            f"  %{name}.again = icmp ne i8 %{name}.byte, 0",
-            f"  br i1 %{name}.again, label %{name}, label %{name}.end",
-            f"{name}.end:",
-        ]
+            start = []
+            test = [f"  %{name}.byte = load i8, ptr {control}", f"  %{name}.again = icmp ne i8 %{name}.byte, 0"]
+        self._lines += [*start, f"  br label %{name}", f"{name}:"]
+        if block:  # Only the calling thread may run signal handlers.
+            self._steps(loop.body, block)
+        else:
+            self._iteration(loop.body)
+        self._lines += [*test, f"  br i1 %{name}.again, label %{name}, label %{name}.end", f"{name}.end:"]
 
     def _branch(self, branch: Branch, block: Parameter | None) -> None:
         name, flag = self._name("branch"), self._pointer(branch.flag)
@@ -291,47 +307,18 @@ class LlvmModule:
         self._lines.append(f"{name}.end:")
 
 
+@once_per_form
+def _code(variant: _Variant) -> KernelCode:
+    scheduled = variant.scheduled()
+    return KernelCode(printer.function(scheduled), scheduled.tasks, scheduled.has_edge_tile)
+
+
 def _work(steps: Sequence[Step]) -> int:
     """Roughly the work of running the steps once. A loop among them counts as one iteration, and polls for itself."""
     total = _WORK_OF_A_CALL
     for step in steps:
         if isinstance(step, Kernel):
-            total += _WORK_OF_A_CALL + step.flops + step.bytes
+            total += _WORK_OF_A_CALL + form_of(step).flops + form_of(step).bytes
         else:
             total += max(map(_work, step.bodies), default=0) * (step.count if isinstance(step, Stage) else 1)
     return total
-
-
-def _structural_key(kernel: Kernel) -> tuple[object, ...]:
-    """Equal for kernels that differ only in which buffers and axes they name, as those of two equal layers do."""
-    buffers = {buffer: n for n, buffer in enumerate(buffers_of(kernel))}
-    inner = (axis for store in kernel.stores for axis in store.inner)
-    exprs = {expr: n for n, expr in enumerate(walk([*kernel.axes, *inner, *kernel.expressions]))}
-
-    def detail(expr: object) -> Hashable:
-        match expr:
-            case Const():
-                return expr.literal
-            case Op():
-                return expr.name
-            case Axis() | Clamp():
-                return expr.size
-            case Affine():
-                return expr.offset, *(coefficient for _, coefficient in expr.terms)
-            case Quotient():
-                return expr.divisor
-            case Load():
-                return buffers[expr.buffer]
-            case Reduction():
-                return expr.op
-        return None
-
-    return (
-        type(kernel),
-        isinstance(kernel, Scatter) and kernel.op,
-        isinstance(kernel, Prefetching) and tuple((buffers[b], start.offset, size) for b, start, size in kernel.ranges),
-        len(kernel.axes),
-        *((type(buffer) is Local, buffer.dtype, buffer.size) for buffer in buffers),
-        *((type(expr), expr.dtype, detail(expr), *map(exprs.get, expr.args)) for expr in exprs),
-        *((buffers[s.buffer], exprs[s.index], exprs[s.value], *map(exprs.get, s.inner)) for s in kernel.stores),
-    )

@@ -7,7 +7,8 @@ kernel then finishes one panel before the next.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from wholestep._backends.cpu import tiling
 from wholestep._backends.cpu.caches import Caches
@@ -16,6 +17,7 @@ from wholestep._backends.cpu.steps import Local, Stage
 from wholestep._base.memory import LINE
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.expr import Buffer, substitute, walk
+from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.index import (
     Axis,
     Clamp,
@@ -47,34 +49,52 @@ _ROWS_PER_COPY_GROUP = 32
 _VECTORS_PER_TABLE_PANEL = (8, 4, 2)
 
 
+class _Loop(NamedTuple):
+    """The stage or the loop round a kernel. Outside any, there is one iteration."""
+
+    is_stage: bool
+    iterations: int
+    writes: Collection[Buffer]
+
+
 def pack(steps: Sequence[Step], processor: Processor, loop: Stage | Repetition | None = None) -> list[Step]:
     """Insert the copies. One that is the same in every iteration of `loop` is left for `hoist_invariants` to move."""
     packed: list[Step] = []
+    iterations = loop.count if isinstance(loop, Stage | Repeat) else _ASSUMED_WHILE_ITERATIONS if loop else 1
+    writes = set(loop.writes if loop else ())
     for step in steps:
         if isinstance(step, Kernel):
-            kernels = (
-                _pack_operands(step, processor, loop)
-                if isinstance(step, Contraction)
-                else _pack_table(step, processor, loop)
-            )
-            packed += [coalesce(k if k is step else dataclasses.replace(k, origins=step.origins)) for k in kernels]
+            written = [buffer for buffer in step.buffers if buffer in writes]
+            packed += _with_copies(step, processor, isinstance(loop, Stage), iterations, *written)
         else:
             inner = step if isinstance(step, Stage | Repetition) else None
             packed.append(step.with_bodies([pack(body, processor, inner) for body in step.bodies]))
     return packed
 
 
-def _iterations_unchanged(load: Load, loop: Stage | Repetition | None) -> int:
+@once_per_form
+def _with_copies(
+    kernel: Kernel, processor: Processor, is_stage: bool, iterations: int, *writes: Buffer
+) -> list[Kernel]:
+    loop = _Loop(is_stage, iterations, writes)
+    if isinstance(kernel, Contraction):
+        kernels = _pack_operands(kernel, processor, loop)
+    else:
+        kernels = _pack_table(kernel, processor, loop)
+    return [coalesce(k if k is kernel else dataclasses.replace(k, origins=kernel.origins)) for k in kernels]
+
+
+def _iterations_unchanged(load: Load, loop: _Loop) -> int:
     """The number of iterations of the loop over which a load gives the same values."""
-    if loop is None or any(isinstance(axis, Parameter) for axis in load.axes):
+    if any(isinstance(axis, Parameter) for axis in load.axes):
         return 1
     buffers = (expr.buffer for expr in walk([load]) if isinstance(expr, Load))
     if any(isinstance(buffer, Local) or buffer in loop.writes for buffer in buffers):
         return 1
-    return loop.count if isinstance(loop, Stage | Repeat) else _ASSUMED_WHILE_ITERATIONS
+    return loop.iterations
 
 
-def _pack_operands(kernel: Contraction, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
+def _pack_operands(kernel: Contraction, processor: Processor, loop: _Loop) -> Sequence[Kernel]:
     if not kernel.axes:
         return [kernel]
     tile, columns = tiling.outer_tile(kernel, processor, packed=True), kernel.axes[-1]
@@ -84,7 +104,7 @@ def _pack_operands(kernel: Contraction, processor: Processor, loop: Stage | Repe
     for operand in kernel.operands:
         cut = [level.axis for level in tile.levels if level.axis in operand.index.axes]
         repeats = _iterations_unchanged(operand, loop)
-        is_local = isinstance(loop, Stage) and repeats == 1
+        is_local = loop.is_stage and repeats == 1
         reads = math.prod(-(-a.size // tile.extent(a)) for a in kernel.axes if a not in operand.index.axes) * repeats
         transposed = columns in cut and operand.index.coefficient(columns) != 1 and reads > 1
         scattered = (
@@ -158,16 +178,14 @@ def _panels(
     return copies, Load(buffer, new_index)
 
 
-def _pack_table(kernel: Kernel, processor: Processor, loop: Stage | Repetition | None) -> Sequence[Kernel]:
+def _pack_table(kernel: Kernel, processor: Processor, loop: _Loop) -> Sequence[Kernel]:
     if isinstance(kernel, Scatter) and len(kernel.stores) > 1:
         return [kernel]
     if not kernel.axes or any(store.inner for store in kernel.stores if not isinstance(kernel, Scatter)):
         return [kernel]
     columns, scatters = kernel.axes[-1], isinstance(kernel, Scatter)
     accesses = [a for a in (kernel.stores if scatters else kernel.loads) if _is_row_of_table(a, columns)]
-    if not accesses or (
-        isinstance(loop, Stage) and _iterations_unchanged(Load(accesses[0].buffer, constant(0)), loop) == 1
-    ):
+    if not accesses or (loop.is_stage and _iterations_unchanged(Load(accesses[0].buffer, constant(0)), loop) == 1):
         return [kernel]
     table = accesses[0].buffer
     accesses = [access for access in accesses if access.buffer is table]

@@ -4,9 +4,9 @@ import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from wholestep._backends.cpu.steps import Local, Stage
+from wholestep._backends.cpu.steps import Local, Stage, block_counter
 from wholestep._compiler.expr import Buffer
-from wholestep._compiler.index import Parameter, constant, position
+from wholestep._compiler.index import constant, position
 from wholestep._compiler.order import renamed
 from wholestep._compiler.plan import MapReduce, ParallelRepeat, Plan, Step, Store, all_steps
 
@@ -34,7 +34,7 @@ def _stage(loop: ParallelRepeat, users: Mapping[Buffer, int]) -> Stage:
     local = {
         buffer: Local(buffer.dtype, buffer.size) for buffer in loop.writes if inside[buffer] == users.get(buffer, 0)
     }
-    block = Parameter(loop.count, object())
+    block = block_counter(loop.count)
     counting = MapReduce((), (Store(loop.counter, constant(0), position(block, loop.counter.dtype)),), ())
     return Stage(block, -(-loop.count // _MAX_CHUNKS), tuple(renamed([counting, *loop.body], local)))
 

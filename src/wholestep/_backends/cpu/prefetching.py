@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from wholestep._backends.cpu.caches import Caches
 from wholestep._backends.cpu.steps import Local, Prefetching, PrefetchRange, Stage
 from wholestep._compiler.expr import Buffer
+from wholestep._compiler.forms import form_of
 from wholestep._compiler.plan import Contraction, Kernel, Step
 
 
@@ -24,16 +25,18 @@ def _stage(stage: Stage, caches: Caches) -> Stage:
     contractions = [step for step in stage.body if isinstance(step, Contraction) and step.axes]
     if not contractions:
         return stage
-    most = max(kernel.flops for kernel in contractions)
+    most = max(form_of(kernel).flops for kernel in contractions)
     # The prefetches go into the last contraction that has more than half the work of the largest.
-    carrier = [kernel for kernel in contractions if kernel.flops * 2 > most][-1]
+    carrier = [kernel for kernel in contractions if form_of(kernel).flops * 2 > most][-1]
     ranges: dict[Buffer, PrefetchRange] = {}
     # What the kernels up to the carrier use is fetched for the next block, and what later ones use for this block.
     ahead = 1
     for kernel in stage.body:
         assert isinstance(kernel, Kernel)
-        for access in kernel.accesses:
-            buffer, size = access.buffer, access.index.coefficient(stage.block)
+        form = form_of(kernel)
+        own = dict(zip(form.buffers, kernel.buffers, strict=True))
+        for access in form.accesses:
+            buffer, size = own[access.buffer], access.index.coefficient(stage.block)
             sliced = size * stage.block.size == buffer.size and not isinstance(buffer, Local)
             if sliced and caches.l2_bytes < buffer.bytes <= caches.l2_bytes * stage.block.size:
                 ranges.setdefault(buffer, PrefetchRange(buffer, (stage.block + ahead) * size, size))

@@ -11,14 +11,15 @@ from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scattering import split_scatters
 from wholestep._backends.cpu.splitting import split_sums
 from wholestep._backends.cpu.staging import form_stages
-from wholestep._backends.cpu.steps import Prefetching, ScheduledKernel, Stage
+from wholestep._backends.cpu.steps import ScheduledKernel, Stage
 from wholestep._backends.cpu.target import cpu_target
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.expr import Buffer
+from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.index import Parameter
 from wholestep._compiler.order import hoist_invariants
 from wholestep._compiler.pipeline import make_plan
-from wholestep._compiler.plan import Contraction, Kernel, Plan, Repetition, Step, unique
+from wholestep._compiler.plan import Contraction, Kernel, Plan, Repetition, Step
 from wholestep._compiler.verify import verify_loops
 from wholestep._graph.core import Graph
 
@@ -50,18 +51,16 @@ def schedule(
         tasks = maps.schedule(kernel, processor, threaded=block is None)
     given = tasks.given | ({"block": block} if block else {})
     verify_loops(tasks.statements, set(given.values()))
-    return ScheduledKernel(tasks.count, tasks.statements, given, buffers_of(kernel), has_edge_tile, processor.fuses)
+    return ScheduledKernel(tasks.count, tasks.statements, given, kernel.buffers, has_edge_tile, processor.fuses)
 
 
-def buffers_of(kernel: Kernel) -> tuple[Buffer, ...]:
-    ranges = kernel.ranges if isinstance(kernel, Prefetching) else ()
-    return unique([*kernel.reads, *kernel.writes, *(fetched.buffer for fetched in ranges)])
+@once_per_form
+def _tidied(kernel: Kernel) -> Kernel:
+    return sums.widened(coalesce(kernel))
 
 
 def _coalesced_and_widened(steps: Sequence[Step]) -> list[Step]:
     return [
-        sums.widened(coalesce(step))
-        if isinstance(step, Kernel)
-        else step.with_bodies([*map(_coalesced_and_widened, step.bodies)])
+        _tidied(step) if isinstance(step, Kernel) else step.with_bodies([*map(_coalesced_and_widened, step.bodies)])
         for step in steps
     ]

@@ -15,6 +15,7 @@ from wholestep._backends.cpu.steps import Stage
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.chunking import PartialSums, cut_into_chunks, in_parallel_chunks
 from wholestep._compiler.expr import Buffer, op, walk
+from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.index import Load, Reduction, clamp, constant, unflatten, volume
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Repeat, Step
 
@@ -44,6 +45,7 @@ def split_sums(steps: Sequence[Step], processor: Processor) -> list[Step]:
     return split
 
 
+@once_per_form
 def _split(kernel: Kernel, processor: Processor) -> list[Step]:
     # If there are outputs enough for every thread, the chunks run one after another and share one set of totals.
     is_sequential = isinstance(kernel, Contraction) and volume(kernel.axes) >= costs.MAX_THREADS * _OUTPUTS_PER_TASK

@@ -16,11 +16,12 @@ import numpy as np
 from wholestep._backends.cpu import costs, sums
 from wholestep._backends.cpu.caches import Caches
 from wholestep._backends.cpu.processor import Processor
-from wholestep._backends.cpu.steps import Local, Stage
+from wholestep._backends.cpu.steps import Local, Stage, block_counter
 from wholestep._compiler import chunking
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, op, walk
+from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.fuse import preliminaries
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, counter, position, volume
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, ParallelRepeat, Plan, Step, Store, all_steps
@@ -68,10 +69,12 @@ class _Member:
 class _Group:
     """Kernels that will become one stage. The fields named `after` describe what runs when the stage has ended."""
 
-    members: tuple[_Member, ...]
+    members: tuple[Kernel, ...]
     rows: int  # the number of blocks must divide it
     most_blocks: int
     cycles: float
+    sliced_bytes: int  # the most that one kernel touches of what the blocks divide among them
+    shared_bytes: int  # and of what every block touches
     sliced: Mapping[Buffer, bool]  # for each buffer that the stage touches, whether every access is sliced
     written: frozenset[Buffer]
     read_after: frozenset[Buffer]
@@ -92,11 +95,8 @@ def _staged(
     graph: Dependencies[_Group | Step] = Dependencies(donated)
     apart = preliminaries(steps)
     for step in steps:
-        member = (
-            _member(step, processor.caches) if isinstance(step, MapReduce | Contraction) and step not in apart else None
-        )
-        if member:
-            vertex = graph.add(step, _group(member, processor))
+        if isinstance(step, MapReduce | Contraction) and step not in apart and (group := _group(step, processor)):
+            vertex = graph.add(step, group)
             graph.merge(vertex, list(vertex.before), _join)
         elif isinstance(step, ParallelRepeat):  # it becomes a stage itself
             graph.add(step, step)
@@ -107,7 +107,7 @@ def _staged(
         if isinstance(item, Step):
             staged.append(item)
         elif len(item.members) == 1 or item.cycles < _MIN_CYCLES_PER_STAGE:
-            staged += [member.kernel for member in item.members]
+            staged += item.members
         else:
             staged += _stage(item, users, processor.caches)
     return staged
@@ -145,15 +145,23 @@ def _block_counts(rows: int, most: int) -> list[int]:
     return sorted(n for n in {*small, *(rows // n for n in small)} if _MIN_BLOCKS <= n <= most)
 
 
-def _group(member: _Member, processor: Processor) -> _Group:
-    kernel, sliced = member.kernel, dict[Buffer, bool]()
+@once_per_form
+def _group(kernel: Kernel, processor: Processor) -> _Group | None:
+    if (member := _member(kernel, processor.caches)) is None:
+        return None
+    sliced = dict[Buffer, bool]()
     for access in member.accesses:
         sliced[access.buffer] = sliced.get(access.buffer, True) and _is_sliced(access.buffer, access.index, member.axis)
     rest = walk((store.value for store in kernel.stores if member.sums), lambda expr: expr not in member.sums)
     read_after = frozenset(expr.buffer for expr in rest if isinstance(expr, Load))
     written, written_after = (frozenset(kernel.writes if after == bool(member.sums) else ()) for after in (False, True))
     cycles = costs.kernel_cycles(kernel, processor)
-    return _Group((member,), member.axis.size, member.most_blocks, cycles, sliced, written, read_after, written_after)
+    is_cut = {access.buffer: member.axis in access.index.axes for access in member.accesses}
+    totals = sum(volume(total.axes) * total.dtype.itemsize for total in member.sums)
+    sliced_bytes = sum(buffer.bytes for buffer, cut in is_cut.items() if cut)
+    shared_bytes = totals + sum(buffer.bytes for buffer, cut in is_cut.items() if not cut)
+    sizes = member.axis.size, member.most_blocks, cycles, sliced_bytes, shared_bytes
+    return _Group((kernel,), *sizes, sliced, written, read_after, written_after)
 
 
 def _is_sliced(buffer: Buffer, index: Index, axis: Axis) -> bool:
@@ -179,6 +187,8 @@ def _join(first: _Group | Step, second: _Group | Step) -> _Group | None:
         rows,
         most,
         first.cycles + second.cycles,
+        max(first.sliced_bytes, second.sliced_bytes),
+        max(first.shared_bytes, second.shared_bytes),
         {**first.sliced, **second.sliced, **common},
         first.written | second.written,
         first.read_after | second.read_after,
@@ -191,48 +201,52 @@ def _blocks(group: _Group, caches: Caches) -> int:
 
     A block may be as large as what all blocks share, since reading large weights again would cost more than its misses.
     """
-    sliced = shared = 0
-    for member in group.members:
-        buffers = {access.buffer: member.axis in access.index.axes for access in member.accesses}
-        totals = sum(volume(total.axes) * total.dtype.itemsize for total in member.sums)
-        sliced = max(sliced, sum(buffer.bytes for buffer, cut in buffers.items() if cut))
-        shared = max(shared, totals + sum(buffer.bytes for buffer, cut in buffers.items() if not cut))
     counts = _block_counts(group.rows, group.most_blocks)
-    return next(
-        (
-            n
-            for n in counts
-            if n >= costs.MAX_THREADS and sliced / n <= max(caches.l2_bytes // _BLOCKS_PER_L2_CACHE, shared)
-        ),
-        counts[-1],
-    )
+    most_bytes = max(caches.l2_bytes // _BLOCKS_PER_L2_CACHE, group.shared_bytes)
+    return next((n for n in counts if n >= costs.MAX_THREADS and group.sliced_bytes / n <= most_bytes), counts[-1])
 
 
 def _stage(group: _Group, users: Mapping[Buffer, int], caches: Caches) -> list[Step]:
     """The stage for a group, followed by the kernels that finish its sums."""
-    block = Parameter(_blocks(group, caches), object())
-    stage = Stage(block, -(-block.size // costs.MAX_THREADS), ())
-    chunk = block // stage.chunk_size
-    is_first = op("eq", position(block % stage.chunk_size, np.dtype(np.int64)), 0)
-    body: list[Kernel] = []
-    after: list[Step] = []
-    for member in group.members:
-        length = member.axis.size // block.size
-        cut = {member.axis: block * length + counter(length)}
-        if member.sums:
-            partial = chunking.PartialSums(member.kernel, member.sums, stage.chunks)
-            part = partial.computing(chunk, cut)
-            body.append(sums.accumulating(part, member.sums, is_first) if stage.chunk_size > 1 else part)
-            after.append(coalesce(partial.combining()))
-        else:
-            body.append(member.kernel.substitute(cut))
-    inside = collections.Counter(b for m in group.members for b in {*m.kernel.reads, *m.kernel.writes})
+    block = block_counter(_blocks(group, caches))
+    inside = collections.Counter(buffer for kernel in group.members for buffer in kernel.buffers)
     private = [b for b in group.written if group.sliced[b] and inside[b] == users[b] and b not in group.read_after]
     local = {buffer: Local(buffer.dtype, buffer.size // block.size) for buffer in private}
-    return [stage.with_bodies([[_localised(kernel, local, block) for kernel in body]]), *after]
+    body: list[Kernel] = []
+    after: list[Step] = []
+    for kernel in group.members:
+        part, *rest = _for_one_block(kernel, block, caches)
+        body.append(_localised(part, block, *[local.get(buffer, buffer) for buffer in part.buffers]))
+        after += rest
+    return [_empty_stage(block).with_bodies([body]), *after]
 
 
-def _localised(kernel: Kernel, local: Mapping[Buffer, Local], block: Parameter) -> Kernel:
+def _empty_stage(block: Parameter) -> Stage:
+    return Stage(block, -(-block.size // costs.MAX_THREADS), ())
+
+
+@once_per_form
+def _for_one_block(kernel: Kernel, block: Parameter, caches: Caches) -> list[Kernel]:
+    """The part of a kernel that runs in the stage, and then the part that finishes its sums, if it has one."""
+    member, stage = _member(kernel, caches), _empty_stage(block)
+    assert member is not None
+    length = member.axis.size // block.size
+    cut = {member.axis: block * length + counter(length)}
+    if not member.sums:
+        return [kernel.substitute(cut)]
+    partial = chunking.PartialSums(kernel, member.sums, stage.chunks)
+    part = partial.computing(block // stage.chunk_size, cut)
+    if stage.chunk_size > 1:
+        is_first = op("eq", position(block % stage.chunk_size, np.dtype(np.int64)), 0)
+        part = sums.accumulating(part, member.sums, is_first)
+    return [part, coalesce(partial.combining())]
+
+
+@once_per_form
+def _localised(kernel: Kernel, block: Parameter, *buffers: Buffer) -> Kernel:
+    """The kernel with `buffers` in the place of its own. Each one that differs holds the slice of one block."""
+    local = {old: new for old, new in zip(kernel.buffers, buffers, strict=True) if new is not old}
+
     def moved(access: Load | Store) -> tuple[Buffer, Index]:
         own = local.get(access.buffer)
         return (own, access.index - block * own.size) if own else (access.buffer, access.index)

@@ -27,6 +27,11 @@ class ScheduledKernel:
     fuses: bool = False  # whether the processor rounds "fma" only once
 
 
+def block_counter(blocks: int) -> Parameter:
+    """The number of the block that a stage is running. Stages do not nest, so those of one length can share it."""
+    return Parameter(blocks, None)
+
+
 class Local(Buffer):
     """A buffer of which each thread has its own, for the block of rows that it is working on."""
 
@@ -42,6 +47,10 @@ class Prefetching(Contraction):
     """A contraction that also brings `ranges` into cache, a little with each tile."""
 
     ranges: tuple[PrefetchRange, ...]
+
+    @functools.cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return unique([*self.reads, *self.writes, *(fetched.buffer for fetched in self.ranges)])
 
 
 @dataclasses.dataclass(frozen=True)
