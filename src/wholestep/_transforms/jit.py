@@ -1,12 +1,10 @@
 """Compiling a function, and calling what was compiled."""
 
 import contextlib
-import functools
 import threading
-import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -20,11 +18,12 @@ from wholestep._graph.core import Donated, Graph, Host, tape, transform
 from wholestep._transforms.flat import Flat, Signature, UnknownLeaf, flatten
 from wholestep._transforms.interruption import run_concealed, settle
 from wholestep._transforms.parameters import Parameters, Place, Selection, static_key
-from wholestep._transforms.parts import Parts, name_of, require_callable
+from wholestep._transforms.parts import Parts
 from wholestep._transforms.retracing import TRACES_BEFORE_WARNING, TRIALS_BEFORE_WARNING, Static, difference
 from wholestep._transforms.shortcut import MISSED, Shortcut, make_shortcut
 from wholestep._transforms.traced import CallToTrace, Traced, call_with
 from wholestep._transforms.traces import Traces
+from wholestep._transforms.wrapping import Wrapper
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,16 +67,11 @@ def evaluating(evaluator: Evaluator) -> Iterator[None]:
         _override.evaluator = outer
 
 
-class Jitted(Generic[P, R]):
+class Jitted(Wrapper[P, R]):
     """A function that `jit` made."""
 
-    __name__: str
-    __wrapped__: Callable[P, R]
-
     def __init__(self, fn: Callable[P, R], device: str | None, donate: Selection, static: Selection) -> None:
-        require_callable(fn, "jit")
-        self.__name__ = name_of(fn)
-        functools.update_wrapper(self, fn, updated=())
+        super().__init__(fn, "jit")
         self._device = None if device is None else devices.canonical_name(device)
         self._parameters = Parameters(fn, static, donate)
         self._marker = Donated(self.__name__)
@@ -99,23 +93,8 @@ class Jitted(Generic[P, R]):
                     return result  # type: ignore[no-any-return]
         return self._run(args, kwargs, None)
 
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(
-        self: "Jitted[Concatenate[Any, ...], R]", instance: object, owner: type | None = None
-    ) -> Callable[..., R]: ...
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __repr__(self) -> str:
-        return f"jit({self.__name__})"
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        # Used as a decorator, it has taken the name under which pickle would look for the function.
-        if getattr(self.__wrapped__, "__globals__", {}).get(self.__name__) is self:
-            return str(self.__name__)
-        return Jitted, (self.__wrapped__, self._device, self._parameters.donated, self._parameters.static)
+    def _options(self) -> tuple[Any, ...]:
+        return self._device, self._parameters.donated, self._parameters.static
 
     def _lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Trace, but compile, run and donate nothing."""

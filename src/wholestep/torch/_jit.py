@@ -1,22 +1,21 @@
 """`wholestep.torch.jit`: deciding for each call whether a program runs it, or PyTorch does."""
 
 import dataclasses
-import functools
-import types
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 from wholestep._backends import devices
 from wholestep._backends.interface import Backend, Executable, compile_graph
+from wholestep._base.collecting import collecting_rarely
 from wholestep._base.errors import DeviceError, TraceError
 from wholestep._base.forks import new_lock
 from wholestep._base.options import as_bool
 from wholestep._base.settings import default_device
 from wholestep._graph.text import graph_text
 from wholestep._transforms.inspection.calls import TracedCall
-from wholestep._transforms.parts import name_of, require_callable
 from wholestep._transforms.reads.substitutes import can_vary
+from wholestep._transforms.wrapping import Wrapper
 from wholestep.torch import _private, _rules  # noqa: F401
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._building import build_step
@@ -46,16 +45,11 @@ class _Signature:
     is_refused: bool = False
 
 
-class TorchJitted(Generic[P, R]):
+class TorchJitted(Wrapper[P, R]):
     """A function that `wholestep.torch.jit` made."""
 
-    __name__: str
-    __wrapped__: Callable[P, R]
-
     def __init__(self, fn: Callable[P, R], device: str | None, strict: bool) -> None:
-        require_callable(fn, "wholestep.torch.jit")
-        self.__name__ = name_of(fn)
-        functools.update_wrapper(self, fn, updated=())
+        super().__init__(fn, "wholestep.torch.jit")
         self._device = None if device is None else devices.canonical_name(device)
         self._strict = as_bool("wholestep.torch.jit", "strict", strict)
         self._signatures: dict[Hashable, _Signature] = {}
@@ -94,22 +88,8 @@ class TorchJitted(Generic[P, R]):
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
 
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(
-        self: "TorchJitted[Concatenate[Any, ...], R]", instance: object, owner: type | None = None
-    ) -> Callable[..., R]: ...
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __repr__(self) -> str:
-        return f"wholestep.torch.jit({self.__name__})"
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        if getattr(self.__wrapped__, "__globals__", {}).get(self.__name__) is self:
-            return str(self.__name__)
-        return TorchJitted, (self.__wrapped__, self._device, self._strict)
+    def _options(self) -> tuple[Any, ...]:
+        return self._device, self._strict
 
     def _add_signature(self, arguments: Arguments) -> _Signature:
         if len(self._signatures) >= _MAX_SIGNATURES:
@@ -128,7 +108,7 @@ class TorchJitted(Generic[P, R]):
     def _record(self, signature: _Signature, arguments: Arguments) -> Any:
         """Run the call in PyTorch, and keep a compiled step for the next."""
         signature.missed = 0
-        with recording_lock:
+        with recording_lock, collecting_rarely():
             try:
                 captured = self._capture(signature, arguments)
             except Exception as error:

@@ -70,7 +70,7 @@ class TorchWalk(Walk):
         self._substitutes = substitutes
 
     def _visit(self, thing: Any, use: Use, name: str, is_guess: bool) -> None:
-        if thing is torch or isinstance(thing, torch.Generator):
+        if thing is torch or type(thing) is torch.Generator:
             self.generators.setdefault(id(thing), (name, bool, False))  # a step may draw from PyTorch's own
         if not isinstance(thing, torch.Tensor):
             super()._visit(thing, use, name, is_guess)

@@ -55,6 +55,7 @@ Substitute = Callable[[Location, Any], bool]
 
 _INERT = (*SCALARS, str, bytes, type(None), Array, np.dtype, range, types.CodeType, io.IOBase)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+_ALIKE = (dict, collections.OrderedDict, list, tuple, set, frozenset)
 _WRITERS = frozenset(["append", "appendleft", "extend", "insert", "add", "update", "clear", "__setitem__"])
 _ARRAY_FORM = frozenset(["shape", "dtype", "ndim", "size"])
 _STORED_BY_C = (types.MemberDescriptorType, types.GetSetDescriptorType)
@@ -78,7 +79,9 @@ class Walk:
         self._instances: dict[type, list[tuple[Any, str]]] = {}  # of each class that has escaped
         self._methods: dict[types.CodeType, list[tuple[type, type, str]]] = collections.defaultdict(list)
         self._methods_run: dict[type, set[str]] = collections.defaultdict(set)
-        self._unknown: list[Use] = []  # these apply to every object that has escaped
+        self._unknown: dict[Use, None] = {}  # these apply to every object that has escaped
+        # Those objects. Containers with no fields answer every guess alike, so one of each type stands for them all.
+        self._guessed: dict[int | type, tuple[Any, str]] = {}
         self._visited: dict[tuple[int, Use, bool], Any] = {}  # the values keep each id from being reused
         self._lacking: dict[tuple[type, Use], set[str]] = {}  # the attributes of a use that a class does not have
         self._queue: collections.deque[tuple[Any, Use, str, bool]] = collections.deque()
@@ -144,8 +147,8 @@ class Walk:
 
     def _add_unknown(self, use: Use) -> None:
         if (use.attributes or use.reflected) and use not in self._unknown:
-            self._unknown.append(use)
-            self._queue += [(thing, use, name, True) for thing, name in self.escaped.values()]
+            self._unknown[use] = None
+            self._queue += [(thing, use, name, True) for thing, name in self._guessed.values()]
 
     def _reach(self, thing: Any, use: Use, name: str) -> None:
         if not isinstance(thing, _INERT) and thing is not MISSING and type(thing) is not StandIn:
@@ -168,11 +171,12 @@ class Walk:
 
     def _visit(self, thing: Any, use: Use, name: str, is_guess: bool) -> None:
         """`is_guess` means that code names the attributes of `use`, but perhaps on another object."""
-        if id(thing) not in self.generators and (state := draws.state_reader(thing)):
+        if not is_guess and id(thing) not in self.generators and (state := draws.state_reader(thing)):
             self.generators[id(thing)] = name, state, state()
         if isinstance(thing, np.ndarray):
             return self._array(thing, use, name)
-        attributes = self._possible(thing, use) if is_guess and isinstance(thing, Record) else use.attributes
+        is_instance = not isinstance(thing, type | types.ModuleType)
+        attributes = self._possible(thing, use) if is_guess and is_instance else use.attributes
         for attribute, inner in attributes.items():
             if is_guess:
                 self._guess(thing, attribute, inner, name)
@@ -190,15 +194,18 @@ class Walk:
                 self.named_iterators.add(name)
         return None
 
-    def _possible(self, record: Record, use: Use) -> dict[str, Use]:
-        """The guesses that are worth making about a record. A model has many, and most guesses fit none of them.
+    def _possible(self, thing: Any, use: Use) -> dict[str, Use]:
+        """The guesses that are worth making about an instance. A model has many, and most guesses fit none of them.
 
-        Of the attributes that it lacks, all that matters is that the use of each is noted once, for `__getattr__`.
+        Of the attributes that it lacks, all that matters is that the use of each is noted once, for `__getattr__`,
+        unless code tests for one that the instance could gain.
         """
-        kind = type(record)
-        own, lacking = fields_of(record), self._lacking.setdefault((kind, use), set())
+        kind, can_gain = type(thing), not isinstance(thing, Record)
+        own, lacking = fields_of(thing), self._lacking.setdefault((kind, use), set())
         possible = {key: inner for key, inner in use.attributes.items() if key in own or key not in lacking}
-        lacking.update(key for key in possible if key not in own and owner_of(kind, key) is None)
+        for key, inner in possible.items():
+            if key not in own and not (can_gain and inner.optional) and owner_of(kind, key) is None:
+                lacking.add(key)
         return possible
 
     def _subscripts(self, thing: Any, use: Use, name: str) -> None:
@@ -334,7 +341,10 @@ class Walk:
             return
         self.escaped[id(thing)] = thing, name
         self._index_methods(thing, name)
-        self._queue += [(thing, use, name, True) for use in self._unknown]
+        key = type(thing) if type(thing) in _ALIKE and not fields_of(thing) else id(thing)
+        if key not in self._guessed:
+            self._guessed[key] = thing, name
+            self._queue += [(thing, use, name, True) for use in self._unknown]
         if layout(thing) is not None:  # a record, or a frozen container
             for key, value in entries(thing).items():
                 self._reach(value, ESCAPES, f"{name}.{key}")
