@@ -134,6 +134,11 @@ def fused_encoder_layers():
 
 
 @case
+def limited_norms():
+    return lambda table, rows: F.embedding(rows, table, max_norm=1.5), tensor(6, 3), torch.tensor([[4, 1], [4, 0]])
+
+
+@case
 def bags():
     def function(table, factors, indices, offsets):
         ragged = [F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=2) for mode in ("mean", "max")]
@@ -260,6 +265,7 @@ ERRORS = {
     "embedding": (lambda i: F.embedding(i, _TABLE), [2], [2**32]),
     "embedding_bag": (lambda i: F.embedding_bag(i, _TABLE), [[2]], [[3]]),
     "label": (lambda i: F.cross_entropy(_TABLE, i), [0, 1, -100], [0, 1, -1]),
+    "bincount": (lambda i: torch.bincount(i, minlength=3), [2], [-1]),
     "one_hot": (lambda i: F.one_hot(i, 3), [2], [3]),
     "division": (lambda i: 7 // i, [2], [0]),
     "probability": (lambda p: F.binary_cross_entropy(p, torch.ones(1)), [0.5], [1.5]),

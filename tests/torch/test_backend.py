@@ -244,6 +244,17 @@ def test_checkpointing_repeats_the_dropout_mask_while_sizes_change(reentrant):
         torch.testing.assert_close(x.grad, y.detach())
 
 
+@pytest.mark.parametrize("dynamic", [False, True], ids=["compiled", "left to PyTorch"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_inside_a_graph_repeats_the_dropout_mask(reentrant, dynamic):
+    def function(x):
+        return checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=reentrant)
+
+    compiled = Compiled(function, strict=not dynamic, dynamic=dynamic, fullgraph=True)
+    (y := compiled(x := torch.ones(100, requires_grad=True))).sum().backward()
+    assert torch.equal(x.grad, 2 * y) and compiled.total("compiled_calls") == (not dynamic)
+
+
 def test_autograd_notices_a_changed_input_and_a_second_backward_pass():
     compiled, x = Compiled(lambda x: x.sin().exp()), torch.ones(3, requires_grad=True)
     y = compiled(x).sum()

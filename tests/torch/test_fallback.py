@@ -1,10 +1,16 @@
 """What cannot be compiled runs in PyTorch, with one warning, or under `strict` is an error."""
 
+import concurrent.futures
+import datetime
+import io
 import json
 import logging
+import math
+import queue
 import random
 import subprocess
 import sys
+import time
 import types
 import warnings
 
@@ -102,7 +108,86 @@ def complex_numbers():
     return (lambda x: torch.fft.rfft(x).abs(),)
 
 
+def timing():
+    return (lambda x: x * (time.perf_counter() > 0),)
+
+
+def dating():
+    return (lambda x: x * (datetime.datetime.now().year > 0),)
+
+
+def saving():
+    return (lambda x: torch.save(x, io.BytesIO()),)
+
+
+def opening():
+    return (lambda x: open(__file__).close(),)
+
+
+def queueing():
+    waiting = queue.SimpleQueue()
+    return (lambda x: waiting.put(x),)
+
+
+def threading():
+    def step(x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.tanh, x).result() * 2
+
+    return (step,)
+
+
+def using_a_float():
+    return (lambda x: (-float(x.sum()), float(x.max())),)
+
+
+def using_math():
+    return (lambda x: math.exp(x[0]),)
+
+
+def choosing_among_floats():
+    return (lambda x: max(map(float, [x[0].abs(), -x[1].abs()][::-1])),)
+
+
+def listing_for_the_old_constructor():
+    return (lambda x: torch.Tensor([x[0], x[1]]),)
+
+
+def comparing():
+    return (lambda x: x * torch.allclose(x, x.abs()),)
+
+
+def using_the_next_rate():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(3))], 0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return (lambda x: (optimizer.step(), scheduler.step(), x * optimizer.param_groups[0]["lr"])[2],)
+
+
+def rewinding():
+    state = torch.Generator().manual_seed(5).get_state()
+
+    def step(x):
+        with torch.random.fork_rng():
+            torch.set_rng_state(state)
+            return x + torch.randn(3)
+
+    return (step,)
+
+
 CAUSES = {
+    timing: "reads the clock",
+    dating: "reads the clock",
+    saving: "torch.save",
+    opening: "opens a file",
+    queueing: "SimpleQueue.put",
+    threading: "another thread",
+    using_math: "hands it to Python",
+    choosing_among_floats: "hands it to Python",
+    using_a_float: "hands it to Python",
+    listing_for_the_old_constructor: "hands it to Python",
+    comparing: "branches on a tensor's value",
+    using_the_next_rate: "after its scheduler has stepped",
+    rewinding: "sets the state of a random number generator",
     branching: "branches on a tensor's value",
     branching_on_a_number: "branches on a tensor's value",
     unknown: "special_zeta",
@@ -157,6 +242,50 @@ def test_no_message_is_lost(report, capsys, caplog):
     assert (capsys.readouterr().out + caplog.text).count("seen") == 9
 
 
+def test_a_logger_that_is_turned_on_later_loses_no_message(caplog):
+    logger = logging.getLogger("quiet step")
+    compiled = wholestep.torch.jit(lambda x: logger.debug("seen") or x + 1, device="interpreter")
+    for _ in range(5):
+        compiled(torch.ones(3))
+    assert compiled._economy.compiled_calls == 2
+    with caplog.at_level(logging.DEBUG, logger.name), warnings.catch_warnings(action="ignore"):
+        for _ in range(5):
+            compiled(torch.ones(3))
+    assert caplog.text.count("seen") == 5
+
+
+def test_a_progress_bar_misses_no_update(optional_import):
+    bar = optional_import("tqdm").tqdm(file=io.StringIO())
+    compiled = wholestep.torch.jit(lambda x: (bar.update(), x)[1])
+    with pytest.warns(UserWarning, match="reports through tqdm"):
+        for _ in range(6):
+            compiled(torch.ones(3))
+    assert bar.n == 6
+
+
+def test_a_step_that_leaves_gradients_on_does_so_on_every_call():
+    compiled = wholestep.torch.jit(lambda x: (torch.set_grad_enabled(True), x + 1)[1])
+    with pytest.warns(UserWarning, match="grad mode"):
+        for _ in range(5):
+            with torch.no_grad():
+                compiled(torch.ones(3))
+                assert torch.is_grad_enabled()
+
+
+def test_a_batch_with_new_names_in_it_is_reported_and_not_kept():
+    compiled = wholestep.torch.jit(lambda batch: batch["x"] + 1)
+    with pytest.warns(UserWarning, match="a new str on each call"):
+        for number in range(60):
+            compiled({"x": torch.ones(3), "file": f"{number}.png"})
+    assert len(compiled._signatures) < 20
+
+
+def test_a_fault_in_translation_loses_no_step(monkeypatch):
+    monkeypatch.setattr("wholestep.torch._jit.graph_text", lambda graph: 1 / 0)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        run(Twins(training(), strict=False), 5)
+
+
 @pytest.mark.parametrize("x, cause", [(torch.ones(3, device="meta"), "on meta"), (np.ones(3), "NumPy array")])
 def test_an_argument_that_cannot_be_compiled_for_is_named(x, cause):
     compiled = wholestep.torch.jit(lambda x: x + 1)
@@ -200,25 +329,6 @@ def test_a_step_that_cannot_be_recorded_is_taken_once():
 
     with pytest.warns(UserWarning, match="while it was being recorded"):
         run(Twins(make, strict=False), 6)
-
-
-def test_a_steady_shape_is_compiled_at_once_and_varied_shapes_only_when_that_repays():
-    steady, varied = (Twins(training(), strict=False) for _ in range(2))
-    with warnings.catch_warnings(action="error"):
-        for rows in np.random.default_rng(0).integers(2, 31, 60).tolist():
-            varied(*batch(rows))
-        assert (run(steady, 5).compiled_calls, varied.compiles) == (2, 0)
-
-
-def test_each_of_several_shapes_is_compiled_in_a_long_run():
-    weight = torch.randn(2000, 2000)
-    compiled = wholestep.torch.jit(lambda x: (x @ weight).sum(), device="interpreter")
-    compiled._economy.work = work = wholestep.torch._economy.Work()
-    with work:
-        torch.ones(1000, 2000) @ weight
-    for number in range(300):
-        compiled(torch.ones(1 + number % 4, 2000))
-    assert compiled._economy.compiles == 4
 
 
 def test_the_core_does_not_import_pytorch():

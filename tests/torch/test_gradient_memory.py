@@ -69,7 +69,7 @@ def test_a_gradient_that_was_replaced_or_reshaped_is_made_anew(trained):
 def test_dropping_a_gradient_frees_its_memory(trained):
     weight, step = trained
     (signature,) = step._signatures.values()
-    memory = weakref.ref(signature.steps[0].gradients[0].host)
+    memory = weakref.ref(signature.steps[0].gradients.stored.hosts[0])
     gc.disable()
     try:
         weight.grad = None

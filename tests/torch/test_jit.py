@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import math
 import pickle
 import types
 
@@ -166,6 +167,68 @@ def test_a_scheduler_compiles_nothing(kind, inside):
     assert (twins.compiles, twins.compiled_calls) == (1, 6)
 
 
+@pytest.mark.parametrize("route", ["optimiser", "group"])
+def test_a_step_may_set_its_own_rate_and_momentum(route):
+    def make():
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        only_group = optimizer.param_groups[0]
+
+        def update(x, y):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+        def through_optimiser(x, y, number):
+            for group in optimizer.param_groups:
+                group["lr"] = 0.05 * (1 + math.cos(number / 3))
+                group["betas"] = (0.9 - number / 100, 0.99)
+            update(x, y)
+
+        def through_group(x, y, number):
+            only_group["lr"] *= 0.9
+            update(x, y)
+
+        return through_optimiser if route == "optimiser" else through_group, model, optimizer
+
+    twins = Twins(make)
+    for number in range(6):
+        twins(*batch(), number)
+    assert (twins.compiles, twins.compiled_calls) == (1, 4)
+
+
+def test_a_step_may_return_the_rate_from_before_and_after_its_scheduler():
+    def make():
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(3))], 1.0)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        def step():
+            before = optimizer.param_groups[0]["lr"]
+            optimizer.step(), scheduler.step()
+            return before, 100 * optimizer.param_groups[0]["lr"]
+
+        return (step,)
+
+    twins = Twins(make)
+    assert [twins() for _ in range(4)][-1] == (0.125, 6.25) and twins.compiled_calls == 2
+
+
+def test_optimisers_may_step_in_hooks_of_the_backward_pass():
+    def make():
+        model = nn.Linear(4, 3)
+        optimizers = {p: torch.optim.Adam([p]) for p in model.parameters()}
+
+        def update(p):
+            optimizers[p].step()
+            optimizers[p].zero_grad()
+
+        for p in model.parameters():
+            p.register_post_accumulate_grad_hook(update)
+        return lambda x, y: F.cross_entropy(model(x), y).backward(), model, *optimizers.values()
+
+    assert run(Twins(make), 5).compiled_calls == 3
+
+
 def test_two_optimisers_train_a_gan():
     def make():
         generator, critic = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU(), nn.Linear(8, 1))
@@ -289,6 +352,12 @@ STEPS = {
     "in place and views": training(in_place),
     "distributions": training(distributions),
     "checkpoint": training(lambda model, x, y: checkpoint(model, x, use_reentrant=False).sum(), smooth),
+    "recurrent checkpoint": training(
+        lambda model, x, y: checkpoint(lambda x: model(x)[0], x, use_reentrant=False).sum(), lambda: nn.GRU(4, 3)
+    ),
+    "listed tensors": training(
+        lambda model, x, y: (model(x) * torch.tensor([x[0, 0], 2, x[1, 1]]) * x.new_tensor([[y.sum()]])).sum()
+    ),
     "tied and frozen": training(make_model=Tied),
     "spectral norm": training(make_model=lambda: nn.utils.spectral_norm(nn.Linear(4, 3))),
     "weight norm": training(make_model=lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))),
@@ -337,6 +406,54 @@ def test_state_that_is_kept_between_calls_is_carried():
     for _ in range(5):
         twins(torch.randn(5, 4))
     assert twins.compiled_calls == 3
+
+
+def test_a_recurrent_state_may_be_a_tuple():
+    def make():
+        lstm, kept = nn.LSTM(4, 3), types.SimpleNamespace(state=None)
+
+        @torch.no_grad()
+        def step(x):
+            y, kept.state = lstm(x, kept.state)
+            return y
+
+        return step, vars(kept)
+
+    twins = Twins(make)
+    for number in range(8):
+        twins(torch.randn(5, 4))
+        if number == 4:
+            twins.both(lambda kept: kept.update(state=None))
+    assert twins.compiled_calls == 5
+
+
+def test_a_result_keeps_its_own_gradient():
+    def step(x):
+        example = x.clone().requires_grad_()
+        (hidden := example.sin()).retain_grad()
+        hidden.square().sum().backward()
+        return example, hidden
+
+    compiled = wholestep.torch.jit(step, device="interpreter", strict=True)
+    for _ in range(4):
+        example, hidden = compiled(x := torch.randn(3))
+        torch.testing.assert_close((example.grad, hidden.grad), (2 * x.sin() * x.cos(), 2 * x.sin()))
+    assert example.requires_grad and compiled._economy.compiled_calls == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_dropout_masks(reentrant):
+    def step(x):
+        inner = checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=reentrant)
+        outer = checkpoint(lambda x: F.dropout(x) * x, inner / 2, use_reentrant=reentrant)
+        outer.sum().backward()
+        return outer.detach()
+
+    compiled, results = wholestep.torch.jit(step, device="interpreter", strict=True), []
+    for _ in range(4):
+        results.append(compiled(x := torch.ones(1000, requires_grad=True)))
+        assert torch.equal(x.grad, 4 * results[-1]) and 200 < results[-1].count_nonzero() < 300
+    assert compiled._economy.compiled_calls == 2 and not torch.equal(*results[2:])
 
 
 def test_an_argument_gets_its_gradient_and_its_changes():
@@ -437,7 +554,17 @@ def test_explain_and_profile_give_the_users_lines_and_change_nothing():
     run(twins)
 
 
-@pytest.mark.parametrize("read", [lambda x: float(x.sum()), lambda x: int((x > 0).sum()), lambda x: x.max().item() * 2])
+READS = [
+    lambda x: float(x.sum()),
+    lambda x: int((x > 0).sum()),
+    lambda x: (x[0] > 0).item(),
+    lambda x: x.max().item() * 2,
+    lambda x: (round(x.max().item(), 1), math.exp(x[0].item())),
+    torch.no_grad()(lambda x: [float(x[0]), {"count": int((x > 0).sum()), "rest": (len(x), float(x.max()), x + 1)}]),
+]
+
+
+@pytest.mark.parametrize("read", READS)
 def test_a_number_may_be_returned(read):
     twins = Twins(lambda: (read,))
     for _ in range(5):

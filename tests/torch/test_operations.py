@@ -26,9 +26,9 @@ BINARY = """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_sh
     logaddexp logical_and logical_or logical_xor lt maximum minimum mul ne nextafter pow remainder rsub
     special.xlog1py sub xlogy"""
 OTHERS = """__getitem__ _native_batch_norm_legit _unsafe_masked_index _upsample_bilinear2d_aa addbmm addcdiv addcmul
-    addmm addmv all amax amin aminmax any arange argmax argmin baddbmm bmm bucketize cat cdist clamp clone
-    constant_pad_nd count_nonzero cummax cummin cumprod cumsum diag diag_embed dot einsum eye fill flip full full_like
-    gather grid_sampler_2d index_add index_copy index_fill index_put index_reduce.amax
+    addmm addmv all amax amin aminmax any arange argmax argmin baddbmm bincount bmm bucketize cat cdist clamp
+    clone constant_pad_nd count_nonzero cummax cummin cumprod cumsum diag diag_embed dot einsum eye fill flip full
+    full_like gather grid_sampler_2d index_add index_copy index_fill index_put index_reduce.amax
     index_reduce.mean index_select kthvalue lerp linalg.vector_norm linspace log_softmax logcumsumexp logsumexp long
     masked_fill masked_scatter matmul max.reduction_no_dim max.reduction_with_dim mean median min.reduction_with_dim mm
     mv nansum native_batch_norm new_full new_ones new_zeros norm ones ones_like polygamma.polygamma_n_0 prod put repeat
@@ -50,7 +50,7 @@ OPERATIONS = UNARY + BINARY + OTHERS
 # The only reasons for which a sample may be left to PyTorch.
 REFUSALS = re.compile(
     r"indexes with a mask that may change|scatters with a product|without num_classes|mode='bicubic'"
-    r"|on integers|interpolates integers|scale_grad_by_freq|aten._unique|aten.embedding_renorm_|sparse|negative eps"
+    r"|on integers|interpolates integers|scale_grad_by_freq|aten._unique|sparse|negative eps"
     r"|polygamma of order|recompute_scale_factor"
 )
 

@@ -31,7 +31,7 @@ class _Identity:
 
 
 class Arguments:
-    __slots__ = ("_positions", "args", "kwargs", "numbers", "objects", "signature", "tensors")
+    __slots__ = ("_positions", "args", "kwargs", "numbers", "objects", "others", "signature", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raises `Unsupported`."""
@@ -39,6 +39,7 @@ class Arguments:
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []  # those that are arguments themselves. One inside a container is structure
         self.objects: list[Any] = []
+        self.others: list[Any] = []  # all that the signature knows by its value or its identity
         self._positions: dict[int, int] = {}  # in `tensors`, by id
         parts: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
         for x in (*args, *kwargs.values()) if kwargs else args:
@@ -59,8 +60,11 @@ class Arguments:
         count = len(self.tensors)
         if (position := self._positions.setdefault(id(x), count)) < count:
             return position
-        if x.layout is not torch.strided or x.is_nested:
-            raise Unsupported("is given a sparse or nested tensor")
+        if x.is_nested:
+            raise Unsupported("is given a nested tensor")
+        if x.layout is not torch.strided:  # such as a graph's adjacency matrix, which is the same on every call
+            del self._positions[id(x)]
+            return self._object(x)
         self.tensors.append(x)
         form = _FORM(x)
         if form[-1] and form[-2]:  # it is a leaf that requires a gradient
@@ -71,6 +75,7 @@ class Arguments:
         if type(x) is torch.Tensor:
             return self._tensor_form(x)
         if isinstance(x, _SETTINGS):
+            self.others.append(x)
             return type(x), repr(x)
         if isinstance(x, tuple | list):
             return type(x), *map(self._form, x)
@@ -80,7 +85,11 @@ class Arguments:
             return type(x), self._form(_fields(x))
         if isinstance(x, np.ndarray):
             raise Unsupported("is given a NumPy array. Convert that with torch.from_numpy before the call")
+        return self._object(x)
+
+    def _object(self, x: Any) -> _Identity:
         self.objects.append(x)
+        self.others.append(x)
         return _Identity(x)
 
 

@@ -14,8 +14,9 @@ from wholestep._transforms.prologue import ARGUMENTS, Prologue
 from wholestep._transforms.reads.watch import Watch
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._capture import Capture
+from wholestep.torch._gradients import Gradients
 from wholestep.torch._inputs import Inputs
-from wholestep.torch._outputs import Outputs
+from wholestep.torch._outputs import SCHEDULER_IS_EARLY, Outputs
 from wholestep.torch._recording import Recording, Ref
 from wholestep.torch._step import Step, TensorWatch
 from wholestep.torch._tensors import Unsupported
@@ -32,7 +33,9 @@ def build_step(name: str, captured: Capture) -> Step:
         raise Unsupported("stores the gradient of a tensor that none of its variables leads to")
     graph, taken, updated = _traced(recording, translation, outputs)
     storages, numbers, keys = translation.storage_inputs, translation.number_inputs, translation.key_inputs
-    if captured.observer.reseeds and keys:
+    if any(step in captured.late for step in (*numbers.values(), *recording.numbers.pinned)):
+        raise Unsupported(SCHEDULER_IS_EARLY)
+    if captured.observer.reseeds and keys and not recording.draws.only_repeat():
         raise Unsupported("sets the state of a random number generator")
     changed = [before.tensor for before in inputs.fixed if recording.position_of(before.data) in updated]
     trains = bool(recording.accumulated) or any(tensor.requires_grad for tensor in changed)
@@ -50,7 +53,8 @@ def build_step(name: str, captured: Capture) -> Step:
     position = {storages[x]: at for at, x in enumerate(order) if x in storages}
     named = dict(zip(taken, graph.inputs, strict=True))
     arrays = [recording.numbers.derived(functools.partial(np.array, dtype=x.dtype), numbers[x]) for x in given_numbers]
-    spaces = [Value(*gradient.type) for gradient in outputs.gradients]
+    gradients = Gradients(outputs.gradients)
+    spaces = [Value(*type_) for type_ in gradients.types]
     names = [inputs.name_of(storages[x]) if x in storages else "a number or a constant" for x in order]
     donated = [*(position[storage] for storage in updated), *range(len(order), len(order) + len(spaces))]
     return Step(
@@ -61,14 +65,16 @@ def build_step(name: str, captured: Capture) -> Step:
         watch=_watch(captured, inputs),
         tensors=TensorWatch(inputs.fixed),
         same_arguments=inputs.same_arguments,
-        prologue=Prologue(recording.numbers, arrays, without={ARGUMENTS, *recording.numbers.from_tensors}),
+        prologue=Prologue(
+            recording.numbers, arrays, without={ARGUMENTS, *recording.numbers.from_tensors, *captured.late}
+        ),
         fixed=[inputs.memory(storages[x]) if x in storages else dense(x.host()) for x in fixed],
         movables=inputs.movables,
         read=list(movable.values()),
         written=[at for x, at in movable.items() if storages[x] in updated],
         written_addresses=frozenset(recording.address_of(storage) for storage in updated if inputs.is_fixed(storage)),
         generators=[keys[x] for x in given_keys],
-        gradients=outputs.gradients,
+        gradients=gradients,
         changed=changed,
         makers=outputs.makers,
         needs_graph=[] if trains else outputs.needs_graph,
@@ -86,8 +92,6 @@ def _require_repeatable(captured: Capture) -> None:
         raise Unsupported(f"draws random numbers from {source}. Draw them with torch, or outside the function")
     if used_up := captured.substitutes.overwritten or observer.used_up:
         raise Unsupported(f"changes {used_up}, which a compiled step would not do")
-    if any(recording.numbers.is_used(number._step) for number in observer.late):
-        raise Unsupported("uses an optimiser's settings after its scheduler has stepped. Step the scheduler last")
     for check in observer.walk.contents.values():
         if not check.holds():
             reason = f"changes {check.name}, which a compiled step would not do"
@@ -127,4 +131,4 @@ def output_array(translation: Translation, source: Ref | StandIn) -> ws.Array:
 def _watch(captured: Capture, inputs: Inputs) -> Watch:
     walk, covers = captured.observer.walk, captured.substitutes.covers
     values = {place: x for place, x in walk.values.values() if place not in inputs.replaced and not covers(place, x)}
-    return Watch(values, list(walk.contents.values()), None)
+    return Watch(values, [*walk.contents.values(), *captured.recording.checks], None)

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from wholestep._array import standins
-from wholestep._array.standins import derive, scrubbed
+from wholestep._array.standins import derive, peek, scrubbed
 from wholestep._transforms.reads.substitutes import Substitutes
 from wholestep._transforms.reads.watch import MISSING, Location, current_value, is_same
 from wholestep.torch._arguments import Arguments, is_number
 from wholestep.torch._frames import call_user
+from wholestep.torch._functions import intercepting
 from wholestep.torch._numbers import recording_min_and_max
-from wholestep.torch._recording import Recording, problem_with
+from wholestep.torch._recording import BRANCHES, Recording, problem_with
 from wholestep.torch._surroundings import Before, TorchObserver
 from wholestep.torch._tensors import Geometry, Unsupported
 
@@ -29,6 +30,8 @@ class Capture:
     arguments: Arguments
     given: list[Before]  # the arguments' tensors, each in memory of its own
     result: Any = None  # it may hold stand-ins
+    # Each of an optimiser's numbers that the step has set, as a warm-up does, with its new value.
+    settings: list[tuple[Location, Any]] = dataclasses.field(default_factory=list)
     _random_state: torch.Tensor = dataclasses.field(default_factory=torch.get_rng_state)
     _memory: list[torch.Tensor] = dataclasses.field(default_factory=list)  # what the arguments had before that
 
@@ -38,6 +41,15 @@ class Capture:
         found = [(place, old, current_value(place)) for place, old in self.observer.walk.values.values()]
         changed = [(place, old, new) for place, old, new in found if not is_same(old, new)]
         return [change for change in changed if not self.substitutes.covers(change[0], None)]
+
+    @functools.cached_property
+    def late(self) -> set[int]:
+        """The steps of the recorder that follow from what a scheduler has set. A program runs before that is known."""
+        found = {step for deferred in self.observer.deferred for step in deferred.late}
+        for step, (_, operands) in enumerate(self.recording.numbers.steps if found else ()):
+            if not found.isdisjoint(operands):
+                found.add(step)
+        return found
 
     def finish(self) -> None:
         """Give the arguments their own memory back, and leave no stand-in in the user's variables."""
@@ -89,14 +101,24 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
         tensor.data = tensor.detach().clone() if Geometry.of(tensor).is_dense else tensor.detach().contiguous()
     given = [Before.of(tensor, "an argument") for tensor in arguments.tensors]
     captured = Capture(recording, TorchObserver(name, recording, substitutes), substitutes, arguments, given)
-    captured._memory = memory
+    captured._memory, modes = memory, _modes()
     try:
         with _substituting(captured, varying) as (args, kwargs):
             for thing in (function, *arguments.objects):
                 captured.observer.walk.add_root(thing, name if thing is function else type(thing).__name__)
-            with recording.active(), captured.observer.observing():
-                result = call_user(function, args, kwargs)
-        captured.result = result if recording.returned is None else recording.returned
+            with intercepting(recording), captured.observer.observing():
+                captured.result = call_user(function, args, kwargs)
+            captured.settings = [] if captured.observer.deferred else captured.observer.walk.take_settings()
+        for place, value in captured.settings:
+            assert place.write is not None
+            place.write(scrubbed(value))
+        try:
+            for path, number in recording.returned.items():
+                captured.result = _placed(captured.result, path, number)
+        except Unsupported as problem:
+            recording.problems.append(problem)
+        if modes != _modes():
+            recording.problems.append(Unsupported("changes PyTorch's grad mode or default dtype, and leaves it so"))
         _require_apart(captured)
     except Exception:
         captured.undo()
@@ -106,6 +128,21 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
         captured.finish()
         raise
     return captured
+
+
+def _modes() -> tuple[bool, torch.dtype]:
+    return torch.is_grad_enabled(), torch.get_default_dtype()
+
+
+def _placed(result: Any, path: tuple[int, ...], item: Any) -> Any:
+    """Nested tuples, lists and dicts, with a stand-in in the place of its value."""
+    if not path:
+        if result is not peek(item):  # it was not `float` that asked for the value, but something like `math.exp`
+            raise Unsupported(BRANCHES)
+        return item
+    children = list(result.values() if type(result) is dict else result)
+    children[path[0]] = _placed(children[path[0]], path[1:], item)
+    return dict(zip(result, children, strict=True)) if type(result) is dict else type(result)(children)
 
 
 def _require_apart(captured: Capture) -> None:

@@ -19,6 +19,8 @@ from wholestep.torch import _private
 _TORCH, _OURS = (package.__path__[0] + os.sep for package in (torch, wholestep))
 _NOT_THE_USERS = (_TORCH, _OURS, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib")
+_BUILDERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
+_PUSHERS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL", "EXTENDED_ARG")
 _PLUMBING = (_OURS, *(_TORCH + file for file in _private.PLUMBING))
 
 
@@ -54,12 +56,45 @@ def caller() -> types.FrameType:
     return frame
 
 
+def is_ours_or_torchs(frame: types.FrameType) -> bool:
+    return _kind_of_file(frame.f_code.co_filename) == "ours"
+
+
 def is_users(frame: types.FrameType) -> bool:
     return _kind_of_file(frame.f_code.co_filename) == "user"
 
 
-def is_about_to_return(frame: types.FrameType) -> bool:
-    """Whether the value that a frame is computing goes straight out of the step, as in `return float(loss)`."""
-    later = (op.opname for op in dis.get_instructions(frame.f_code) if op.offset > frame.f_lasti)
-    is_the_step = frame.f_back is not None and frame.f_back.f_code is call_user.__code__
-    return is_the_step and next((name for name in later if name != "CALL"), None) == "RETURN_VALUE"
+def place_in_result(frame: types.FrameType) -> tuple[int, ...] | None:
+    """Where in the step's result the value that a frame is computing will lie, if it goes straight there.
+
+    In `return {"loss": float(loss)}, 1` that is (0, 0). It is None if any other instruction may use the value.
+    """
+    outer = frame.f_back
+    while outer is not None and outer.f_code.co_filename == _TORCH + _private.DECORATORS:  # such as `torch.no_grad()`
+        outer = outer.f_back
+    if outer is None or outer.f_code is not call_user.__code__:
+        return None
+    instructions = list(dis.get_instructions(frame.f_code))
+    running = max(at for at, op in enumerate(instructions) if op.offset <= frame.f_lasti)
+    if instructions[running].opname not in ("PRECALL", "CALL"):
+        return None
+    path: tuple[int, ...] = ()
+    above = 0  # the number of items that lie on the value, on the interpreter's stack
+    for op in instructions[running + (2 if instructions[running].opname == "PRECALL" else 1) :]:
+        if op.opname == "RETURN_VALUE":
+            return None if above else path
+        effect = dis.stack_effect(op.opcode, op.arg)
+        if op.opname in _BUILDERS and (position := -effect - above) >= 0:  # it takes `1 - effect` items
+            if op.opname == "BUILD_MAP" and position % 2 == 0:  # as a key
+                return None
+            path, above = (position // 2 if op.opname == "BUILD_MAP" else position, *path), 0
+            continue
+        only_pushes = op.opname.startswith(_PUSHERS)
+        if (
+            op.opcode in dis.hasjrel
+            or op.opname in ("SWAP", "COPY")
+            or not (only_pushes or min(above, above + effect) > 0)
+        ):
+            return None
+        above += effect
+    return None

@@ -8,8 +8,8 @@ import functools
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,49 +19,68 @@ from wholestep.torch import _private
 from wholestep.torch._recording import Ref
 from wholestep.torch._tensors import DTYPES, maker_for
 
-_FORM = operator.attrgetter("shape", "dtype", "requires_grad")
+_grad, _address = operator.attrgetter("grad"), torch.Tensor.data_ptr
 
 
-class Gradient:
-    """Where one parameter's gradient goes."""
+class _Stored(NamedTuple):
+    """The last gradients. It is dropped as soon as any of them is freed, so it keeps no memory alive."""
 
-    __slots__ = ("__weakref__", "_make", "_state", "_tensor", "host", "parameter", "type")
+    hosts: list[Host]
+    storages: list[torch.UntypedStorage]
+    handles: list[int]
+    has_form: Callable[..., bool]
+    references: list["weakref.ref[torch.Tensor]"]
 
-    def __init__(self, parameter: torch.Tensor, example: Ref) -> None:
-        geometry = example.geometry.without_gaps
-        self.parameter, self.type = parameter, Type(geometry.memory_shape, DTYPES[example.dtype])
-        self._make = maker_for(geometry, example.dtype)
-        self.host: Host | None = None  # the memory of the last gradient, for as long as that tensor lives
-        self._tensor: weakref.ref[torch.Tensor] | None = None
+
+class Gradients:
+    """Where the gradients of a step's parameters go. Every check is a `map`, since it runs before each call."""
+
+    __slots__ = ("__weakref__", "_makers", "_parameters", "_state", "stored", "types")
+
+    def __init__(self, examples: Sequence[tuple[torch.Tensor, Ref]]) -> None:
+        self._parameters = [parameter for parameter, _ in examples]
+        forms = [(ref.geometry.without_gaps, ref.dtype) for _, ref in examples]
+        self.types = [Type(geometry.memory_shape, DTYPES[dtype]) for geometry, dtype in forms]
+        self._makers = [maker_for(*form) for form in forms]
+        self.stored: _Stored | None = None
         self._state: Any = None
 
-    def memory(self) -> Host:
-        """The last gradient's, if that is as it was left and only the parameter refers to it."""
-        if (host := self.host) is not None and _state_of_gradient(self.parameter) == self._state:
-            return host
-        return memory.empty(*self.type)
+    def memory(self) -> list[Host]:
+        """The last gradients', if they are as they were left and only the parameters refer to them."""
+        if (stored := self.stored) is not None and self._state_of(stored) == self._state:
+            return stored.hosts
+        return [memory.empty(*type_) for type_ in self.types]
 
-    def store(self, host: Host) -> None:
-        self.parameter.grad = self._make(host)
-        self._tensor = weakref.ref(self.parameter.grad, functools.partial(_forget, weakref.ref(self)))
-        self.host, self._state = host, _state_of_gradient(self.parameter)
+    def store(self, hosts: list[Host]) -> None:
+        if not hosts or (self.stored is not None and hosts[0] is self.stored.hosts[0]):
+            return
+        self.stored = None
+        for parameter, make, host in zip(self._parameters, self._makers, hosts, strict=True):
+            parameter.grad = make(host)
+        self.stored = stored = self._remembered(hosts)
+        self._state = self._state_of(stored)
+
+    def _remembered(self, hosts: list[Host]) -> _Stored:
+        tensors, forget = [*map(_grad, self._parameters)], functools.partial(_forget, weakref.ref(self))
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        handles, references = [*map(_private.handle_of, storages)], [weakref.ref(x, forget) for x in tensors]
+        return _Stored(hosts, storages, handles, _private.form_check(tensors), references)
+
+    def _state_of(self, stored: _Stored) -> Any:
+        """Any other reference to a gradient or to its memory, such as a view, raises one of these counts."""
+        tensors = [*map(_grad, self._parameters)]
+        if not stored.has_form(*tensors) or any(map(vars, tensors)):
+            return None
+        return [
+            *map(id, tensors),
+            *map(_address, tensors),
+            *map(sys.getrefcount, tensors),
+            *map(_private.owners_of_tensor, tensors),
+            *map(sys.getrefcount, stored.storages),
+            *map(_private.owners_of_storage, stored.handles),
+        ]
 
 
-def store_all(gradients: Sequence[Gradient], hosts: Sequence[Host]) -> None:
-    for gradient, host in zip(gradients, hosts, strict=True):
-        if host is not gradient.host:
-            gradient.store(host)
-
-
-def _state_of_gradient(parameter: torch.Tensor) -> Any:
-    """Any other reference to the gradient or to its memory, such as a view, raises one of these counts."""
-    if (tensor := parameter.grad) is None:
-        return None
-    storage = tensor.untyped_storage()
-    counts = sys.getrefcount(tensor), sys.getrefcount(storage), _private.owners_of(tensor, storage)
-    return id(tensor), counts, tensor.data_ptr(), tensor.stride(), _FORM(tensor), len(vars(tensor))
-
-
-def _forget(reference: "weakref.ref[Gradient]", tensor: object) -> None:
-    if (gradient := reference()) is not None:
-        gradient.host = None
+def _forget(reference: "weakref.ref[Gradients]", tensor: object) -> None:
+    if (gradients := reference()) is not None:
+        gradients.stored = None

@@ -33,15 +33,12 @@ class Inputs:
     def __init__(self, captured: Capture) -> None:
         self._recording = recording = captured.recording
         walked, given = captured.observer.walk.tensors, {id(b.tensor): i for i, b in enumerate(captured.given)}
-        # The locations whose tensor the step replaces, as a recurrent state's.
-        self.replaced: dict[Location, torch.Tensor] = {
-            place: old
-            for place, old, new in captured.assignments
-            if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
-        }
-        held = collections.Counter(id(value) for _, value in captured.observer.walk.values.values())
-        held.subtract(map(id, self.replaced.values()))
-        gone = {id(old) for old in self.replaced.values() if not held[id(old)]}
+        # The locations whose tensor, or tuple of tensors, the step replaces, as it may a recurrent state.
+        self.replaced = {place: old for place, old, new in captured.assignments if _are_alike(old, new)}
+        held = collections.Counter(id(x) for _, value in captured.observer.walk.values.values() for x in _items(value))
+        olds = [x for old in self.replaced.values() for x in _items(old)]
+        held.subtract(map(id, olds))
+        gone = {id(old) for old in olds if not held[id(old)]}
         self.fixed = [before for key, before in walked.items() if key not in gone and key not in given]
         self.same_arguments = [(given[key], before.tensor) for key, before in walked.items() if key in given]
         self.holders = [
@@ -61,7 +58,8 @@ class Inputs:
             if before.grad is not None:
                 self._add(f"{before.name}.grad", before.grad, before.grad, _gradient(find))
         for place, old in self.replaced.items():
-            self._add(place.name, old, old, _contents(place))
+            for position, tensor in enumerate(_items(old)):
+                self._add(place.name, tensor, tensor, _contents(place, old, position))
 
     def _add(self, name: str, tensor: Any, memory: torch.Tensor, find: Finder, *, is_checked: bool = True) -> None:
         if problem := problem_with(memory):
@@ -113,5 +111,22 @@ def _gradient(find: Finder) -> Finder:
     return lambda arguments: find(arguments).grad
 
 
-def _contents(place: Location) -> Finder:
-    return lambda arguments: place.read()
+def _items(value: Any) -> tuple[Any, ...]:
+    return tuple(x for item in value for x in _items(item)) if isinstance(value, tuple) else (value,)
+
+
+def _structure(value: Any) -> Any:
+    return (type(value), *map(_structure, value)) if isinstance(value, tuple) else isinstance(value, torch.Tensor)
+
+
+def _are_alike(old: Any, new: Any) -> bool:
+    """Whether both are tensors, or tuples of only tensors that nest in one way."""
+    return all(isinstance(x, torch.Tensor) for x in _items(old) or [None]) and _structure(old) == _structure(new)
+
+
+def _contents(place: Location, example: Any, position: int) -> Finder:
+    """It finds None if the location's tuples have changed."""
+    if isinstance(example, torch.Tensor):
+        return lambda arguments: place.read()
+    structure = _structure(example)
+    return lambda arguments: _items(value)[position] if _structure(value := place.read()) == structure else None

@@ -1,9 +1,12 @@
 """`wholestep.torch.jit`: deciding for each call whether a program runs it, or PyTorch does."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
 
 from wholestep._backends import devices
 from wholestep._backends.interface import Backend, Executable, compile_graph
@@ -15,12 +18,13 @@ from wholestep._base.settings import default_device
 from wholestep._graph.text import graph_text
 from wholestep._transforms.inspection.calls import TracedCall
 from wholestep._transforms.reads.substitutes import can_vary
+from wholestep._transforms.reads.watch import is_same
 from wholestep._transforms.wrapping import Wrapper
-from wholestep.torch import _private, _rules  # noqa: F401
+from wholestep.torch import _private, _rules, _updates  # noqa: F401
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._building import build_step
 from wholestep.torch._capture import Capture, capture
-from wholestep.torch._economy import Economy, Work
+from wholestep.torch._economy import Economy, Work, size_of
 from wholestep.torch._outputs import plain_result
 from wholestep.torch._step import MISSED, Step
 from wholestep.torch._tensors import Unsupported
@@ -33,12 +37,18 @@ _MAX_STEPS_PER_SIGNATURE = 8  # such as one for training and one for evaluation
 _MAX_FRUITLESS_RECORDINGS = 8  # in a row, for one signature
 _MAX_PASSING_PROBLEMS = 2  # recordings of one signature that may be spoilt by something like a cache being filled
 _CALLS_BEFORE_COUNTING_WORK = 16
+_MAX_NOVELTIES = 16  # calls in a row that each have a new signature because of something that is not a tensor
+# A steady signature is recorded at once, unless this many of its recordings have not been repaid by so many calls each.
+_MAX_UNPAID_RECORDINGS, _CALLS_TO_REPAY_RECORDING = 9, 100
+_MAX_UNPAID_UPDATES = 2
 
 
 @dataclasses.dataclass
 class _Signature:
+    size: int = 1  # the number of elements in its tensors
     steps: list[Step] = dataclasses.field(default_factory=list)  # the latest to be used comes first
     calls: int = 0
+    unpaid: int = 0  # the calls that its steps must still serve, to repay their recordings
     missed: int = 0  # the calls that PyTorch has run since the last recording
     fruitless: int = 0  # the recordings since one was last of use
     problems: int = 0
@@ -56,6 +66,9 @@ class TorchJitted(Wrapper[P, R]):
         self._executables: dict[Hashable, Executable] = {}
         self._economy = Economy()
         self._has_warned = False
+        self._novelties = self._novel_call = 0
+        self._last_novelty: list[Any] = []
+        self._update: _Update | None = None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         function = self.__wrapped__
@@ -67,26 +80,40 @@ class TorchJitted(Wrapper[P, R]):
             self._report(problem)
             return function(*args, **kwargs)
         signature = self._signatures.get(arguments.signature) or self._add_signature(arguments)
+        economy = self._economy
         signature.calls += 1
-        self._economy.calls += 1
+        economy.calls += 1
+        economy.size += signature.size
         for step in signature.steps:
             if (result := step(arguments, function)) is not MISSED:
-                self._economy.compiled_calls += 1
+                economy.compiled_calls += 1
+                economy.compiled_size += signature.size
                 signature.fruitless = 0
+                signature.unpaid -= 1
                 if step is not signature.steps[0]:
                     signature.steps = [step, *(other for other in signature.steps if other is not step)]
                 return result
         signature.missed += 1
         if self._is_due(signature):
             return self._record(signature, arguments)
-        if (
-            self._economy.work is None
-            and self._economy.calls > _CALLS_BEFORE_COUNTING_WORK
-            and not signature.is_refused
-        ):
-            with Work() as self._economy.work:
-                return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        with self._around_pytorch(signature):
+            return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _around_pytorch(self, signature: _Signature) -> Iterator[None]:
+        """One call that is not yet due has its work counted. Later ones may get a compiled `optimizer.step`."""
+        economy = self._economy
+        with contextlib.ExitStack() as stack:
+            if signature.is_refused or self._strict or economy.calls <= _CALLS_BEFORE_COUNTING_WORK:
+                pass
+            elif economy.work is None:
+                economy.work = stack.enter_context(Work(signature.size))
+            elif self._update is not None or economy.updates_repay():
+                self._update = self._update or _Update(_updates.update, self._device, strict=False)
+                economy.calls_with_updates = self._update._economy.compiled_calls
+                for optimiser in economy.work.updates:
+                    stack.enter_context(_updates.diverting(optimiser, self._update))
+            yield
 
     def _options(self) -> tuple[Any, ...]:
         return self._device, self._strict
@@ -94,20 +121,35 @@ class TorchJitted(Wrapper[P, R]):
     def _add_signature(self, arguments: Arguments) -> _Signature:
         if len(self._signatures) >= _MAX_SIGNATURES:
             self._signatures.pop(next(iter(self._signatures)), None)
-            if arguments.objects and not self._economy.compiles:
-                kind = type(arguments.objects[-1]).__name__
-                self._report(Unsupported(f"is given a new {kind} on each call. Pass tensors, or containers of them"))
-        return self._signatures.setdefault(arguments.signature, _Signature())
+        self._note_novelty(arguments.others)
+        self._economy.signatures += 1
+        return self._signatures.setdefault(arguments.signature, _Signature(size_of(arguments.tensors)))
+
+    def _note_novelty(self, others: list[Any]) -> None:
+        """Warn of an argument that keeps any signature from coming twice, and let go of its old values."""
+        new = [x for x, old in zip(others, self._last_novelty, strict=False) if not is_same(x, old)]
+        is_in_a_row = self._economy.calls == self._novel_call + 1
+        self._novelties = self._novelties + 1 if new and is_in_a_row else 0
+        self._last_novelty, self._novel_call = others, self._economy.calls
+        if self._novelties >= _MAX_NOVELTIES:
+            self._novelties = 0
+            self._signatures = {key: x for key, x in self._signatures.items() if x.calls > 1}
+            remedy = "Pass only tensors in containers, and numbers as arguments of their own"
+            self._report(Unsupported(f"is given a new {type(new[0]).__name__} on each call. {remedy}"))
 
     def _is_due(self, signature: _Signature) -> bool:
         """A signature's first call is never recorded: it makes an optimiser's state, and any lazy module's weights."""
         if signature.calls < 2 or (signature.is_refused and not self._strict):
             return False
-        return self._strict or self._economy.is_steady(signature.calls) or self._economy.repays(signature.missed)
+        is_trusted = signature.unpaid < _MAX_UNPAID_RECORDINGS * _CALLS_TO_REPAY_RECORDING
+        if self._strict or (is_trusted and self._economy.is_steady(signature.calls)):
+            return True
+        return self._economy.repays(signature.missed, signature.size)
 
     def _record(self, signature: _Signature, arguments: Arguments) -> Any:
         """Run the call in PyTorch, and keep a compiled step for the next."""
-        signature.missed = 0
+        signature.missed, signature.unpaid = 0, max(signature.unpaid, 0) + _CALLS_TO_REPAY_RECORDING
+        self._economy.recordings += 1
         with recording_lock, collecting_rarely():
             try:
                 captured = self._capture(signature, arguments)
@@ -118,6 +160,9 @@ class TorchJitted(Wrapper[P, R]):
                     self._keep(signature, build_step(self.__name__, captured))
                 except Unsupported as problem:
                     self._refuse(signature, problem)
+                except Exception as error:  # the step has run, so its result must not be lost to a fault of ours
+                    reason = f"could not be translated ({type(error).__name__}: {error})"
+                    self._refuse(signature, Unsupported(reason), error)
                 finally:
                     captured.finish()
                 return plain_result(captured)
@@ -197,6 +242,20 @@ class TorchJitted(Wrapper[P, R]):
             finally:
                 captured.undo()
                 captured.finish()
+
+
+class _Update(TorchJitted[[torch.optim.Optimizer], Any]):
+    """The compiled update of any optimiser. No one asked for it, so it says nothing if PyTorch must run it."""
+
+    def _around_pytorch(self, signature: _Signature) -> Any:
+        return contextlib.nullcontext()
+
+    def _is_due(self, signature: _Signature) -> bool:
+        is_trusted = signature.unpaid < _MAX_UNPAID_UPDATES * _CALLS_TO_REPAY_RECORDING
+        return signature.calls >= 2 and is_trusted and not signature.is_refused
+
+    def _report(self, problem: Unsupported, cause: Exception | None = None) -> None:
+        pass
 
 
 recording_lock = new_lock()  # a recording puts stand-ins in PyTorch's own modules

@@ -15,12 +15,12 @@ from wholestep._array.standins import StandIn, peek
 from wholestep._transforms.reads.watch import MISSING, Location
 from wholestep.torch import _private
 from wholestep.torch._capture import Capture
-from wholestep.torch._gradients import Gradient
 from wholestep.torch._inputs import Finder, Holder, Inputs
 from wholestep.torch._recording import Ref, problem_with
 from wholestep.torch._step import Call, Effect, Fetch
 from wholestep.torch._tensors import Geometry, Unsupported, maker_for
 
+SCHEDULER_IS_EARLY = "uses an optimiser's settings after its scheduler has stepped. Step the scheduler last"
 _SETTINGS = (bool, str, type(None), enum.Enum)
 _CONSTANTS = (*_SETTINGS, int, float, bytes, np.generic, torch.dtype, torch.device, torch.Size)
 
@@ -29,7 +29,7 @@ class Outputs:
     def __init__(self, captured: Capture, inputs: Inputs) -> None:
         self._captured, self._inputs = captured, inputs
         self.sources: list[Ref | StandIn] = []  # of the program's outputs
-        self.gradients: list[Gradient] = []  # for the first of those
+        self.gradients: list[tuple[torch.Tensor, Ref]] = []  # the first of those, each with its parameter
         self.makers: list[Callable[[Any], Any]] = []  # from each of the others to a tensor or a number
         self.needs_graph: list[int] = []  # those that had a `grad_fn`
         self.effects: list[Effect] = []
@@ -38,13 +38,18 @@ class Outputs:
             id(before.tensor): (_constant(before.tensor), before.tensor) for before in inputs.fixed
         }
         self._fixed = set(self._known)
+        self._settled: set[int] = set()  # the steps of the recorder that read a scheduler's numbers at the right time
         self._given = {captured.recording.position_of(before.data): before for before in captured.given}
         for holder in inputs.holders:
             self._add_changes(holder)
         for place, old, new in captured.assignments:
             self._add_assignment(place, old, new)
+        for place, value in captured.settings:
+            self.effects.append((_writer(place), self._fetch(value)))
         for deferred in captured.observer.deferred:
             self.effects.append((functools.partial(_step, deferred.scheduler), self._fetch(deferred.arguments)))
+        # The result is made after the effects, so it may read what each optimiser's last scheduler has set.
+        self._settled.update(*{id(d.scheduler.optimizer): d.late for d in captured.observer.deferred}.values())
         self.result = self._fetch(captured.result)
 
     def _add_changes(self, holder: Holder) -> None:
@@ -60,7 +65,7 @@ class Outputs:
             changes["grad"] = tensor.grad
         if list(changes) == ["grad"] and id(tensor) in self._fixed and self._is_new(gradient := changes["grad"]):
             self.sources.insert(len(self.gradients), ref := self._captured.recording.ref(gradient))
-            self.gradients.append(Gradient(tensor, ref))
+            self.gradients.append((tensor, ref))
             self._known[id(gradient)] = (lambda call: tensor.grad), gradient
             return
         for attribute, value in changes.items():
@@ -76,15 +81,16 @@ class Outputs:
     def _add_assignment(self, place: Location, old: Any, new: Any) -> None:
         """A step applies only while a location has its old value, so assigning the recorded setting is right."""
         is_setting = isinstance(new, _SETTINGS) and (old is MISSING or isinstance(old, _SETTINGS))
-        if (write := place.write) is None or not (is_setting or isinstance(new, torch.Tensor)):
+        is_data = isinstance(new, torch.Tensor) or place in self._inputs.replaced
+        if place.write is None or not (is_setting or is_data):
             reason = f"changes {place.name}, which a compiled step would not do"
             raise Unsupported(reason, may_pass=old is None or old is MISSING)
-        self.effects.append((lambda arguments, value: write(value), self._fetch(new)))
+        self.effects.append((_writer(place), self._fetch(new)))
 
     def _fetch(self, thing: Any) -> Fetch:
         """A function that gives what takes the place of `thing` in a later call."""
         if type(thing) is StandIn:
-            return self._output(thing, operator.methodcaller("item"))
+            return self._number(thing._step)
         if isinstance(thing, torch.Tensor):
             if id(thing) not in self._known:
                 self._known[id(thing)] = self._tensor(thing), thing
@@ -94,6 +100,20 @@ class Outputs:
         children, make = split(thing)
         parts = [self._fetch(child) for child in children]
         return lambda call: make([part(call) for part in parts])
+
+    def _number(self, step: int) -> Fetch:
+        """Python does the arithmetic on a number that the program only hands out, so that it is Python's exactly."""
+        numbers, is_late = self._captured.recording.numbers, step in self._captured.late
+        function, operands = numbers.steps[step]
+        if step in numbers.constants:
+            return _constant(numbers.results[step])
+        if is_late and not operands and step not in self._settled:
+            raise Unsupported(SCHEDULER_IS_EARLY)
+        if is_late or (operands and step in numbers.from_tensors):
+            parts = list(map(self._number, operands))
+            return lambda call: function(*[part(call) for part in parts])
+        kind = type(numbers.results[step])
+        return self._output(StandIn(numbers, step, numbers.results[step]), kind)
 
     def _tensor(self, tensor: torch.Tensor) -> Fetch:
         if id(tensor) in self._inputs.movable_of:
@@ -110,10 +130,15 @@ class Outputs:
             return functools.partial(_view, self._movable(given.tensor), given.data.stride(), geometry)
         if tensor.grad_fn is not None:
             self.needs_graph.append(len(self.makers))
-        make = maker_for(ref.geometry.without_gaps, ref.dtype)
-        if tensor.is_leaf and tensor.requires_grad:
-            raise Unsupported("returns or keeps a new tensor that requires a gradient. Detach it")
-        return self._output(ref, make)
+        fetch = self._output(ref, maker_for(ref.geometry.without_gaps, ref.dtype))
+        if tensor.is_leaf and tensor.requires_grad:  # such as an adversarial example
+            if not self._captured.recording.accumulated or self._inputs.is_fixed(ref.storage) or given:
+                raise Unsupported("returns or keeps a new tensor that requires a gradient. Detach it")
+            self.effects.append((lambda arguments, made: made.requires_grad_(), fetch))
+        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+            gradient = self._fetch(tensor.grad)
+            self.effects.append((_store_gradient, lambda call: (fetch(call), gradient(call))))
+        return fetch
 
     def _movable(self, tensor: torch.Tensor) -> Fetch:
         position = self._inputs.movable_of[id(tensor)]
@@ -182,6 +207,16 @@ def _view(find: Fetch, layout: tuple[int, ...], view: Geometry, call: Call) -> t
 
 def _setter(find: Finder, attribute: str) -> Callable[[Sequence[torch.Tensor], Any], None]:
     return lambda arguments, value: setattr(find(arguments), attribute, value)
+
+
+def _writer(place: Location) -> Callable[[Sequence[torch.Tensor], Any], None]:
+    write = place.write
+    assert write is not None
+    return lambda arguments, value: write(value)
+
+
+def _store_gradient(arguments: Sequence[torch.Tensor], pair: tuple[torch.Tensor, torch.Tensor]) -> None:
+    pair[0].grad = pair[1]
 
 
 def _step(scheduler: Any, tensors: Sequence[torch.Tensor], arguments: dict[str, Any]) -> None:

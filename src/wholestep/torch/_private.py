@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +19,18 @@ __all__ = ["OpOverload", "TorchDispatchMode"]
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+SPARSE_PRODUCT = torch._C._sparse._sparse_mm  # what `torch.sparse.mm` calls
 FUSED_SGD, FUSED_ADAGRAD = torch._fused_sgd_, torch._fused_adagrad_
 FUSED_ADAM, FUSED_ADAMW = torch._fused_adam_, torch._fused_adamw_
 MODULES_THAT_CALL_MIN_AND_MAX = (_adafactor, asgd)
 # The files whose frames lie between a call of an operation and a mode that intercepts it.
 PLUMBING = ("_dynamo", "_compile.py", "_ops.py", "_tensor.py", "overrides.py", "utils")
+DECORATORS = os.path.join("utils", "_contextlib.py")
 hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+# The numbers of references from PyTorch's C++ code to a tensor, and to a storage that is given by its handle.
+owners_of_tensor, owners_of_storage = torch.Tensor._use_count, torch._C._storage_Use_Count
+handle_of = operator.attrgetter("_cdata")
+note_changes_in_place: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
 
 
 class Parameter(NamedTuple):
@@ -36,6 +43,7 @@ def parameters_of(operation: OpOverload) -> tuple[Parameter, ...]:
     return tuple(Parameter(p.name, bool(p.alias_info and p.alias_info.is_write)) for p in operation._schema.arguments)
 
 
+@functools.cache
 def name_of(operation: OpOverload) -> str:
     """Such as "add.Tensor". One from outside ATen has its library in front, as in "torchvision::nms.default"."""
     return f"{operation._schema.name.removeprefix('aten::')}.{operation._overloadname}"
@@ -62,6 +70,8 @@ def _core_decompositions() -> dict[Any, Any]:
     plain_forms = {
         torch.ops.prims.copy_to.default: torch.Tensor.copy_,
         torch.ops.aten._efficientzerotensor.default: torch.zeros,  # the original has no memory
+        torch.ops.aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
+        torch.ops.aten.allclose.default: lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all()),
     }
     return dict(core_aten_decompositions()) | plain_forms
 
@@ -97,6 +107,18 @@ def is_intercepted() -> bool:
     return bool(modes or torch._C._is_tracing() or torch.compiler.is_compiling())
 
 
+def hides_operations() -> bool:
+    """Whether PyTorch is keeping its operations from dispatch modes, as it does while it makes a tensor from a list."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python))
+
+
+def parts_of_sparse(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Views of the rows, columns and values of its entries. In the CSR layout, the first has where rows begin."""
+    if matrix.layout == torch.sparse_csr:
+        return matrix.crow_indices(), matrix.col_indices(), matrix.values()
+    return matrix._indices()[0], matrix._indices()[1], matrix._values()
+
+
 def differentiates_forward() -> bool:
     """Whether tensors may carry the tangents of forward-mode differentiation."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
@@ -109,14 +131,23 @@ def may_be_checkpointed() -> bool:
     return has_hooks or is_in_custom_function or running_backward_node() is not None
 
 
+def is_checkpoint(target: Any) -> bool:
+    """Whether the target of a node in one of Dynamo's graphs stands for `torch.utils.checkpoint`."""
+    return isinstance(target, torch._ops.HigherOrderOperator) and target.name().endswith("_activation_checkpoint")
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd knows this one to be a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
 
 
-def owners_of(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, int]:
-    """The numbers of references from PyTorch's C++ code to a tensor, and to its storage."""
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+def form_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have the classes, dtypes, devices, shapes, strides and flags of these.
+
+    It also fails if this thread has since entered a mode such as autocast. It does not keep the tensors alive.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check
 
 
 def version_of(tensor: torch.Tensor) -> int:

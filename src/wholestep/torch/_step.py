@@ -15,7 +15,7 @@ from wholestep._transforms.prologue import Prologue
 from wholestep._transforms.reads.watch import Location, Watch
 from wholestep.torch import _private
 from wholestep.torch._arguments import Arguments
-from wholestep.torch._gradients import Gradient, store_all
+from wholestep.torch._gradients import Gradients
 from wholestep.torch._surroundings import Before
 from wholestep.torch._tensors import reader_for
 
@@ -58,25 +58,28 @@ class TensorWatch:
         still = [before for before in tensors if not before.has_moved]
         self._tensors, self._still = [before.tensor for before in tensors], [before.tensor for before in still]
         self._memory = [before.data for before in still]  # it stays allocated, so no other tensor can get its address
-        self._expected = (
-            list(map(_address, self._memory)),
-            list(map(_strides, self._memory)),
-            list(map(_type, self._memory)),
-            [before.requires_grad for before in tensors],
-            [type(before.grad) for before in tensors if before.requires_grad or before.grad is not None],
-            [before.hooks for before in tensors if before.requires_grad or before.grad is not None],
-        )
+        leaves = [before for before in tensors if before.requires_grad or before.grad is not None]
+        self._addresses, self._hooks = [*map(_address, self._memory)], [before.hooks for before in leaves]
+        self._kinds_of_gradient = [type(before.grad) for before in leaves]
+        self._forms = [*map(_strides, self._memory), *map(_type, self._memory)]
+        self._flags = [before.requires_grad for before in tensors]
+        self._has_forms: Callable[..., bool] = lambda *tensors: False  # a quicker form of the last check that passed
 
     def holds(self) -> bool:
-        still, leaves = self._still, self.leaves
-        return self._expected == (
-            [*map(_address, still)],
-            [*map(_strides, still)],
-            [*map(_type, still)],
-            [*map(_requires_grad, self._tensors)],
-            [*map(type, map(_grad, leaves))],
-            [*map(_private.hooks_of, leaves)],
+        leaves = self.leaves
+        return (
+            (self._has_forms(*self._tensors) or self._forms_hold())
+            and [*map(_address, self._still)] == self._addresses
+            and [*map(type, map(_grad, leaves))] == self._kinds_of_gradient
+            and [*map(_private.hooks_of, leaves)] == self._hooks
         )
+
+    def _forms_hold(self) -> bool:
+        forms, flags = [*map(_strides, self._still), *map(_type, self._still)], [*map(_requires_grad, self._tensors)]
+        if forms != self._forms or flags != self._flags:
+            return False
+        self._has_forms = _private.form_check(self._tensors)
+        return True
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -98,7 +101,7 @@ class Step:
     written_addresses: frozenset[int]  # of the fixed storages that it updates
     generators: list[torch.Generator | None]
     # Its outputs.
-    gradients: list[Gradient]
+    gradients: Gradients
     changed: list[torch.Tensor]
     makers: list[Callable[[Any], Any]]
     needs_graph: list[int]  # the made tensors that the caller may differentiate
@@ -130,7 +133,7 @@ class Step:
                 if form is not None or position in self.written:
                     return None
                 tensor = tensor.contiguous()  # an argument with gaps
-            addresses.append(tensor.untyped_storage().data_ptr())
+            addresses.append(_address(tensor) - tensor.storage_offset() * tensor.itemsize)  # that of its storage
             inputs.append(read(tensor))
         if not self.written_addresses.isdisjoint(addresses) or (self.written and self._overlap(addresses)):
             return None
@@ -139,7 +142,7 @@ class Step:
         inputs += numbers
         if self.generators:
             inputs += map(draw_key, self.generators)
-        inputs += map(Gradient.memory, self.gradients)
+        inputs += self.gradients.memory()
         return inputs, movables
 
     def _overlap(self, addresses: list[int]) -> bool:
@@ -159,12 +162,12 @@ class Step:
         except BoundsError:  # an assumption has failed, or an index is out of range and PyTorch will say so
             return MISSED
         if donated := self.donated:
-            for output, source in donated.items():
-                if outputs[output] is not inputs[source]:  # on another device than the CPU
+            if not all(map(operator.is_, outputs, map(inputs.__getitem__, donated.values()))):  # as on a GPU
+                for output, source in donated.items():
                     np.copyto(inputs[source], np.asarray(outputs[output]))
             changed = [*self.changed, *map(movables.__getitem__, self.written)] if self.written else self.changed
-            torch.autograd.graph.increment_version(changed)
-            store_all(self.gradients, inputs[len(inputs) - len(self.gradients) :])
+            _private.note_changes_in_place(changed)
+            self.gradients.store(inputs[len(inputs) - len(self.gradients.types) :])
         call = Call(movables, [*map(operator.call, self.makers, map(np.asarray, outputs[len(donated) :]))])
         if self.needs_graph:
             self._connect(call, arguments, function)

@@ -5,7 +5,8 @@ an optimiser counts as read. A location that code assigns to is watched as well,
 """
 
 import dataclasses
-import io
+import functools
+import logging
 import sys
 import types
 from collections.abc import Callable
@@ -16,16 +17,16 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from wholestep._array import standins
 from wholestep._transforms.reads.objects import fields_of
-from wholestep._transforms.reads.observer import Observer
+from wholestep._transforms.reads.observer import REPORTING_PACKAGES, Observer
 from wholestep._transforms.reads.ownership import package_of
-from wholestep._transforms.reads.substitutes import Substitutes
+from wholestep._transforms.reads.substitutes import Substitutes, can_vary
 from wholestep._transforms.reads.uses import Use
 from wholestep._transforms.reads.walk import ESCAPES, Walk, item_location
-from wholestep._transforms.reads.watch import Location, length
-from wholestep.torch import _private
+from wholestep._transforms.reads.watch import Contents, Location, current_value, length
+from wholestep.torch import _effects, _private
 from wholestep.torch._recording import Recording, problem_with
 
-_READ_MEMORY = frozenset(["numpy", "tolist", "data_ptr", "apply_", "map_", "_to_dlpack", "_to_dlpack_versioned"])
+_NOTED_NAMES = frozenset(["step", "emit", "write", "isEnabledFor", *(code.co_name for code in _effects.FUNCTIONS)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +66,37 @@ class TorchWalk(Walk):
     includes_writes = True
 
     def __init__(self, substitutes: Substitutes) -> None:
-        super().__init__(substitutes.covers)
+        super().__init__(substitutes.offer_twin)
         self.tensors: dict[int, Before] = {}
         self._substitutes = substitutes
+        self._groups: set[int] = set()
+        self._settings: list[tuple[Location, Any]] = []  # the optimisers' numbers, each with its stand-in
+
+    def take_settings(self) -> list[tuple[Location, Any]]:
+        """The optimisers' numbers that the step has set, with their new values. Their stand-ins are put back."""
+        taken = []
+        for place, stand_in in self._settings:
+            if (value := current_value(place)) is not stand_in and place.write and can_vary(standins.scrubbed(value)):
+                taken.append((place, value))
+                place.write(stand_in)
+        return taken
+
+    def _add_group(self, group: dict[str, Any], name: str) -> None:
+        """Whatever the route to an optimiser's group, the walk gets there before any code has read it."""
+        self._groups.add(id(group))
+        self._substitutes.place(places := _numbers_of(group, name))
+        self._settings += [(place, current_value(place)) for place in places if self._substitutes.covers(place, None)]
 
     def _visit(self, thing: Any, use: Use, name: str, is_guess: bool) -> None:
+        if is_guess:  # it has been visited before
+            return super()._visit(thing, use, name, is_guess)
+        if (
+            type(thing) is dict
+            and "lr" in thing
+            and type(thing.get("params")) is list
+            and id(thing) not in self._groups
+        ):
+            self._add_group(thing, name)
         if thing is torch or type(thing) is torch.Generator:
             self.generators.setdefault(id(thing), (name, bool, False))  # a step may draw from PyTorch's own
         if not isinstance(thing, torch.Tensor):
@@ -78,12 +105,11 @@ class TorchWalk(Walk):
             self.tensors[id(thing)] = before = Before.of(thing, name)
             for held in (*before.hooks, vars(thing) or None):
                 self._reach(held, ESCAPES, name)
+        return None
 
     def _escape(self, thing: Any, name: str) -> None:
         if id(thing) in self.escaped or isinstance(thing, type | types.ModuleType | types.FunctionType):
             return super()._escape(thing, name)
-        if isinstance(thing, torch.optim.Optimizer):
-            self._substitutes.place(hyperparameters(thing, name))
         super()._escape(thing, name)
         if not (fields := fields_of(thing)):
             return None
@@ -116,14 +142,10 @@ class TorchWalk(Walk):
             self._class_attribute(type(thing), "forward", ESCAPES, type(thing).__name__)
 
 
-def hyperparameters(optimiser: torch.optim.Optimizer, name: str) -> list[Location]:
-    """The locations of the numbers that a scheduler may change."""
-    return [
-        item_location(group, key, f"{name}.param_groups[{number}][{key!r}]")
-        for number, group in enumerate(optimiser.param_groups)
-        for key, value in group.items()
-        if isinstance(value, float) or key in ("lr", "momentum", "betas")
-    ]
+def _numbers_of(group: dict[str, Any], name: str) -> list[Location]:
+    """The locations in an optimiser's group that a scheduler may change."""
+    keys = [key for key, value in group.items() if isinstance(value, float) or key in ("lr", "momentum", "betas")]
+    return [item_location(group, key, f"{name}[{key!r}]") for key in keys]
 
 
 @dataclasses.dataclass
@@ -133,6 +155,7 @@ class Deferred:
     scheduler: Any
     arguments: dict[str, Any]
     before: dict[str, Any]  # the scheduler's fields
+    late: list[int] = dataclasses.field(default_factory=list)  # the steps that read the numbers as it has left them
 
 
 class TorchObserver(Observer):
@@ -141,7 +164,6 @@ class TorchObserver(Observer):
         super().__init__(name, substitutes, (), self.walk)
         self._recording = recording
         self.deferred: list[Deferred] = []
-        self.late: list[Any] = []  # stand-ins for the numbers as a scheduler has left them
         self.reseeds = False
         self._on_unmuting: Callable[[], None] | None = None
         for table in _private.global_hook_tables():
@@ -154,49 +176,59 @@ class TorchObserver(Observer):
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
-            self._c_call(argument)
-        elif event == "call" and frame.f_code.co_name in ("step", "emit", "write"):
+            if self._muted_by is None and not self._recording.paused:
+                self._c_call(frame, argument)
+        elif event == "call" and frame.f_code.co_name in _NOTED_NAMES:
             self._named_call(frame)
         super()._event(frame, event, argument)
         if (action := self._on_unmuting) and self._muted_by is None:
             self._on_unmuting = None
             action()
 
-    def _c_call(self, function: Any) -> None:
-        if self._recording.paused or (self._muted_by is not None):
-            return
-        name, owner = function.__name__, function.__self__
-        if function is print or (name in ("write", "writelines") and isinstance(owner, io.IOBase)):
-            self._recording.refuse("prints or writes, which a compiled step would not do")
-        elif name in _READ_MEMORY and (isinstance(owner, torch.Tensor) or name.startswith("_")):
-            self._recording.refuse(f"reads a tensor's values with {name}(). Return the tensor, and read it outside")
-        elif isinstance(owner, torch.Generator) and name in ("manual_seed", "seed"):
-            self._recording.refuse("seeds a random number generator")
-        elif isinstance(owner, torch.Generator) and name == "set_state":
+    def _call(self, frame: types.FrameType, owner: str) -> None:
+        super()._call(frame, owner)
+        package = package_of(frame.f_globals.get("__name__"))
+        if self._muted_by is frame and package in REPORTING_PACKAGES and frame.f_code.co_name != "__del__":
+            self._recording.refuse(f"reports through {package}, which a compiled step would not do")
+
+    def _c_call(self, frame: types.FrameType, function: Any) -> None:
+        if reason := _effects.of_builtin(function, frame):
+            self._recording.refuse(reason)
+        elif function.__name__ == "set_state" and type(function.__self__) is torch.Generator:
             self.reseeds = True
 
     def _named_call(self, frame: types.FrameType) -> None:
         code = frame.f_code
         given = {name: frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]}
         first = given.pop(next(iter(given), ""), None)
-        if code.co_name == "emit" and self._muted_by is not None:
-            self._recording.refuse("logs a message, which a compiled step would not do", may_pass=True)
-        elif self._muted_by is None and code.co_name == "write" and any(first is x for x in (sys.stdout, sys.stderr)):
+        if code.co_name == "isEnabledFor" and isinstance(first, logging.Logger):
+            is_enabled = functools.partial(first.isEnabledFor, *given.values())
+            if not is_enabled():  # a message that is dropped today may be wanted later
+                self._recording.checks.append(
+                    Contents(f"the level of the logger {first.name}", lambda: not is_enabled())
+                )
+        elif self._muted_by is not None:
+            if code.co_name == "emit":
+                self._recording.refuse("logs a message, which a compiled step would not do", may_pass=True)
+        elif code.co_name == "write" and any(first is x for x in (sys.stdout, sys.stderr)):
             self._recording.refuse("prints, which a compiled step would not do")
-        elif self._muted_by is None and code.co_name == "step" and isinstance(first, LRScheduler):
+        elif code.co_name == "step" and isinstance(first, LRScheduler):
             self._defer(frame, first, given)
+        elif reason := _effects.FUNCTIONS.get(code):
+            self._recording.refuse(reason)
 
     def _defer(self, frame: types.FrameType, scheduler: Any, arguments: dict[str, Any]) -> None:
         """Let a scheduler step on plain numbers, unrecorded. It is as if it ran last, if nothing uses what it sets."""
-        recording, locations = self._recording, hyperparameters(scheduler.optimizer, "optimizer")
-        self.deferred.append(Deferred(scheduler, arguments, dict(vars(scheduler))))
+        recording, groups = self._recording, enumerate(scheduler.optimizer.param_groups)
+        locations = [x for at, group in groups for x in _numbers_of(group, f"optimizer.param_groups[{at}]")]
+        self.deferred.append(deferred := Deferred(scheduler, arguments, dict(vars(scheduler))))
         self._substitutes.withdraw(locations)
         recording.paused, standins.current.recorder = True, None
         self._muted_by, self._unmuting = frame, ("return",)
 
         def resume() -> None:
             recording.paused, standins.current.recorder = False, recording.numbers
-            self.late += self._substitutes.place_again(locations)
+            deferred.late = [number._step for number in self._substitutes.place_again(locations)]
 
         self._on_unmuting = resume
 

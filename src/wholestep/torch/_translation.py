@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _ON_ARRAYS: dict[Callable[..., Any], Callable[..., Any]] = {
     math.floor: ws.floor,
     math.ceil: ws.ceil,
     math.trunc: ws.trunc,
+    **{getattr(math, name): getattr(ws, name) for name in ("cos", "sin", "tanh", "exp", "sqrt")},
     operator.not_: ws.logical_not,
 }
 
@@ -67,7 +69,7 @@ class Translation:
         self._numbers: dict[int, ws.Array] = {}
         self._pullbacks: dict[int, tuple[Any, list[int]]] = {}
         self._required: list[ws.Array] = []  # what PyTorch would have checked
-        self._draws = 0
+        self._draws: dict[Hashable, int] = {}  # what each key is folded with
 
     def run(self) -> None:
         for recorded in self._recording.operations:
@@ -163,7 +165,7 @@ class Translation:
             elif step not in numbers.from_tensors:
                 self.number_inputs[placeholder := Value((), dtype)] = step
                 self._numbers[step] = ws.Array(placeholder)
-            elif function in _ON_ARRAYS:
+            elif function in _ON_ARRAYS and (function is not round or len(operands) == 1):
                 values = [self.number(operand) for operand in operands]
                 values = [x.astype(dtype) for x in values] if dtype == ws.float64 else values
                 self._numbers[step] = _ON_ARRAYS[function](*values).astype(dtype)
@@ -176,13 +178,13 @@ class Translation:
             return ws.Array(self.number(x._step)._value, weak=True)
         return self.read(x) if isinstance(x, Ref) else x
 
-    def _key(self, generator: torch.Generator | None) -> ws.Array:
-        """One key comes from each generator on each call."""
+    def _key(self, recorded: Recorded, counter: Iterator[int], generator: torch.Generator | None) -> ws.Array:
+        """One key comes from each generator on each call. An operation that repeats a draw gets the same keys again."""
         same = (key for key, known in self.key_inputs.items() if known is generator)
         placeholder = next(same, None) or Value((2,), ws.uint32)
         self.key_inputs[placeholder] = generator
-        self._draws += 1
-        return ws.random.fold_in(ws.Array(placeholder), self._draws)
+        draw = len(self._draws) if recorded.draw is None else (recorded.draw, next(counter))
+        return ws.random.fold_in(ws.Array(placeholder), self._draws.setdefault(draw, len(self._draws) + 1))
 
     # Operations.
 
@@ -215,7 +217,7 @@ class Translation:
             operation = Operation(
                 recorded.name,
                 types,
-                key=functools.partial(self._key, kwargs.pop("generator", None)),
+                key=functools.partial(self._key, recorded, itertools.count(), kwargs.pop("generator", None)),
                 write=lambda argument, value: self.write(ref_of(argument), value),
                 require=lambda holds: self._required.append(holds.all()),
                 known=lambda argument: self._known(ref_of(argument)),

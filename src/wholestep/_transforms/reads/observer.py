@@ -43,7 +43,7 @@ from wholestep._transforms.reads.watch import (
 # What runs under these only reports or loads code. It reads state that keeps changing, such as a notebook's buffer.
 _MUTED_FUNCTIONS = (print, breakpoint, warnings.warn)
 _MUTED_PACKAGES = frozenset(["importlib", "_frozen_importlib", "logging", "warnings", "traceback", "pdb", "bdb"])
-_REPORTING_PACKAGES = frozenset(["rich", "tqdm", "loguru", "structlog", "icecream", "IPython", "ipdb", "pudb"])
+REPORTING_PACKAGES = frozenset(["rich", "tqdm", "loguru", "structlog", "icecream", "IPython", "ipdb", "pudb"])
 _ABSTRACT_CONTAINERS = frozenset(["Iterable", "Sized", "Container", "Collection"])  # every stand-in passes for these
 # The standard modules whose Python code reads the user's data, such as a ChainMap's or os.environ's.
 _DATA_PACKAGES = frozenset(
@@ -160,7 +160,7 @@ class Observer(Observing):
         if (owner := self._owners.get(id(frame.f_globals))) is None:
             module = frame.f_globals.get("__name__")
             package = package_of(module)
-            if package in _REPORTING_PACKAGES:
+            if package in REPORTING_PACKAGES:
                 return _MUTED
             if package in _THREAD_PACKAGES:
                 return _THREADS

@@ -70,7 +70,13 @@ class Substitutes:
         """Place a stand-in if the location holds a large array, and say whether it has one."""
         if _is_large(value) or (type(value) is tuple and len(value) <= _MAX_TUPLE_ITEMS and any(map(_is_large, value))):
             self.place([location])
-        elif id(value) in _PURE_IDS and self._placed and location.write and location.key not in self._placed:
+        elif self._placed:
+            self.offer_twin(location, value)
+        return self.covers(location, value)
+
+    def offer_twin(self, location: Location, value: Any) -> bool:
+        """If the location holds a function such as `math.cos`, place one that takes stand-ins."""
+        if id(value) in _PURE_IDS and location.write and location.key not in self._placed:
             source = self._recorder.add(location.read, (), value)
             self._recorder.pin(source._step)
             self._placed[location.key] = _Placed(location, value, source, _recording_twin(value))

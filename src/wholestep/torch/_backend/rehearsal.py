@@ -13,6 +13,7 @@ from wholestep._array import standins
 from wholestep._graph.core import Origin
 from wholestep.torch import _private
 from wholestep.torch._backend.aliases import HOOKED, Results
+from wholestep.torch._functions import intercepting
 from wholestep.torch._recording import Recording, Ref, problem_with
 from wholestep.torch._tensors import Geometry, Unsupported, span_of
 
@@ -88,7 +89,7 @@ def _rehearse(module: torch.fx.GraphModule, args: Sequence[Any]) -> Rehearsal:
     before = {at: (_placement(x), x.grad_fn) for at, x in given.items()}
     with standins.recording(recording.numbers):
         autocast = autocast_state()
-        with recording.active():
+        with intercepting(recording):
             returned = _Interpreter(module, recording).run(*(given.get(at, x) for at, x in enumerate(args)))
         leaves_grad_enabled = torch.is_grad_enabled()
         _raise_problem(recording)
@@ -116,7 +117,7 @@ def _backward(
         shape, strides, _ = Geometry.of(x).without_gaps
         cotangents[at] = torch.empty_strided(shape, strides, dtype=x.dtype).fill_(1)
     refs = {at: recording.ref(x) for at, x in cotangents.items()}
-    with torch.autocast("cpu", enabled=False), recording.active():
+    with torch.autocast("cpu", enabled=False), intercepting(recording):
         found = torch.autograd.grad([*outputs.values()], [*leaves.values()], [*cotangents.values()], allow_unused=True)
     _raise_problem(recording)
     return refs, {at: recording.ref(x) for at, x in zip(leaves, found, strict=True) if x is not None}

@@ -6,12 +6,15 @@ import torch
 
 import wholestep as ws
 from wholestep import nn
+from wholestep._array import dtypes
 from wholestep.torch._rules.indexing import checked, greatest_at
 from wholestep.torch._rules.operands import cast, widened
+from wholestep.torch._rules.reductions import norm
 from wholestep.torch._rules.registry import Operation, function_rule, rule
 from wholestep.torch._tensors import Unsupported
 
 _SUM, _MEAN, _MAX = range(3)  # PyTorch's codes for the modes of a bag
+_NORM_EPS = 1e-7  # that it adds to a row's norm before dividing by it
 
 
 @rule("embedding")
@@ -29,6 +32,16 @@ def embedding_backward(
         grad = grad / ws.zeros(rows, dtype=grad.dtype).at[indices].add(1)[indices][..., None]
     grad = grad if padding < 0 else ws.where((indices == padding)[..., None], 0, grad)
     return ws.zeros(op.result.shape, dtype=grad.dtype).at[indices].add(grad)
+
+
+@rule("embedding_renorm")
+def limit_norms(op: Operation, weight: ws.Array, indices: ws.Array, limit: Any, order: Any) -> Any:
+    """An embedding with a `max_norm` first shortens the rows that it will look up."""
+    rows = weight[indices := indices.reshape(-1)]
+    lengths = norm(cast(rows, dtypes.working(rows.dtype)), order, (1,))[:, None]
+    return weight.at[indices].set(
+        cast(ws.where(lengths > limit, rows * (limit / (lengths + _NORM_EPS)), rows), rows.dtype)
+    )
 
 
 def _has_equal_bags(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> bool:

@@ -89,6 +89,17 @@ def repeat_interleave(op: Operation, counts: ws.Array, output_size: int | None =
     return ws.searchsorted(ws.cumulative_sum(counts), ws.arange(output_size, dtype=counts.dtype), side="right")
 
 
+@rule("bincount", data_decides_shape=True)
+def bincount(op: Operation, x: ws.Array, weights: ws.Array | None = None, minlength: int = 0) -> Any:
+    """The greatest value decides the length, so a call whose result would have another is left to PyTorch."""
+    (length,), dtype = op.result
+    if not x.size:
+        return 0
+    if length > minlength:
+        op.require(x.max() == length - 1)
+    return ws.zeros(length, dtype=dtype).at[checked(x, length)].add(1 if weights is None else cast(weights, dtype))
+
+
 @rule("take")
 def take(op: Operation, x: ws.Array, index: ws.Array) -> Any:
     return x.reshape(-1)[index]

@@ -94,6 +94,7 @@ def function_rule(*functions: Callable[..., Any], when: Callable[..., bool] | No
     return enter
 
 
+@functools.cache
 def rule_name(name: str) -> str | None:
     """The entry that serves an overload such as "_foreach_add_.List"."""
     base, _, overload = name.partition(".")

@@ -1,0 +1,166 @@
+"""Intercepting PyTorch's functions, above autograd, for what its dispatcher would take apart or would not show."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from wholestep._array.standins import derive, peek
+from wholestep._base.observing import unobserved
+from wholestep.torch import _frames, _private
+from wholestep.torch._dispatch import DispatchMode
+from wholestep.torch._numbers import leaves, mapped
+from wholestep.torch._recording import BRANCHES, Recorded, Recording
+from wholestep.torch._rules.registry import CONDITIONS, FUNCTIONS
+from wholestep.torch._sparse import dense_form
+from wholestep.torch._tensors import Unsupported
+
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_CONVERSIONS: dict[Any, Callable[[Any], Any]] = {torch.Tensor.__float__: float, torch.Tensor.__int__: math.trunc}
+# PyTorch would read a tensor that is given for one of these, such as an optimiser's rate, into a fixed number.
+_FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+# The rest read values straight out of a tensor's memory, with no operation to record.
+_READ_SIZES = ("tensor_split", "_pad_packed_sequence")
+_CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, torch.Tensor.new_tensor: 1}  # with their data
+_READ_LISTS = ("__getitem__", "__setitem__", "new")
+
+
+@contextlib.contextmanager
+def intercepting(recording: Recording) -> Iterator[None]:
+    """Add to a recording all that PyTorch does on this thread."""
+    with _FunctionMode(recording), DispatchMode(recording):
+        yield
+
+
+class _FunctionMode(TorchFunctionMode):
+    """It also turns off PyTorch's fused inference paths, which have no backward pass."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recording, args, kwargs = self._recording, tuple(args), kwargs or {}
+        if recording.paused:
+            return function(*(mapped(peek, args) if function in _CONSTRUCTORS else args), **kwargs)
+        if function in _BACKWARD:  # hooks, custom functions and checkpointed layers run inside it
+            with self:
+                return redispatch_function(function, types, args, kwargs)
+        if (result := self._in_another_form(function, args, kwargs)) is not NotImplemented:
+            return result
+        name = getattr(function, "__name__", "")
+        if keyword := _FACTORS.get(name.rstrip("_")):
+            kwargs = self._with_number(keyword, kwargs)
+        outer, recording.function = recording.function, name
+        try:
+            self._note_hidden_reads(name, args, kwargs)
+            if function in _CONSTRUCTORS:
+                data = (
+                    kwargs.get("data", kwargs.get("obj")) if len(args) <= (at := _CONSTRUCTORS[function]) else args[at]
+                )
+                return _with_listed_tensors(function(*mapped(peek, args), **kwargs), data)
+            return function(*args, **kwargs)
+        finally:
+            recording.function = outer
+
+    def _in_another_form(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recording, is_item = self._recording, function is torch.Tensor.item and args[0].numel() == 1
+        if is_item and args[0].dtype != torch.bool:
+            return recording.item(args[0])
+        if (is_item or function in _CONVERSIONS) and (path := _frames.place_in_result(_frames.caller())) is not None:
+            # Python takes no stand-in here, but nothing will use this value before the step has returned it.
+            if path in recording.returned:  # as in `return max(map(float, losses))`
+                recording.refuse(BRANCHES)
+            number = recording.item(args[0])
+            recording.returned[path] = number if is_item else derive(_CONVERSIONS[function], number)
+            return peek(recording.returned[path])
+        if function in FUNCTIONS and (function not in CONDITIONS or CONDITIONS[function](*args, **kwargs)):
+            return _whole(recording, function, args, kwargs)
+        return dense_form(recording, function, args, kwargs)
+
+    def _with_number(self, keyword: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+        factor = kwargs.get(keyword)
+        if (
+            isinstance(factor, torch.Tensor)
+            and factor.is_floating_point()
+            and not (factor.ndim or factor.requires_grad)
+        ):
+            return {**kwargs, keyword: self._recording.item(factor)}
+        return kwargs
+
+    @unobserved
+    def _note_hidden_reads(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recording, read = self._recording, []
+        if name in _READ_SIZES and any(isinstance(x, torch.Tensor) for x in (*args[1:], *kwargs.values())):
+            recording.refuse(f"gives {name} its sizes in a tensor, so values decide a shape")
+        elif name in _READ_LISTS and len(args) > 1:
+            read = leaves([part for part in (args[1] if type(args[1]) is tuple else args[1:2]) if type(part) is list])
+        elif name in ("__float__", "__int__", "__index__") and _private.hides_operations():  # in `torch.Tensor([x])`
+            read = [args[0]]
+        for tensor in read:
+            if isinstance(tensor, torch.Tensor) and tensor.numel() == 1:
+                recording.pin(recording.item(tensor))
+
+
+def _with_listed_tensors(made: torch.Tensor, data: Any) -> torch.Tensor:
+    """Copy each tensor of a list such as that of `torch.tensor([a, b])` again, in a way that is recorded."""
+    if type(data) in (list, tuple) and len(items := leaves(data)) == made.numel():
+        for position, item in enumerate(items):
+            if isinstance(item, torch.Tensor):
+                made.detach()[tuple(map(int, np.unravel_index(position, made.shape)))].copy_(item.detach().reshape(()))
+    return made
+
+
+def _whole(recording: Recording, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if not recording.accepts(tensors):
+        return function(*args, **kwargs)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return _Whole.apply(recording, function, (args, kwargs), *tensors)
+    return _run_whole(recording, function, (args, kwargs), tensors)[0]
+
+
+def _run_whole(recording: Recording, function: Any, given: Any, tensors: list[torch.Tensor]) -> tuple[Any, Recorded]:
+    """Run a function with `tensors` in the place of those that it was given."""
+    rest, is_in_place = iter(tensors), function.__name__.endswith("_")
+    args, kwargs = mapped(lambda x: next(rest) if isinstance(x, torch.Tensor) else peek(x), given)
+    with recording.pausing():
+        recording.save(tensors if is_in_place else ())
+        refs = recording.refs(given)
+        results, draw = recording.draws.run(lambda: function(*args, **kwargs), None)
+        outputs = recording.refs(() if is_in_place else results, is_new=True)
+    recorded = Recorded(FUNCTIONS[function], refs[0], refs[1], outputs, recording.origin(), draw=draw)
+    recording.operations.append(recorded)
+    return results, recorded
+
+
+class _Whole(torch.autograd.Function):
+    """A whole function as one node of PyTorch's autograd graph, so that its backward pass is one operation too."""
+
+    @staticmethod
+    def forward(context: Any, recording: Recording, function: Any, given: Any, *tensors: torch.Tensor) -> Any:
+        inputs = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
+        with torch.enable_grad():
+            results, context.recorded = _run_whole(recording, function, given, inputs)
+        context.recording, context.inputs, context.outputs = recording, inputs, leaves(results)
+        return mapped(torch.Tensor.detach, results)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: torch.Tensor) -> Any:
+        recording, wanted = context.recording, [x for x in context.inputs if x.requires_grad]
+        if torch.is_grad_enabled():
+            raise Unsupported(f"takes a second derivative through {context.recorded.name}")
+        with recording.pausing():
+            found = iter(torch.autograd.grad(context.outputs, wanted, cotangents, True, materialize_grads=True))
+            # Two gradients may be one tensor, as those of an LSTM's two biases are.
+            gradients = [next(found).clone() if x.requires_grad else None for x in context.inputs]
+        context.recorded.differentiated = recording.ran_backward = True
+        results = recording.refs(gradients, is_new=True)
+        recording.operations.append(
+            Recorded("backward", recording.refs(cotangents), {}, results, recording.origin(), context.recorded)
+        )
+        return None, None, None, *gradients
