@@ -11,6 +11,7 @@ from wholestep import nn
 
 HALVES = pytest.mark.parametrize("half", [ws.float16, ws.bfloat16], ids=["float16", "bfloat16"])
 ROWS, SEQUENCES, IMAGES, KEY = normal(6, 4), normal(5, 4, 4), normal(2, 4, 5, 5), ws.random.key(0)
+VOLUMES = normal(1, 4, 3, 3, 3)
 INDICES = integers(3, 20, 9)
 
 
@@ -34,11 +35,28 @@ LAYERS = {
     **{
         name: (lambda name=name: getattr(nn, name)(3, *([] if "Adaptive" in name else [1, 1])), x)
         for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")
-        for name, x in ((f"{kind}Pool1d", SEQUENCES), (f"{kind}Pool2d", IMAGES))
+        for name, x in ((f"{kind}Pool1d", SEQUENCES), (f"{kind}Pool2d", IMAGES), (f"{kind}Pool3d", VOLUMES))
     },
     "BatchNorm1d": (lambda: nn.BatchNorm1d(4, momentum=None), ROWS),
     "BatchNorm2d": (lambda: nn.BatchNorm2d(4), IMAGES),
     "BatchNorm2d without weights": (lambda: nn.BatchNorm2d(4, affine=False), IMAGES),
+    "Conv3d": (lambda: nn.Conv3d(4, 2, 2), VOLUMES),
+    "ConvTranspose3d": (lambda: nn.ConvTranspose3d(4, 2, 2), VOLUMES),
+    "BatchNorm3d": (lambda: nn.BatchNorm3d(4), VOLUMES),
+    **{
+        f"{kind}{rank}d": (lambda name=f"{kind}{rank}d", options=options: getattr(nn, name)(*options), x)
+        for kind, options in (("InstanceNorm", (4, 1e-5, 0.1, True, True)), ("Dropout", (0.3,)))
+        for rank, x in enumerate((SEQUENCES, IMAGES, VOLUMES), 1)
+    },
+    "Upsample": (lambda: nn.Upsample(7, mode="bilinear"), IMAGES),
+    "PixelShuffle": (lambda: nn.PixelShuffle(2), IMAGES),
+    "PixelUnshuffle": (lambda: nn.PixelUnshuffle(5), IMAGES),
+    "RNN": (lambda: nn.RNN(4, 3), SEQUENCES),
+    **{name: (lambda name=name: getattr(nn, name)(4, 3), ROWS) for name in ("RNNCell", "GRUCell", "LSTMCell")},
+    **{
+        name: (getattr(nn, name), ROWS * 3)
+        for name in "ReLU6 SELU Mish LogSigmoid Hardtanh Hardsigmoid Hardswish GLU PReLU RotaryEmbedding".split()  # noqa: SIM905
+    },
     "LayerNorm": (lambda: nn.LayerNorm(4), ROWS),
     "RMSNorm": (lambda: nn.RMSNorm(4), ROWS / 16),
     "GroupNorm": (lambda: nn.GroupNorm(2, 4), IMAGES),
@@ -65,7 +83,8 @@ LAYERS = {
 
 def test_every_layer_is_covered():
     classes = {name for name in nn.__all__ if isinstance(getattr(nn, name), type)}
-    assert classes - LAYERS.keys() == {"Buffer", "Module"}
+    made_of_layers = {name for name in classes if name.startswith("Transformer")}  # each of their parts rounds
+    assert classes - LAYERS.keys() - made_of_layers == {"Buffer", "Module"}
 
 
 def outputs_and_gradients(model, x, half):

@@ -41,7 +41,33 @@ def at_the_limit(logits):
     return logits.masked_fill(is_outweighed, -np.inf).masked_fill(is_infinite, 0)
 
 
+def dropping(name, shape):
+    def drop(x, key):
+        return getattr(ws.nn, name)(x, 0.25, key=key)
+
+    def reference(x, key):
+        return np.where(np.asarray(drop(ws.ones(x.shape), key)) > 0, x / 0.75, 0)
+
+    return Row(f"nn.{name}", (shape, Key()), lambda xp, x, key: drop(x, key), reference, FLOAT, ulps=1)
+
+
+def statistics(x):
+    """A running mean and variance, in the library of `x`."""
+    channels = np.arange(x.shape[1]) / 4
+    return [ws.asarray(s) if isinstance(x, ws.Array) else x.new_tensor(s) for s in (channels - 1, channels + 0.5)]
+
+
+def transcribed(x):
+    """The arguments of `ctc_loss` for scores `[time, 2, classes]`. Only an empty target fits one step of one class."""
+    targets = [[1, 1], [2, 1]]
+    lengths = (len(x), len(x) - len(x) // 4), (2, 1) if len(x) > 1 else (0, 0)
+    if isinstance(x, ws.Array):
+        return ws.nn.log_softmax(x, 2), targets, *lengths
+    return x.log_softmax(2), x.new_tensor(targets).long(), *lengths
+
+
 WIDE, LABELS = Operand("ab", -8, 8), Indices("a", "b", signed=False)
+SHARES = Operand("ab", 0.05, 0.95, True)
 EACH = given(reduction="none")
 
 NETWORKS = [
@@ -65,8 +91,9 @@ NETWORKS = [
     *(
         functional(f"{kind}_pool{rank}d", (shape,), given(3, 2, 1))
         for kind in ("max", "avg")
-        for rank, shape in ((1, "acb"), (2, "acdb"), (3, "a1cdc"))
+        for rank, shape in ((1, "acb"), (2, "acdb"))
     ),
+    *(functional(f"{kind}_pool3d", ("a12c2",), given((2, 1, 2), 1, (1, 0, 1))) for kind in ("max", "avg")),
     *(
         functional(f"adaptive_{kind}_pool{rank}d", (shape,), given(3))
         for kind in ("max", "avg")
@@ -75,6 +102,31 @@ NETWORKS = [
     functional("layer_norm", finite("ab2", "b2", "b2"), lambda f, x, *rest: f(x, x.shape[1:], *rest)),
     functional("rms_norm", finite("ab", "b"), lambda f, x, weight: f(x, x.shape[1:], weight, 1e-5)),
     functional("group_norm", finite("a2b2", "2", "2"), lambda f, x, *rest: f(x, 2, *rest)),
+    functional("batch_norm", finite("2cb", "c", "c"), lambda f, x, *rest: f(x, None, None, *rest, training=True)),
+    functional("batch_norm inference", (*finite("acb"),), lambda f, x: f(x, *statistics(x))),
+    functional("instance_norm", finite("2c2b", "c", "c"), lambda f, x, *rest: f(x, None, None, *rest)),
+    functional("prelu", ("acb", Operand("c", bounded=True))),
+    functional("interpolate", ("a2cd",), given(scale_factor=(2, 3))),
+    functional("interpolate bilinear", finite("a2cd"), given((8, 4), mode="bilinear"), ulps=16),
+    functional("pixel_shuffle", ("a22cd",), lambda f, x: f(x.reshape(len(x), 4, *x.shape[3:]), 2)),
+    functional("pixel_unshuffle", ("ac22",), given(2)),
+    functional("normalize", finite("ab")),
+    functional("cosine_similarity", finite("ab", "1b")),
+    functional("pairwise_distance", finite("ab", "ab")),
+    functional("triplet_margin_loss", finite("ac", "ac", "ac"), EACH, ulps=16),
+    functional("binary_cross_entropy", (SHARES, SHARES), EACH),
+    functional("kl_div", (*finite("ab"), SHARES), EACH),
+    functional("gaussian_nll_loss", (*finite("ab", "ab"), Operand("ab", 0.5, 2, True)), EACH),
+    functional("ctc_loss", (*finite("d2c"),), lambda f, x: f(*transcribed(x), blank=0, reduction="none"), ulps=16),
+    Row(
+        "nn.rotary_embedding",
+        finite("acd2"),
+        lambda xp, x: ws.nn.rotary_embedding(x),
+        lambda x: (x @ [1, 1j] * np.exp(1j * np.arange(x.shape[2])))[..., None].view(float),
+        FLOAT,
+        ulps=4,
+        sums=True,
+    ),
     functional("embedding", (Indices("ad", "c", signed=False), "cb")),
     functional("embedding_bag", (Indices("ad", "c", signed=False), "cb")),
     functional("scaled_dot_product_attention", finite("a2cd", "a2bd", "a2bc")),
@@ -86,7 +138,7 @@ NETWORKS = [
     functional("nll_loss", ("ab", LABELS), EACH),
     functional("multi_margin_loss", (*finite("ab"), LABELS), EACH),
     functional("binary_cross_entropy_with_logits", (Operand("ab", -8, 8, True), Operand("ab", 0, 1, True)), EACH),
-    *(functional(name, ("ab", "ab"), EACH) for name in ("mse_loss", "l1_loss", "huber_loss")),
+    *(functional(name, ("ab", "ab"), EACH) for name in ("mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss")),
     Row(
         "nn.hinge_loss",
         ("ab", Mask("ab")),
@@ -96,12 +148,8 @@ NETWORKS = [
         ulps=1,
     ),
     Row("nn.one_hot", (LABELS,), lambda xp, y: ws.nn.one_hot(y, 19), lambda y: np.eye(19, dtype=int)[y], "i", floating),
-    Row(
-        "nn.dropout",
-        ("ab", Key()),
-        lambda xp, x, key: ws.nn.dropout(x, 0.25, key=key),
-        lambda x, key: np.where(np.asarray(ws.nn.dropout(ws.ones(x.shape), 0.25, key=key)) > 0, x / 0.75, 0),
-        FLOAT,
-        ulps=1,
+    *(
+        dropping(name, shape)
+        for name, shape in (("dropout", "ab"), ("dropout1d", "acb"), ("dropout2d", "acd2"), ("dropout3d", "ac2d2"))
     ),
 ]

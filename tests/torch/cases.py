@@ -39,6 +39,10 @@ CASES |= {
     "rnn": lambda: of_module(nn.RNN(3, 4), tensor(3, 3)),
     "rnn_with_relu": lambda: of_module(nn.RNN(3, 4, nonlinearity="relu", bias=False), tensor(3, 2, 3)),
     "weight_norm": lambda: of_module(nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)), tensor(2, 2, 4)),
+    "ctc_with_an_impossible_target": lambda: (
+        lambda x, targets, *lengths: F.ctc_loss(x.log_softmax(2), targets, *lengths, zero_infinity=True),
+        *(tensor(4, 3, 5), torch.tensor([1, 1, 2, 3, 4, 4]), torch.tensor([4, 3, 2]), torch.tensor([3, 1, 2])),
+    ),
     "depthwise": lambda: of_module(
         nn.Conv2d(4, 8, 3, 2, 2, 2, groups=4).to(memory_format=torch.channels_last), tensor(2, 4, 6, 5)
     ),
@@ -269,6 +273,7 @@ ERRORS = {
     "one_hot": (lambda i: F.one_hot(i, 3), [2], [3]),
     "division": (lambda i: 7 // i, [2], [0]),
     "probability": (lambda p: F.binary_cross_entropy(p, torch.ones(1)), [0.5], [1.5]),
+    "ctc_length": (lambda n: F.ctc_loss(_TABLE[:, None], torch.tensor([[1]]), n, torch.tensor([1])), [3], [4]),
     "multinomial": (lambda p: torch.multinomial(p, 1), [0.5, 1], [0.5, math.nan]),
     "assertion": (lambda x: torch._assert_async(x > 0), 1, 0),
 }

@@ -12,6 +12,9 @@ _Tensor = TypeVar("_Tensor")
 
 # torch.compile and the data-parallel wrappers keep the model that they wrap in these fields.
 _WRAPPER_FIELDS = ("_orig_mod", "module")
+# torch.nn.utils.parametrizations has longer names for the arrays of weight norm and spectral norm.
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.(original[01]?|0\._[uv])$")
+_SUFFIXES = {"original0": "g", "original1": "v", "original": "orig", "0._u": "u", "0._v": "v"}
 _MAX_NAMES_SHOWN = 6
 
 
@@ -51,6 +54,10 @@ def _replacing(table: Mapping[str, str], names: Collection[str]) -> Callable[[st
 
 def without_wrappers(tensors: Mapping[str, _Tensor], wanted: Collection[str]) -> dict[str, _Tensor]:
     """The tensors under the model's names, where the parts that a wrapper adds are all that sets them apart."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if name not in wanted and _PARAMETRIZED.search(name)]:
+        if (short := _PARAMETRIZED.sub(lambda found: f"{found[1]}_{_SUFFIXES[found[2]]}", name)) not in tensors:
+            tensors[short] = tensors.pop(name)
     for field in _WRAPPER_FIELDS:  # The model may itself have a field of that name.
         if tensors.keys() == {f"{field}.{name}" for name in wanted}:
             return {name: tensors[f"{field}.{name}"] for name in wanted}

@@ -94,6 +94,22 @@ def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> ws.Array:
     return cast(ws.where(x > 0, x, leak * slope), dtype)
 
 
+def prelu(input: ArrayLike, weight: ArrayLike) -> ws.Array:
+    """`leaky_relu` whose slope is an array: one value, or one for each channel on axis 1.
+
+    >>> nn.prelu([[-1.0, -1.0]], [0.5, 0.25]).tolist()
+    [[-0.5, -0.25]]
+    """
+    weight = floating(weight)
+    x = _arguments.as_weights("prelu", input, weight)
+    if weight.ndim > 1 or weight.size not in (1, x.shape[1] if x.ndim > 1 else 1):
+        raise ShapeError(
+            f"prelu needs one slope, or one for each channel on axis 1, got {weight.shape} for input {x.shape}."
+        )
+    slopes = cast(weight, x.dtype).reshape(() if weight.size == 1 else (weight.size, *(1,) * (x.ndim - 2)))
+    return cast(leaky_relu(x, slopes), weight.dtype)  # type: ignore[arg-type]
+
+
 def elu(input: ArrayLike, alpha: float = 1.0) -> ws.Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x, dtype = working(input)

@@ -3,12 +3,13 @@
 import contextlib
 import contextvars
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ShapeError
 from wholestep._graph.core import Value
+from wholestep.nn import _arguments
 
 
 class Denominator(NamedTuple):
@@ -58,3 +59,16 @@ def _scalar(operation: str, name: str, value: ArrayLike) -> ws.Array:
     if (value := ws.asarray(value)).shape != ():
         raise ShapeError(f"{operation} needs the {name} as one number, got shape {value.shape}. Add it up first.")
     return value
+
+
+def reduced(
+    name: str, losses: ws.Array, reduction: str, dtype: Any, target: ArrayLike, axes: tuple[int, ...] = ()
+) -> ws.Array:
+    """Apply a `reduction`. There is one loss for each element of `target`, or for each of its parts along `axes`."""
+    _arguments.choice(name, "reduction", reduction, ("mean", "sum", "none"))
+    if reduction == "none":
+        return _arguments.cast(losses, dtype)
+    if reduction == "sum":
+        return with_denominator(_arguments.cast(losses.sum(), dtype), None, "sum")
+    key = target._value if isinstance(target, ws.Array) else object(), axes
+    return with_denominator(_arguments.cast(losses.sum() / float(losses.size), dtype), float(losses.size), key)

@@ -1,10 +1,11 @@
-"""Dropout."""
+"""Dropout of elements, and of whole channels."""
 
 import math
 from typing import Any
 
 import wholestep as ws
 from wholestep._array.array import ArrayLike
+from wholestep._base.errors import ShapeError
 from wholestep._graph.core import DType, Shape
 from wholestep.nn import _arguments
 from wholestep.nn._hyperparameters import Real, as_field, as_input, is_on, real
@@ -15,10 +16,54 @@ from wholestep.random import _as_chance, _bernoulli_at
 
 def dropout(input: ArrayLike, p: Real = 0.5, *, key: ws.Array) -> ws.Array:
     """Zero each element with probability `p`, and divide the rest by `1 - p`. It does so in any mode."""
-    (x, dtype), p = _arguments.working(input), real("dropout", "p", p, high=1)
+    return _dropped("dropout", input, p, key, None)
+
+
+def dropout1d(input: ArrayLike, p: Real = 0.5, *, key: ws.Array) -> ws.Array:
+    """`dropout` of whole channels of `[N, C, L]` or `[C, L]`.
+
+    >>> y = nn.dropout1d(ws.ones((2, 3, 4)), key=ws.random.key(0))
+    >>> bool((y == y[..., :1]).all())
+    True
+    """
+    x = ws.asarray(input)
+    if x.ndim not in (2, 3):
+        raise _arguments.not_spatial("dropout1d", 1, x)
+    return _dropped("dropout1d", x, p, key, x.ndim - 1)
+
+
+def dropout2d(input: ArrayLike, p: Real = 0.5, *, key: ws.Array) -> ws.Array:
+    """`dropout` of whole channels of `[N, C, H, W]`. As in PyTorch, fewer axes are read as `[N, C, L]` or `[N, C]`.
+
+    >>> y = nn.dropout2d(ws.ones((2, 3, 4, 4)), key=ws.random.key(0))
+    >>> bool((y == y[..., :1, :1]).all())
+    True
+    """
+    x = ws.asarray(input)
+    if x.ndim not in (2, 3, 4):
+        raise ShapeError(f"dropout2d takes input [batch, channels, height, width], got shape {x.shape}.")
+    return _dropped("dropout2d", x, p, key, 2)
+
+
+def dropout3d(input: ArrayLike, p: Real = 0.5, *, key: ws.Array) -> ws.Array:
+    """`dropout` of whole channels of `[N, C, D, H, W]` or `[C, D, H, W]`.
+
+    >>> nn.dropout3d(ws.ones((2, 3, 4, 4, 4)), key=ws.random.key(0)).shape
+    (2, 3, 4, 4, 4)
+    """
+    x = ws.asarray(input)
+    if x.ndim not in (4, 5):
+        raise _arguments.not_spatial("dropout3d", 3, x)
+    return _dropped("dropout3d", x, p, key, x.ndim - 3)
+
+
+def _dropped(name: str, input: ArrayLike, p: Real, key: ws.Array, drawn_axes: int | None) -> ws.Array:
+    """There is one draw for each index of the first `drawn_axes` axes, or with None for each element."""
+    (x, dtype), p = _arguments.working(input), real(name, "p", p, high=1)
     if not isinstance(p, ws.Array) and p in (0, 1):
         return ws.zeros_like(x, dtype=dtype) if p else _arguments.floating(input)
-    is_kept = ws.random.bernoulli(key, as_input(1 - p), x.shape)
+    shape = x.shape if drawn_axes is None else (*x.shape[:drawn_axes], *(1,) * (x.ndim - drawn_axes))
+    is_kept = ws.random.bernoulli(key, as_input(1 - p), shape)
     return _arguments.cast(ws.where(is_kept, x * _gain(p), 0), dtype)
 
 
@@ -50,11 +95,42 @@ class Dropout(Module):
     """`dropout` under `nn.apply(..., train=True, key=key)`. In inference it returns its input."""
 
     _fractions = ("p",)
+    _drop = staticmethod(dropout)
     p: Real
 
     def __init__(self, p: Real = 0.5) -> None:
-        self.p = as_field(real("Dropout", "p", p, high=1))
+        self.p = as_field(real(type(self).__name__, "p", p, high=1))
 
     def __call__(self, input: ArrayLike) -> ws.Array:
         key = key_if_dropping(self, self.p)
-        return ws.asarray(input) if key is None else dropout(input, self.p, key=key)
+        return ws.asarray(input) if key is None else self._drop(input, self.p, key=key)
+
+
+class Dropout1d(Dropout):
+    """`dropout1d` in training. In inference it returns its input.
+
+    >>> nn.apply(nn.Dropout1d(0.2), ws.ones((2, 3, 4)), train=True, key=ws.random.key(0))[0].shape
+    (2, 3, 4)
+    """
+
+    _drop = staticmethod(dropout1d)
+
+
+class Dropout2d(Dropout):
+    """`dropout2d` in training. In inference it returns its input.
+
+    >>> nn.apply(nn.Dropout2d(0.2), ws.ones((2, 3, 4, 4)), train=True, key=ws.random.key(0))[0].shape
+    (2, 3, 4, 4)
+    """
+
+    _drop = staticmethod(dropout2d)
+
+
+class Dropout3d(Dropout):
+    """`dropout3d` in training. In inference it returns its input.
+
+    >>> nn.apply(nn.Dropout3d(0.2), ws.ones((2, 3, 4, 4, 4)), train=True, key=ws.random.key(0))[0].shape
+    (2, 3, 4, 4, 4)
+    """
+
+    _drop = staticmethod(dropout3d)

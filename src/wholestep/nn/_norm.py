@@ -1,4 +1,4 @@
-"""Normalisation: over the batch, over the last axes, or over groups of channels."""
+"""Normalisation: over the last axes, over groups of channels, or by given statistics."""
 
 import math
 from typing import Any, ClassVar
@@ -30,10 +30,10 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> ws.Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes, which must be `normalized_shape`."""
-    x, dtype = _input("layer_norm", input, weight)
+    x, dtype = operands("layer_norm", input, weight)
     shape, axes = _last_axes("layer_norm", x, normalized_shape)
     y, _, _ = standardize(x, axes, factor("layer_norm", "eps", eps))
-    return cast(_affine("layer_norm", y, weight, bias, shape), dtype)
+    return cast(affine_map("layer_norm", y, weight, bias, shape), dtype)
 
 
 @unobserved_if_plain
@@ -45,10 +45,10 @@ def rms_norm(
 
     `eps` defaults to the epsilon of the dtype that it computes in, which is float32 for half precision.
     """
-    x, dtype = _input("rms_norm", input, weight)
+    x, dtype = operands("rms_norm", input, weight)
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
     y = unit_rms(x, axes, float(ws.finfo(x.dtype).eps) if eps is None else factor("rms_norm", "eps", eps))
-    return cast(_affine("rms_norm", y, weight, None, shape), dtype)
+    return cast(affine_map("rms_norm", y, weight, None, shape), dtype)
 
 
 @unobserved_if_plain
@@ -61,14 +61,14 @@ def group_norm(
     eps: float = 1e-5,
 ) -> ws.Array:
     """Standardise each example of `[N, C, ...]` over each group of channels. `weight` and `bias` are by channel."""
-    (x, dtype), groups = _input("group_norm", input, weight), _arguments.count("group_norm", "num_groups", num_groups)
+    (x, dtype), groups = operands("group_norm", input, weight), _arguments.count("group_norm", "num_groups", num_groups)
     if x.ndim < 2 or x.shape[1] % groups:
         raise ShapeError(
             f"group_norm takes [batch, channels, ...] with channels a multiple of {groups}, got {x.shape}."
         )
     grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
     y = standardize(grouped, tuple(range(2, grouped.ndim)), factor("group_norm", "eps", eps))[0].reshape(x.shape)
-    return cast(_affine("group_norm", y, weight, bias, x.shape[1:2], trailing=x.ndim - 2), dtype)
+    return cast(affine_map("group_norm", y, weight, bias, x.shape[1:2], trailing=x.ndim - 2), dtype)
 
 
 class _OverLastAxes(Module):
@@ -170,107 +170,8 @@ class GroupNorm(Module):
         if x.ndim < 2:
             raise ShapeError(f"GroupNorm takes input [batch, channels, ...], got shape {x.shape}.")
         require_built(self, x.shape[1])
-        _require_channels("GroupNorm", "num_channels", self.num_channels, x)
+        require_channels("GroupNorm", "num_channels", self.num_channels, x)
         return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
-
-
-class _BatchNorm(Module):
-    _ranks: ClassVar[tuple[int, ...]]
-    _form: ClassVar[str]
-    weight: ws.Array | None
-    bias: ws.Array | None
-    running_mean: Any
-    running_var: Any
-    num_batches_tracked: Any
-
-    _fractions = ("momentum",)
-
-    def __init__(
-        self,
-        num_features: int | None,
-        eps: float = 1e-5,
-        momentum: Real | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        *,
-        dtype: Any = None,
-    ) -> None:
-        name = type(self).__name__
-        check_bools(name, affine=affine, track_running_stats=track_running_stats)
-        self.num_features = num_features
-        self.eps = _arguments.number(name, "eps", eps)
-        self.momentum = None if momentum is None else as_field(real(name, "momentum", momentum, high=1))
-        dtype = float_dtype(name, dtype)
-
-        def create(layer: _BatchNorm, size: int) -> None:
-            layer.num_features = _arguments.count(name, "num_features", size)
-            layer.weight = ws.ones(size, dtype=dtype) if affine else None
-            layer.bias = ws.zeros(size, dtype=dtype) if affine else None
-            layer.running_mean = layer.running_var = layer.num_batches_tracked = None
-            if track_running_stats:
-                layer.running_mean = Buffer(ws.zeros(size, dtype=dtype))
-                layer.running_var = Buffer(ws.ones(size, dtype=dtype))
-                layer.num_batches_tracked = Buffer(ws.zeros((), dtype=ws.int64))  # the dtype in PyTorch's files
-
-        create_or_defer(self, num_features, create)
-
-    def _shapes(self) -> Shapes:
-        return dict.fromkeys(("weight", "bias", "running_mean", "running_var"), (self.num_features,))
-
-    def __call__(self, input: ArrayLike) -> ws.Array:
-        name, x = type(self).__name__, ws.asarray(input)
-        if x.ndim not in self._ranks:
-            raise ShapeError(f"{name} takes input {self._form}, got shape {x.shape}.")
-        require_built(self, x.shape[1])
-        _require_channels(name, "num_features", self.num_features, x)
-        like = self.weight
-        if like is None and self.running_mean is not None and dtypes.working(x.dtype) == x.dtype:
-            like = widened(self.running_mean)  # the statistics are never of half precision, so such input stays so
-        x, dtype = _input(name, x, like)
-        if self.running_mean is None or is_training():
-            y = _affine(name, self._by_batch(name, x), self.weight, self.bias, x.shape[1:2], trailing=x.ndim - 2)
-        else:
-            y = by_statistics(name, x, self.running_mean, self.running_var, self.weight, self.bias, self.eps)
-        return cast(y, dtype)
-
-    def _by_batch(self, name: str, x: ws.Array) -> ws.Array:
-        if (values := len(x) * math.prod(x.shape[2:])) < 2:
-            raise ShapeError(
-                f"{name} needs at least 2 values in each channel for a batch's variance, got input shape {x.shape}. "
-                "Use larger batches, or leave out a short last one with drop_last=True."
-            )
-        y, mean, variance = standardize(x, (0, *range(2, x.ndim)), self.eps)
-        if self.running_mean is not None:
-            self._track(mean.reshape(-1), variance.reshape(-1) * (values / (values - 1)))
-        return ws.asarray(y)
-
-    def _track(self, mean: ws.Array, variance: ws.Array) -> None:
-        update_buffer(self, "num_batches_tracked", self.num_batches_tracked + 1)
-        share = 1 / ws.astype(self.num_batches_tracked, mean.dtype) if self.momentum is None else self.momentum
-        share, rest = as_input(share), as_input(1 - share)
-        before = widened(self.running_mean)
-        after = before + share * (mean - before)
-        # Rounding stops the average a few units in the last place short of a constant channel's value. Divided by a
-        # variance of 0, that gap would be a huge output in inference.
-        is_stuck = (after == before) & (variance == 0) & (self.momentum != 0)
-        update_buffer(self, "running_mean", ws.where(is_stuck, mean, after))
-        update_buffer(self, "running_var", rest * widened(self.running_var) + share * variance)
-
-
-class BatchNorm1d(_BatchNorm):
-    """`BatchNorm2d` for `[N, C]` or `[N, C, L]`."""
-
-    _ranks, _form = (2, 3), "[batch, channels] or [batch, channels, length]"
-
-
-class BatchNorm2d(_BatchNorm):
-    """Standardises each channel of `[N, C, H, W]`: in training by the batch, and otherwise by running statistics.
-
-    Training moves those by the share `momentum`; with None, every batch counts the same. It raises `ShapeError` on
-    fewer than 2 values a channel. `num_features` may be None, for `nn.build` to infer.
-    """
-
-    _ranks, _form = (4,), "[batch, channels, height, width]"
 
 
 @kept_whole
@@ -286,10 +187,10 @@ def by_statistics(
     """Batch norm in inference: each channel of `[N, C, ...]` is standardised by the statistics that are given."""
     column = (input.shape[1], *(1,) * (input.ndim - 2))
     y = (input - widened(mean).reshape(column)) * (1 / ws.sqrt(widened(variance).reshape(column) + eps))
-    return _affine(name, y, weight, bias, input.shape[1:2], trailing=input.ndim - 2)
+    return affine_map(name, y, weight, bias, input.shape[1:2], trailing=input.ndim - 2)
 
 
-def _input(name: str, input: ArrayLike, weight: ArrayLike | None) -> tuple[ws.Array, DType]:
+def operands(name: str, input: ArrayLike, weight: ArrayLike | None) -> tuple[ws.Array, DType]:
     """The input to compute on, and the dtype of the result."""
     if weight is None:
         return _arguments.working(input)
@@ -313,7 +214,7 @@ def _last_axes(name: str, x: ws.Array, sizes: Sizes) -> tuple[tuple[int, ...], t
     return shape, tuple(range(x.ndim - len(shape), x.ndim))
 
 
-def _require_channels(name: str, setting: str, expected: int | None, x: ws.Array) -> None:
+def require_channels(name: str, setting: str, expected: int | None, x: ws.Array) -> None:
     if x.shape[1] != expected:
         raise ShapeError(
             f"{name} expects {expected} channels on axis 1, got {x.shape[1]} (input shape {x.shape}). "
@@ -321,7 +222,7 @@ def _require_channels(name: str, setting: str, expected: int | None, x: ws.Array
         )
 
 
-def _affine(
+def affine_map(
     name: str, y: ws.Array, weight: ArrayLike | None, bias: ArrayLike | None, shape: tuple[int, ...], trailing: int = 0
 ) -> ws.Array:
     if weight is not None:

@@ -31,6 +31,7 @@ class _Scope:
     key: ws.Array | None
     building: bool
     paths: dict[int, str]  # by the id of each layer
+    layers: list[Any]  # held to the end, so that no other object can take one of their ids
     depth: int  # how many transforms were under way outside the scope
     draws: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -99,12 +100,12 @@ def _run(
             f"{type(model).__name__} has no method {method!r}. Name one of its own, or pass a function."
         )
     model = ws.tree.map(lambda leaf: leaf, model)
-    layers = list(walk(model))  # held to the end, so that no other object can take one of their ids
-    paths = {id(layer): path for path, layer in layers}
+    found = list(walk(model))
+    paths, layers = {id(layer): path for path, layer in found}, [layer for _, layer in found]
     function = functools.partial(method, model) if callable(method) else getattr(model, method) if method else model
     # The name is part of the key under which an inner jit keeps its code, so each mode is traced for itself.
     with transform("build" if building else "train" if train else "infer"):
-        token = _scope.set(_Scope(train, key, building, paths, len(tape.transforms)))
+        token = _scope.set(_Scope(train, key, building, paths, layers, len(tape.transforms)))
         try:
             return function(*args, **kwargs), model
         finally:
@@ -156,6 +157,12 @@ def update_buffer(layer: Module, name: str, value: ArrayLike) -> None:
     value = ws.stop_gradient(cast(value, dtypes.working(old.dtype))).copy()
     with record.reopened(layer):
         setattr(layer, name, value)
+
+
+def find_buffer(array: Any) -> tuple[Module, str] | None:
+    """The layer under the nearest `apply` that has this very array as a buffer, and the buffer's name."""
+    layers = scope.layers if (scope := _scope.get()) else []
+    return next(((x, name) for x in layers for name in x._layout.buffers if getattr(x, name) is array), None)
 
 
 def _current(layer: Module, action: str) -> _Scope:

@@ -1,11 +1,13 @@
 """The fused attention that PyTorch uses on the CPU. With dropout it uses plain products and a softmax."""
 
+import functools
 import math
 from typing import Any
 
 import wholestep as ws
 from wholestep import nn
 from wholestep.nn._attending import masked_scores
+from wholestep.nn._transformer import residual
 from wholestep.torch._rules.operands import pulled_back, widened
 from wholestep.torch._rules.reductions import logsumexp
 from wholestep.torch._rules.registry import Operation, rule
@@ -56,8 +58,6 @@ def encoder_layer(op: Operation, x: ws.Array, width: int, heads: int, *rest: Any
         return nn.linear(nn.gelu(hidden) if uses_gelu else nn.relu(hidden), *linears[2:])
 
     for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
-        if norm_first:
-            x = x + block(nn.layer_norm(x, width, weight, bias, eps))
-        else:
-            x = nn.layer_norm(x + block(x), width, weight, bias, eps)
+        norm = functools.partial(nn.layer_norm, normalized_shape=width, weight=weight, bias=bias, eps=eps)
+        x = residual(x, block, norm, norm_first)
     return x

@@ -7,13 +7,12 @@ import torch
 import wholestep as ws
 from wholestep import nn
 from wholestep.nn._labels import class_labels, class_mask
+from wholestep.nn._losses import log_loss, log_loss_slope
 from wholestep.torch._rules.operands import arithmetic, cast, widened
 from wholestep.torch._rules.registry import Operation, function_rule, rule
 from wholestep.torch._tensors import Unsupported
 
 _NONE, _MEAN = 0, 1  # PyTorch's codes for reductions; the third is the sum
-_LEAST_LOGARITHM = -100  # where binary cross-entropy stops
-_LEAST_VARIANCE = 1e-12  # that its derivative divides by
 
 
 def _reduced(losses: ws.Array, reduction: int) -> ws.Array:
@@ -82,8 +81,7 @@ def binary_cross_entropy(
     op: Operation, x: ws.Array, target: ws.Array, weight: Any = None, reduction: int = _MEAN
 ) -> Any:
     op.require((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
-    present, absent = (ws.maximum(logarithm, _LEAST_LOGARITHM) for logarithm in (ws.log(x), ws.log1p(-x)))
-    losses = (target - 1) * absent - target * present
+    losses = log_loss(x, target)
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
@@ -92,5 +90,32 @@ def binary_cross_entropy(
 def binary_cross_entropy_backward(
     op: Operation, grad: ws.Array, x: ws.Array, target: ws.Array, weight: Any = None, reduction: int = _MEAN
 ) -> Any:
-    slopes = _spread(grad, x, reduction) * (x - target) / ws.maximum((1 - x) * x, _LEAST_VARIANCE)
+    slopes = _spread(grad, x, reduction) * log_loss_slope(x, target)
     return slopes if weight is None else slopes * weight
+
+
+@function_rule(torch.nn.functional.ctc_loss)
+def ctc_loss(
+    op: Operation,
+    log_probs: ws.Array,
+    targets: ws.Array,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
+    """PyTorch's gradient has `exp(log_probs)` added to the true one, which `log_softmax` then takes away again."""
+    durations, lengths = (ws.asarray(x).reshape(-1) for x in (input_lengths, target_lengths))
+    scores = log_probs if log_probs.ndim == 3 else log_probs[:, None]
+    known_lengths = lengths if isinstance(target_lengths, ws.Array) else target_lengths
+    losses = nn.ctc_loss(scores, targets, durations, known_lengths, blank, "none")
+    is_possible = ~ws.isinf(losses)
+    if not zero_infinity:
+        op.require(is_possible)  # PyTorch's gradient is then NaN
+    is_real = ws.arange(len(scores))[:, None, None] < durations[:, None]
+    mass = ws.exp(ws.where(is_real, scores, -ws.inf)).sum(axis=(0, 2))
+    losses = ws.where(is_possible, losses + (mass - ws.stop_gradient(mass)), 0)
+    if reduction == "none":
+        return losses.reshape(op.result.shape)
+    return losses.sum() if reduction == "sum" else (losses / cast(ws.maximum(lengths, 1), losses.dtype)).mean()

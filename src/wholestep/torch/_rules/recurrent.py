@@ -1,37 +1,21 @@
 """Recurrent layers. They are kept whole, as loops, where PyTorch would unroll every step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import wholestep as ws
 from wholestep import nn
-from wholestep.nn._recurrent import Advance, Direction, advance_gru, advance_lstm, run_layers
+from wholestep.nn._recurrent import PLAIN_ADVANCES, Advance, Direction, advance_gru, advance_lstm, run_layers
 from wholestep.torch._rules.operands import widened
 from wholestep.torch._rules.registry import Operation, function_rule
 from wholestep.torch._tensors import Unsupported
 
-
-def _plain(activation: Callable[[ws.Array], ws.Array]) -> Advance:
-    return lambda state, from_input, from_hidden: (activation(from_input + from_hidden)[:, 0],)
-
-
-def _projecting(weight: ws.Array) -> Advance:
-    """An LSTM with a `proj_size`."""
-
-    def advance(*arguments: Any) -> tuple[ws.Array, ws.Array]:
-        hidden, cell = advance_lstm(*arguments)
-        return nn.linear(hidden, weight), cell
-
-    return advance
-
-
 _CELLS: dict[str, Advance] = {
     "torch.lstm": advance_lstm,
     "torch.gru": advance_gru,
-    "torch.rnn_tanh": _plain(ws.tanh),
-    "torch.rnn_relu": _plain(nn.relu),
+    "torch.rnn_tanh": PLAIN_ADVANCES["tanh"],
+    "torch.rnn_relu": PLAIN_ADVANCES["relu"],
 }
 
 
@@ -46,7 +30,8 @@ def recurrent(op: Operation, x: ws.Array, starts: Any, weights: Any, has_biases:
 
     def direction(position: int) -> Direction:
         own = weights[position * count : (position + 1) * count]
-        return Direction(_projecting(own[-1]), *own[:-1]) if count % 2 else Direction(_CELLS[op.name], *own)
+        projection = own[-1] if count % 2 else None
+        return Direction(_CELLS[op.name], *own[: count - count % 2])._replace(weight_hr=projection)
 
     def between(x: ws.Array) -> ws.Array:
         return nn.dropout(x, dropout, key=op.key()) if is_training and dropout else x
