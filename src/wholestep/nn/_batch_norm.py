@@ -112,7 +112,9 @@ def _update_in_place(name: str, buffers: tuple[Any, Any], values: _Statistics) -
         update_buffer(*place, value)
 
 
-def _by_input(name: str, x: ws.Array, weight: ArrayLike | None, bias: ArrayLike | None, eps: Any, *, each_example: bool) -> tuple[ws.Array, _Statistics]:
+def _by_input(
+    name: str, x: ws.Array, weight: ArrayLike | None, bias: ArrayLike | None, eps: Any, *, each_example: bool
+) -> tuple[ws.Array, _Statistics]:
     """The output, and the input's statistics with the unbiased variance."""
     axes = tuple(range(2, x.ndim)) if each_example else (0, *range(2, x.ndim))
     if (values := math.prod(x.shape[axis] for axis in axes)) < 2:

@@ -1,10 +1,8 @@
 """Normalisation: over the last axes, over groups of channels, or by given statistics."""
 
-import math
-from typing import Any, ClassVar
+from typing import Any
 
 import wholestep as ws
-from wholestep._array import dtypes
 from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._base.observing import unobserved_if_plain
@@ -12,11 +10,10 @@ from wholestep._base.options import check_bools
 from wholestep._graph.core import DType
 from wholestep.nn import _arguments
 from wholestep.nn._arguments import Sizes, cast, factor, widened
-from wholestep.nn._hyperparameters import Real, as_field, as_input, real
-from wholestep.nn._module import Buffer, Module, Shapes
+from wholestep.nn._module import Module, Shapes
 from wholestep.nn._moments import standardize, unit_rms
 from wholestep.nn._parameters import float_dtype
-from wholestep.nn._scope import create_or_defer, is_training, require_built, update_buffer
+from wholestep.nn._scope import create_or_defer, require_built
 from wholestep.nn._whole import kept_whole
 
 
