@@ -17,7 +17,7 @@ from tests.nn.reference import (
 )
 from wholestep import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(nested_tensor|weight_norm` is deprecated|reduction: 'mean' divides)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(nested_tensor|weight_norm` is deprecated|'mean' divides)")
 
 IMAGES, SIGNALS, VOLUMES = normal(2, 4, 5, 6), normal(3, 4, 7), normal(2, 2, 3, 4, 2)
 SOURCE, TARGET = normal(5, 2, 4), normal(3, 2, 4)
