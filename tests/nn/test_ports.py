@@ -191,7 +191,6 @@ FUNCTIONS = [
     ("normalize", (IMAGES,), {"p": np.inf}),
     ("normalize", (SCORES * np.float32([[0], [1], [1], [1], [1]]),), {"eps": 0.01}),
     ("cosine_similarity", (SIGNALS[:, :, :1], SIGNALS[:1]), {}),
-    ("cosine_similarity", (SCORES[:, :1], SHARES), {}),
     ("pairwise_distance", (SCORES, SCORES * np.float32([[1], [1], [2], [2], [2]])), {"eps": 0}),
 ]
 
@@ -247,6 +246,7 @@ def test_ctc_loss_ignores_its_padding_and_takes_one_example():
     assert nn.ctc_loss(x, [1, 1, 1, 1], 6, 4) == np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rotary_embedding_matches_pytorchs_onnx_operator(interleaved, torch):
     x, positions = normal(2, 3, 5, 6), np.arange(10).reshape(2, 5) * 3

@@ -37,7 +37,8 @@ SWITCHES = [
 @pytest.mark.parametrize("name, switch", SWITCHES)
 def test_every_switch_refuses_a_number(name, switch):
     parameters = inspect.signature(PUBLIC[name]).parameters.values()
-    required = [CUBE if p.name in ("input", "query", "key", "value") else 2 for p in parameters if p.default is p.empty]
+    x = CUBE[None] if "3d" in name else CUBE
+    required = [x if p.name in ("input", "query", "key", "value") else 2 for p in parameters if p.default is p.empty]
     with pytest.raises(ws.DTypeError, match=f"`{switch}` to be True or False, got 0.0001"):
         PUBLIC[name](*required, **{switch: 1e-4})
 

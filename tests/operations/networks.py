@@ -109,7 +109,7 @@ NETWORKS = [
     functional("interpolate", ("a2cd",), given(scale_factor=(2, 3))),
     functional("interpolate bilinear", finite("a2cd"), given((8, 4), mode="bilinear"), ulps=16),
     functional("pixel_shuffle", ("a22cd",), lambda f, x: f(x.reshape(len(x), 4, *x.shape[3:]), 2)),
-    functional("pixel_unshuffle", ("ac22",), given(2)),
+    functional("pixel_unshuffle", ("2c22",), given(2)),
     functional("normalize", finite("ab")),
     functional("cosine_similarity", finite("ab", "1b")),
     functional("pairwise_distance", finite("ab", "ab")),

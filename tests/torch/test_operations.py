@@ -43,7 +43,7 @@ OTHERS = """__getitem__ _native_batch_norm_legit _unsafe_masked_index _upsample_
     F.interpolate.trilinear F.kl_div F.l1_loss F.layer_norm F.linear F.max_pool2d F.max_pool3d
     F.max_unpool2d F.mish F.mse_loss F.nll_loss F.normalize F.one_hot F.pad.circular F.pad.reflect F.pad.replicate
     F.pad.replicate_negative F.pixel_shuffle F.prelu F.rms_norm F.scaled_dot_product_attention F.silu F.smooth_l1_loss
-    F.threshold F.unfold F.ctc_loss"""
+    F.threshold F.unfold"""
 UNARY, BINARY, OTHERS = (names.replace("F.", "nn.functional.").split() for names in (UNARY, BINARY, OTHERS))
 OPERATIONS = UNARY + BINARY + OTHERS
 
@@ -110,6 +110,12 @@ def test_it_agrees_where_pytorch_has_no_sample(name):
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_random_numbers_have_pytorchs_distribution(name):
     assert check_distribution(name)
+
+
+@pytest.mark.slow
+def test_ctc_loss_agrees_on_pytorchs_long_samples():
+    """In float32 the logarithms of these probabilities, near -150, leave each library's gradient only four digits."""
+    assert check_samples("nn.functional.ctc_loss", torch.float64, limit=4)
 
 
 def test_every_rule_is_checked():
