@@ -18,7 +18,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-tools: $(VENV)/.everything
-	missed=0; for part in trainer tracking chess ranks loops; do $(BIN)/python -m benchmarks.$$part || missed=1; done; exit $$missed
+	missed=0; for part in trainer tracking chess ranks loops exported; do $(BIN)/python -m benchmarks.$$part || missed=1; done; exit $$missed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -36,10 +36,10 @@ $(BIN)/python:
 # pip writes bytecode for every package but an editable one.
 $(VENV)/.base: PACKAGES := -e .
 $(VENV)/.dev: PACKAGES := -e ".[dev,pictures,plot]"
-$(VENV)/.peers: PACKAGES := -e ".[peers]"
+$(VENV)/.peers: PACKAGES := -e ".[peers]" transformers
 $(VENV)/.everything: PACKAGES := -e ".[dev,pictures,plot,peers,cuda,webgpu,mpi]" mpich expecttest transformers
-# The tests use timm for its models alone, and torchvision would replace the pinned PyTorch.
-$(VENV)/.everything: BARE := timm
+# The tests and benchmarks use timm for its models alone, and torchvision would replace the pinned PyTorch.
+$(VENV)/.peers $(VENV)/.everything: BARE := timm
 
 $(addprefix $(VENV)/.,base dev peers everything): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PACKAGES)

@@ -20,7 +20,7 @@ from benchmarks.sections import SECTIONS, Plan
 
 
 def parse() -> argparse.Namespace:
-    names = [*catalog.MAIN, *catalog.SWEEP, *catalog.DEEP]
+    names = [*catalog.REAL, *catalog.MAIN, *catalog.SWEEP, *catalog.DEEP]
     lines = [f"  {name:9}{section.__doc__}" for name, section in SECTIONS.items()]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",

@@ -290,4 +290,5 @@ DEEP: dict[str, Workload] = {
 # These are written in `real_models` alone, and reach wholestep through wholestep.torch.jit.
 REAL = ("resnet-cifar", "resnet-finetune", "efficientnet", "convnext", "autoencoder")
 REAL += ("minilm", "gpt-long", "lstm-lm", "siren", "ppo")
+WITH_DROPOUT = ("minilm",)
 WORKLOADS = MAIN | SWEEP | DEEP | {"gpt-40": dataclasses.replace(MAIN["gpt"], blocks=40)}

@@ -10,7 +10,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from benchmarks import report
 
-_PANELS = {"steps": "Training step, against the fastest peer", "sweep": "Other shapes, against PyTorch eager"}
+_PANELS = {
+    "real": "Unmodified PyTorch models, against the faster of eager and torch.compile",
+    "steps": "Small native models, against the fastest of PyTorch, torch.compile and JAX",
+}
 _AHEAD, _BEHIND = "#2a7ab9", "#d1495b"
 
 
@@ -30,8 +33,7 @@ def draw(results: dict[str, Any]) -> Figure:
     for axes, (title, bars) in zip(grid, panels.items(), strict=True):
         for row, (ratio, peer) in enumerate(bars.values()):
             axes.barh(row, ratio - 1, left=1, height=0.7, color=_AHEAD if ratio >= 1 else _BEHIND)
-            peer = f" {report.TITLES.get(peer, peer)}" if title == _PANELS["steps"] else ""
-            label = f"{ratio:.2f}\N{MULTIPLICATION SIGN}{peer}"
+            label = f"{ratio:.2f}\N{MULTIPLICATION SIGN} {report.TITLES.get(peer, peer)}"
             axes.annotate(label, (max(ratio, 1), row), (4, 0), textcoords="offset points", va="center", size=9)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, loc="left", weight="bold", size=11)

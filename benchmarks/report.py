@@ -13,12 +13,14 @@ from benchmarks.contenders import BACKEND, JIT
 Row = dict[str, Any]
 
 # The least that wholestep is meant to reach, in times the speed of the fastest peer.
-TARGETS = {"cnn": 2.5, "mlp": 1.8, "tiny": 2.5, "mlp-full": 1.6, "linear-full": 2, "nnue": 6, "gpt": 1.3}
+TARGETS = {"cnn": 3.5, "mlp": 1.8, "tiny": 2.5, "mlp-full": 1.6, "linear-full": 2, "nnue": 6, "gpt": 1.5}
+TARGETS |= {"resnet-cifar": 1.8, "resnet-finetune": 1.7, "efficientnet": 2, "convnext": 1.5, "autoencoder": 1.4}
+TARGETS |= {"minilm": 1.7, "gpt-long": 1.3, "lstm-lm": 1.4, "siren": 1.5, "ppo": 8}
 SWEEP_TARGET = 0.9
 JIT_TARGETS = {"cnn": 2.4, "tiny": 8}  # for wholestep.torch.jit, in times the speed of PyTorch eager
 JIT_SHARE, JIT_SECONDS = 0.15, 30e-6  # it may take either of these longer than the same model in wholestep.nn
 TITLES = {"torch": "PyTorch", "jax": "JAX"}
-_COLUMNS = ["wholestep", "wholestep cold", "wholestep warm", "torch", "torch.compile", "jax"]
+_COLUMNS = [JIT, "wholestep", "wholestep cold", "wholestep warm", "torch", "torch.compile", "jax"]
 _COLUMNS += ["torch.compile cold", "torch.compile warm"]
 
 
@@ -29,12 +31,12 @@ def medians(row: Row, unit: str = "seconds") -> dict[str, float]:
 def speedup(row: Row) -> tuple[float, str] | None:
     """How many times as fast wholestep is as the fastest peer, and which that is."""
     peers = medians(row)
-    own = peers.pop("wholestep", None)
+    own = peers.pop("wholestep", None) or peers.pop(JIT, None)
     return (min(peers.values()) / own, min(peers, key=peers.__getitem__)) if own and peers else None
 
 
 def ordered(rows: dict[str, Row]) -> dict[str, Row]:
-    return {name: rows[name] for name in catalog.WORKLOADS if name in rows}
+    return {name: rows[name] for name in (*catalog.REAL, *catalog.WORKLOADS) if name in rows}
 
 
 def hardware(results: dict[str, Any]) -> str:
@@ -46,6 +48,9 @@ def hardware(results: dict[str, Any]) -> str:
 def markdown(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["machine"]["versions"].items())
     parts = [f"Device `{results['machine']['device']}` on {hardware(results)}; {versions}."]
+    if rows := ordered(results.get("real", {})):
+        parts += ["### Step time on real models, ms", _steps(rows, results.get("peak_flops"), JIT)]
+        parts += ["### Real models: process start to the end of the third step, and peak memory", _real_start(rows)]
     for section, title in (("steps", "Step time, ms"), ("sweep", "Step time on other shapes and models, ms")):
         if rows := ordered(results.get(section, {})):
             parts += [f"### {title}", _steps(rows, results.get("peak_flops"))]
@@ -60,9 +65,9 @@ def markdown(results: dict[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
-def _steps(rows: dict[str, Row], peak: float | None) -> str:
+def _steps(rows: dict[str, Row], peak: float | None, ours: str = "wholestep") -> str:
     def derived(name: str, row: Row) -> list[str]:
-        own, ratio, error = medians(row).get("wholestep"), speedup(row), row["loss_error"].get("wholestep")
+        own, ratio, error = medians(row).get(ours), speedup(row), row["loss_error"].get(ours)
         return [
             _ratio(ratio and ratio[0], least=TARGETS.get(name, SWEEP_TARGET)),
             f"{row['flops'] / own / peak:.0%}" if own and peak else "",
@@ -70,6 +75,19 @@ def _steps(rows: dict[str, Row], peak: float | None) -> str:
         ]
 
     return _by_contender(rows, "seconds", 1e3, ["Times the fastest peer", "Share of peak", "Loss error"], derived)
+
+
+def _real_start(rows: dict[str, Row]) -> str:
+    names = {JIT: "wholestep", "torch": "PyTorch", "torch.compile": "torch.compile"}
+    columns = [(unit, name) for name in names for unit in ("cold", "warm") if (unit, name) != ("cold", "torch")]
+    header = [f"{names[name]}{'' if name == 'torch' else f' {unit}'}, s" for unit, name in columns]
+    header += [f"{title}, MB" for title in names.values()]
+    lines = []
+    for workload, row in rows.items():
+        values = [medians(row, unit).get(name, 0) for unit, name in columns]
+        values += [medians(row, "bytes").get(name, 0) / 1e6 for name in names]
+        lines.append([f"`{workload}`", *(_number(value) if value else "" for value in values)])
+    return _table(["Workload", *header], lines)
 
 
 def _start(rows: dict[str, Row]) -> str:

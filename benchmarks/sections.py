@@ -34,8 +34,11 @@ class Plan:
     device: str
     cache: Path
 
-    def start(self, contender: str, cache: Path | None = None, threads: int | None = None) -> Contender:
-        return Contender(contender, cache or self.cache, device=self.device, threads=threads)
+    def start(
+        self, contender: str, cache: Path | None = None, threads: int | None = None, *, keeps_memory: bool = True
+    ) -> Contender:
+        """A contender's process. One whose memory is measured must not keep what it has freed."""
+        return Contender(contender, cache or self.cache, device=self.device, threads=threads, keeps_memory=keeps_memory)
 
     def empty_cache(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.cache))
@@ -62,7 +65,7 @@ def start(plan: Plan) -> Rows:
                 cache = plan.cache if name == "torch.compile" else plan.empty_cache()
                 for label in [f"{name} cold", f"{name} warm"] if name in ("wholestep", "torch.compile") else [name]:
                     began = time.perf_counter()
-                    with plan.start(name, cache) as contender:
+                    with plan.start(name, cache, keeps_memory=False) as contender:
                         contender.ask("load", workload)
                         row["seconds"].setdefault(label, []).append(time.perf_counter() - began)
                         contender.ask("losses", 2)
@@ -81,6 +84,39 @@ def sweep(plan: Plan) -> Rows:
     """Other shapes and models against PyTorch eager."""
     names = [name for name in plan.contenders if name in ("wholestep", "torch")]
     return _race(plan, plan.chosen(catalog.SWEEP) if names else [], names, plan.seconds / 3)
+
+
+def real(plan: Plan) -> Rows:
+    """Ordinary PyTorch models through wholestep.torch.jit, against PyTorch eager and torch.compile."""
+    names = [JIT if name == "wholestep" else name for name in plan.contenders if name != "jax"]
+
+    def measure(workload: str) -> Row:
+        row: Row = {"cold": {}, "warm": {}, "bytes": {}}
+        cache, losses = plan.empty_cache(), {}
+
+        def start_up(contender: Contender, began: float, label: str) -> None:
+            losses[contender.name] = [contender.ask("load", workload)["loss"], *contender.ask("losses", 2)]
+            row[label][contender.name] = [time.perf_counter() - began]  # wholestep has compiled by the third step
+
+        for name in names:
+            with plan.start(name, cache, keeps_memory=False) as contender:
+                start_up(contender, time.perf_counter(), "cold")
+                row["bytes"][name] = [contender.ask("peak_memory")]
+        with contextlib.ExitStack() as stack:
+            contenders = {}
+            for name in names:
+                contenders[name] = stack.enter_context(plan.start(name, cache))
+                start_up(contenders[name], time.perf_counter(), "warm")
+                losses[name] += contenders[name].ask("losses", CHECKED_STEPS - len(losses[name]))
+            row["seconds"] = _alternate(plan.rounds, contenders, plan.seconds)
+            if workload in catalog.WITH_DROPOUT:  # each contender draws other bits
+                checked = contenders.keys() & {JIT, "torch"}
+                losses = {
+                    name: contenders[name].ask("losses_without_dropout", workload, CHECKED_STEPS) for name in checked
+                }
+            return row | {"loss_error": _loss_errors(losses), "flops": contenders[names[0]].ask("flops", workload)}
+
+    return _each(plan.chosen(catalog.REAL) if names and plan.device == "cpu" else [], measure)
 
 
 def scaling(plan: Plan) -> Rows:
@@ -136,7 +172,7 @@ def pytorch(plan: Plan) -> Rows:
 
         @functools.cache
         def started(name: str) -> Contender:
-            contender = stack.enter_context(Contender(name, plan.empty_cache(), keeps_memory=True))
+            contender = stack.enter_context(plan.start(name, plan.empty_cache()))
             if name in ("torch.compile", BACKEND):
                 # Inductor's first compile also probes the processor and builds its headers, which would flatter us.
                 contender.ask("load", "tiny")
@@ -152,7 +188,7 @@ def pytorch(plan: Plan) -> Rows:
         yield from _each(plan.chosen(JITTED), measure)
 
 
-SECTIONS = {section.__name__: section for section in (start, steps, sweep, scaling, pytorch)}
+SECTIONS = {section.__name__: section for section in (real, start, steps, sweep, scaling, pytorch)}
 
 
 def loss_error(losses: Sequence[float], reference: Sequence[float]) -> float:
@@ -177,16 +213,21 @@ def _race(plan: Plan, workloads: Sequence[str], names: Sequence[str], seconds: f
 def _time_steps(plan: Plan, contenders: dict[str, Contender], workload: str, seconds: float) -> Row:
     first = {name: contender.ask("load", workload) for name, contender in contenders.items()}
     losses = {name: [first[name]["loss"], *contenders[name].ask("losses", CHECKED_STEPS - 1)] for name in contenders}
-    errors = {name: loss_error(losses[name], losses["torch"]) for name in losses} if "torch" in losses else {}
-    for name, error in errors.items():
-        if error > TOLERANCE:
-            raise Failure(f"{name} disagrees with PyTorch's loss:\n{losses[name]}\n{losses['torch']}")
+    errors = _loss_errors(losses)
     return {
         "seconds": _alternate(plan.rounds, contenders, seconds),
         "first_step": {name: [reply["seconds"]] for name, reply in first.items()},
         "loss_error": errors,
         "flops": catalog.WORKLOADS[workload].flops,
     }
+
+
+def _loss_errors(losses: dict[str, list[float]]) -> dict[str, float]:
+    errors = {name: loss_error(losses[name], losses["torch"]) for name in losses} if "torch" in losses else {}
+    for name, error in errors.items():
+        if error > TOLERANCE:
+            raise Failure(f"{name} disagrees with PyTorch's loss:\n{losses[name]}\n{losses['torch']}")
+    return errors
 
 
 def _alternate(rounds: int, contenders: dict[str, Contender], seconds: float) -> dict[str, list[float]]:

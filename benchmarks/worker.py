@@ -10,23 +10,34 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from benchmarks import catalog
 from benchmarks.contenders import BACKEND, JIT
 
 _CHUNK_SECONDS = 0.01
 
 
+def _prepare_in_pytorch(workload: str, device: str, **options: Any) -> Callable[[], float]:
+    from benchmarks import real_models, torch_workloads
+
+    if workload in catalog.REAL:
+        return real_models.prepare(workload, **options)
+    return torch_workloads.prepare(workload, device, **options)
+
+
 class Worker:
     def __init__(self, contender: str, device: str) -> None:
+        prepare: Callable[..., Callable[[], float]]
         if contender == "wholestep":
             from benchmarks.workloads import prepare
         elif contender == "jax":
             from benchmarks.jax_workloads import prepare
         else:
-            from benchmarks import torch_workloads
+            import torch  # noqa: F401 (so that `load` does not time the import)
 
             backend = {"torch.compile": "inductor", BACKEND: "wholestep"}.get(contender)
-            prepare = functools.partial(torch_workloads.prepare, backend=backend, jit=contender == JIT)
+            prepare = functools.partial(_prepare_in_pytorch, backend=backend, jit=contender == JIT)
         self._prepare, self._device = prepare, device
         self._advance: Callable[[], float]
 
@@ -38,6 +49,15 @@ class Worker:
 
     def losses(self, steps: int) -> list[float]:
         return [self._advance() for _ in range(steps)]
+
+    def losses_without_dropout(self, workload: str, steps: int) -> list[float]:
+        advance = self._prepare(workload, self._device, dropout=False)
+        return [advance() for _ in range(steps)]
+
+    def flops(self, workload: str) -> int:
+        from benchmarks import real_models
+
+        return real_models.flops(workload)
 
     def time(self, seconds: float) -> float:
         """Seconds for a step: the median over chunks of steps, each long enough to hold its share of collections."""

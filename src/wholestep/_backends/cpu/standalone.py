@@ -4,7 +4,6 @@ The file exports a function that takes a pointer for each input and output, and 
 are read-only data. The file may hold code for two processors, and the function then chooses by what the processor has.
 """
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -85,8 +84,10 @@ def processors_for(target: str | None) -> list[Processor]:
     if architecture == "aarch64":
         return [Processor(f"aarch64-{system}", "generic", "+neon")]
     plain = Processor(f"x86_64-{system}", "x86-64", "+sse2")
+    # This processor's name gives the best instruction order. What else it implies is turned off, since it is not tested.
+    wide = Processor(plain.triple, "x86-64-v3", "+avx,+avx2,+fma,-bmi,-bmi2,-f16c,-lzcnt,-movbe")
     # llvmlite can assemble the test for AVX2 only on a machine of this architecture.
-    return [plain, dataclasses.replace(plain, features="+avx,+avx2,+fma")] if host().is_x86 else [plain]
+    return [plain, wide] if host().is_x86 else [plain]
 
 
 def object_file(

@@ -1,36 +1,47 @@
-"""Doing once, at export, the work that depends on the weights alone."""
+"""Storing each weight in the layout that its kernel reads, so that no call has to pack a copy.
+
+Only moves are done at export. The arithmetic stays the compiled code's own.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from wholestep._graph.contraction import Conv
-from wholestep._graph.core import Graph, Host, Node, Value, evaluate
+from wholestep._graph.contraction import Conv, Dot
+from wholestep._graph.core import Graph, Host, Node, Shape, Value, evaluate
 from wholestep._graph.movement import Reshape, Transpose
+
+# A product of one row with a matrix keeps the sums of this many columns in registers while it runs down the matrix.
+_PANEL_COLUMNS = 32
 
 
 def fold(graph: Graph, weights: Sequence[Host]) -> tuple[Graph, list[Host]]:
-    """A graph of the same function, and the weights that are its first inputs.
-
-    A weight that the function transposes is stored transposed, and a convolution's filter is stored with its output
-    channels last. Those are the layouts in which the kernels load vectors, so they need not pack a copy on each call.
-    Only moves are folded, so that the arithmetic stays the compiled code's own, bit for bit.
-    """
+    """A graph of the same function, and the weights that are its first inputs."""
     known: dict[Value, Host] = dict(zip(graph.inputs, weights, strict=False))
     nodes = []
     for node in graph.nodes:
         if isinstance(node.primitive, Reshape | Transpose) and node.inputs[0] in known:
             (known[node.outputs[0]],) = evaluate(node.primitive, [known[node.inputs[0]]])
             continue
-        if isinstance(node.primitive, Conv) and node.primitive.role == "output" and node.inputs[1] in known:
-            x, weight = node.inputs
-            order = (*range(2, weight.ndim), 1, 0)
-            data = known[weight].transpose(order)
-            stored, restored = Value(data.shape, data.dtype), Value(*weight.type)
+        if (layout := _layout(node)) and node.inputs[1] in known:
+            (x, weight), (shape, order) = node.inputs, layout
+            data = known[weight].reshape(shape).transpose(order)
+            stored, split, whole = (Value(shape, weight.dtype) for shape in (data.shape, shape, weight.shape))
             known[stored] = data
-            nodes.append(Node(Transpose(tuple(np.argsort(order).tolist())), (stored,), (restored,), node.origin))
-            node = Node(node.primitive, (x, restored), node.outputs, node.origin)
+            nodes.append(Node(Transpose(tuple(np.argsort(order).tolist())), (stored,), (split,), node.origin))
+            nodes.append(Node(Reshape(weight.shape), (split,), (whole,), node.origin))
+            node = Node(node.primitive, (x, whole), node.outputs, node.origin)
         nodes.append(node)
     used = {*graph.outputs, *(x for node in nodes for x in node.inputs)}
     kept = [value for value in known if value in used]
     return Graph((*kept, *graph.inputs[len(weights) :]), tuple(nodes), graph.outputs), [known[x] for x in kept]
+
+
+def _layout(node: Node) -> tuple[Shape, tuple[int, ...]] | None:
+    """How to store a node's second input: a shape to split it into, and the order of those axes in memory."""
+    match node.primitive, [x.shape for x in node.inputs]:
+        case Conv(role="output"), [_, shape]:  # vectors run along the output channels
+            return shape, (*range(2, len(shape)), 1, 0)
+        case Dot(), [(1, _), (rows, columns)] if columns % _PANEL_COLUMNS == 0:  # it is then read as one stream
+            return (rows, columns // _PANEL_COLUMNS, _PANEL_COLUMNS), (1, 0, 2)
+    return None
