@@ -84,7 +84,7 @@ def processors_for(target: str | None) -> list[Processor]:
     if architecture == "aarch64":
         return [Processor(f"aarch64-{system}", "generic", "+neon")]
     plain = Processor(f"x86_64-{system}", "x86-64", "+sse2")
-    # This processor's name gives the best instruction order. What else it implies is turned off, since it is not tested.
+    # This processor's name gives the best instruction order. The features that `_HAS_AVX2` ignores are turned off.
     wide = Processor(plain.triple, "x86-64-v3", "+avx,+avx2,+fma,-bmi,-bmi2,-f16c,-lzcnt,-movbe")
     # llvmlite can assemble the test for AVX2 only on a machine of this architecture.
     return [plain, wide] if host().is_x86 else [plain]

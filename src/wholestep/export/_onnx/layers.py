@@ -1,5 +1,6 @@
 """The functions of `nn` that ONNX has an operation for. A rule that returns None leaves the function to its body."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -18,7 +19,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 def translate(add: Builder, node: Node, layer: Layer, inputs: Callable[[], list[Tensor]]) -> Tensor | None:
     """Runtimes have most of these operations only for float32, which is also what half precision is computed in."""
-    values, rule = node.inputs, _RULES.get(layer.function)
+    values, rule = node.inputs, _rules().get(layer.function)
     if rule is None or len(values) != len(layer.arrays):
         return None
     if any(not is_float(x.dtype) or x.dtype.itemsize > 4 or x.size == 0 for x in values):
@@ -171,19 +172,21 @@ def _batched(add: Builder, x: Tensor, shape: Shape, rank: int) -> Tensor:
     return x if len(shape) == rank + 2 else add.reshape(x, [1, *shape])
 
 
-# A rule takes the builder, the shapes of the input and the result, and the function's own arguments by name.
-_RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
-    _activations.relu: _relu,
-    _activations.gelu: _gelu,
-    _activations.softmax: _softmax("Softmax"),
-    _activations.log_softmax: _softmax("LogSoftmax"),
-    _linear.linear: _gemm,
-    _norm.layer_norm: _layer_norm,
-    _norm.rms_norm: _rms_norm,
-    _norm.group_norm: _group_norm,
-    _norm.by_statistics: _batch_norm,
-    _pool.max_pool: _pooling("MaxPool"),
-    _pool.avg_pool: _pooling("AveragePool"),
-    _pool.adaptive_pool: _adaptive_pool,
-}
-_RULES = {inspect.unwrap(function): rule for function, rule in _RULES.items()}
+@functools.cache
+def _rules() -> dict[Callable[..., Any], Callable[..., Tensor | None]]:
+    """A rule takes the builder, the shapes of the input and the result, and the function's own arguments by name."""
+    rules: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+        _activations.relu: _relu,
+        _activations.gelu: _gelu,
+        _activations.softmax: _softmax("Softmax"),
+        _activations.log_softmax: _softmax("LogSoftmax"),
+        _linear.linear: _gemm,
+        _norm.layer_norm: _layer_norm,
+        _norm.rms_norm: _rms_norm,
+        _norm.group_norm: _group_norm,
+        _norm.by_statistics: _batch_norm,
+        _pool.max_pool: _pooling("MaxPool"),
+        _pool.avg_pool: _pooling("AveragePool"),
+        _pool.adaptive_pool: _adaptive_pool,
+    }
+    return {inspect.unwrap(function): rule for function, rule in rules.items()}

@@ -104,7 +104,7 @@ class Builder:
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if x.data is not None:
             return Tensor(x.dtype, x.data.reshape(shape), x.name)
-        return self("Reshape", x, shape, **({"allowzero": 1} if 0 in shape else {}))
+        return self("Reshape", x, shape, allowzero=1) if 0 in shape else self("Reshape", x, shape)
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         if x.data is not None:
