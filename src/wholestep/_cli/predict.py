@@ -60,8 +60,7 @@ def predict(
     weights, device = read_weights(model), training_device(device, Ranks())
     description = stated.described(weights, kind and kind.value, size, classes)
     if description.kind == "gpt":
-        text = _prompt(inputs or (), prompt)
-        network = models.load_gpt(description, weights)
+        network, text = models.load_gpt(description, weights), _prompt(inputs or (), prompt)
         written = gpt.generate(network, text, length, temperature=temperature, seed=seed, device=device)
         if form is Format.table:
             encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack some of the text's characters

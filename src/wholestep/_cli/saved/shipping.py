@@ -41,8 +41,8 @@ def shipped(description: Description, weights: Weights) -> Shipped:
         raise unsupported(weights.name, description.kind, "export")
     model = models.load_classifier(description, weights)
 
-    def classify(images: ws.Array) -> dict[str, ws.Array]:
-        return {"probabilities": models.probabilities(model, steps, images)}
+    def classify(images: ws.Array) -> ws.Array:
+        return models.probabilities(model, steps, images)
 
     shape, dtype = tuple(description.sizes["shape"]), np.float32 if steps.picture is None else np.uint8
     values = _pixels(steps.picture) if steps.picture else "values as the training data stored them"
@@ -70,8 +70,8 @@ def _pixels(picture: PictureFormat) -> str:
 def _text_model(description: Description, weights: Weights) -> Shipped:
     model = models.load_gpt(description, weights)
 
-    def continue_text(tokens: ws.Array) -> dict[str, ws.Array]:
-        return {"logits": model(tokens)}
+    def continue_text(tokens: ws.Array) -> ws.Array:
+        return model(tokens)
 
     characters = list(model.decode(range(len(model.characters))))
     notes = {

@@ -7,6 +7,7 @@ from typing import Any
 import wholestep as ws
 from wholestep import nn, optim
 from wholestep._base.errors import ArgumentError, FormatError
+from wholestep._base.weight_files import find_shards
 from wholestep._cli.saved import models
 from wholestep._cli.saved.description import Description
 from wholestep._cli.saved.weights import Weights
@@ -35,7 +36,7 @@ def fit(job: TrainingJob, settings: Settings) -> None:
     uses_sgd, crops = settings.uses_sgd(is_folder=is_folder), settings.crops(is_folder=is_folder)
     origin = Origin({}) if uses_sgd else find_origin(job, settings)
     if origin.pretrained is not None:
-        job.protect([origin.pretrained.path], "the weights of --pretrained")
+        job.protect(list(find_shards(origin.pretrained.path)), "the weights of --pretrained")
     examples = from_arrays(job, settings, origin) if folder is None else from_folder(job, settings, folder, origin)
     count = len(examples.train[1])
     epochs, batch_size, lr, eval_every = settings.schedule(count, is_folder=is_folder)

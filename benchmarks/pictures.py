@@ -1,0 +1,86 @@
+"""What a folder of pictures costs: `wholestep train` once its pictures are cached, against the bare compiled step.
+
+Run it with `python -m benchmarks.pictures` on an idle machine. It fails if the command is below 85% of the bare step's
+speed. The bare step trains on one fixed batch of floats, with no loading, cropping, normalising, accuracy or tracking.
+"""
+
+import argparse
+import contextlib
+import io
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import wholestep as ws
+from wholestep import optim, track
+from wholestep._cli.app import app
+from wholestep.recipes import images, resnet
+
+TARGET = 0.85
+BATCH = 32
+CLASSES = 4
+EPOCHS = 3  # The first compiles and decodes, and is not timed.
+# The side of the pictures, and the steps in an epoch: more than the loader reads ahead during an evaluation.
+MODELS = {"cnn": (32, 100), "resnet": (64, 40)}
+
+
+def write_photos(folder: Path, steps: int) -> None:
+    rng = np.random.default_rng(0)
+    for split, count in (("train", steps * BATCH), ("val", CLASSES)):
+        for number in range(count):
+            (place := folder / split / f"class {number % CLASSES}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(0, 256, (48, 64, 3), np.uint8)).save(place / f"{number}.jpg")
+
+
+def command_seconds(name: str, folder: Path, side: int, steps: int) -> float:
+    """The time of a step, from the clock times at which the run logged its losses."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        options = f"--size {side} --epochs {EPOCHS} --flip --device cpu"
+        app(["train", name, "--data", str(folder), *options.split()], standalone_mode=False)
+    cached = track.get_run("latest").history("train/loss").times.reshape(EPOCHS, steps)[1:]
+    return float(np.mean(np.diff(cached)))
+
+
+def bare_seconds(name: str, side: int, steps: int) -> float:
+    model = images.CNN((3, side, side), CLASSES) if name == "cnn" else resnet.ResNet(classes=CLASSES)
+    state, step = ws.TrainState.create(model, optim.adamw(1e-4)), ws.Trainer(images.loss_fn, device="cpu").step
+    x, y = ws.random.normal(ws.random.key(0), (BATCH, 3, side, side)), ws.arange(BATCH) % CLASSES
+    times = []
+    for _ in range(EPOCHS * steps):
+        state, loss = step(state, x, y)
+        loss.item()
+        times.append(time.perf_counter())
+    return float(np.mean(np.diff(times[steps:])))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-m", "--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each side")
+    options, met = parser.parse_args(), True
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["WHOLESTEP_HOME"] = home
+        for name in options.models:
+            folder, (side, steps) = Path(home, name), MODELS[name]
+            write_photos(folder, steps)
+            turns = [
+                (bare_seconds(name, side, steps), command_seconds(name, folder, side, steps))
+                for _ in range(options.rounds)
+            ]
+            bare, command = map(statistics.median, zip(*turns, strict=True))
+            met &= (is_met := bare / command >= TARGET)
+            print(
+                f"{name} at {side} x {side}: bare step {1e3 * bare:.2f} ms, command {1e3 * command:.2f} ms, "
+                f"{bare / command:.0%} of its speed; target {TARGET:.0%}: {'met' if is_met else 'MISSED'}"
+            )
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()
