@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 import wholestep as ws
-from tests.cpu.programs import assert_exact, small_integers, with_gradients
+from tests.cpu.programs import AVX2, assert_exact, lowered, small_integers, with_gradients
 from wholestep import nn
+from wholestep._backends.cpu.schedule import cpu_plan
+from wholestep._backends.cpu.steps import Stage
 
 
 @pytest.mark.parametrize("rows, columns", [(8, 8), (19, 37), (3, 1000), (515, 130)])
@@ -29,7 +31,7 @@ def test_a_sum_to_one_number_is_correctly_rounded(rows):
     assert float(total) == float(np.float32(rows * float(x[0, 0])))
 
 
-@pytest.mark.parametrize("rows", [2048, 6000, 12_288])
+@pytest.mark.parametrize("rows", [2048, 6000, 12_288, 20_011, 2 * 10_007])
 def test_a_batch_goes_forward_and_backward_a_block_at_a_time(rows):
     def step(weights, x):
         def loss(weights):
@@ -66,14 +68,27 @@ def test_a_stage_inside_a_loop():
     assert {"row block", "scan"} <= assert_exact(function, small_integers(2048, 33), small_integers(33, 33))
 
 
-@pytest.mark.parametrize("bags", [211, 2048])
-def test_a_table_larger_than_the_cache_is_gathered_from_and_scattered_to_in_panels(bags):
+@pytest.mark.parametrize("rows", [9973, 144 * 69 + 1])
+def test_rows_with_no_divisor_make_a_stage_and_a_remainder(rows):
+    def function(x, w):
+        y = nn.relu(x @ w)
+        return y, (y - y.max(axis=1, keepdims=True)) @ w.T, x.T @ y, y.min()
+
+    arguments = small_integers(rows, 48), small_integers(48, 40)
+    program = lowered(function, *arguments)
+    (stage,) = (step for step in cpu_plan(program.graph, {}, AVX2).steps if isinstance(step, Stage))
+    assert 32 <= stage.count <= 128
+    assert_exact(function, *arguments)
+
+
+@pytest.mark.parametrize("bags, width", [(211, 256), (2048, 256), (2048, 250), (211, 257)])
+def test_a_table_larger_than_the_cache_is_gathered_from_and_scattered_to_in_panels(bags, width):
     rows = np.random.default_rng(0).integers(0, 300, (bags, 50))
     bag = with_gradients(lambda table: nn.embedding_bag(rows, table, mode="sum", padding_idx=7))
-    assert "scatter" in assert_exact(bag, small_integers(300, 256))
+    assert "scatter" in assert_exact(bag, small_integers(300, width))
 
 
-@pytest.mark.parametrize("rows, dtype", [(6000, np.float32), (6003, np.float32), (4096, np.int32)])
+@pytest.mark.parametrize("rows, dtype", [(6000, np.float32), (6007, np.float32), (4096, np.int32)])
 def test_a_long_scatter_is_shared_by_its_updates_too(rows, dtype):
     def function(table, places, updates):
         return table.at[places].add(updates)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import wholestep as ws
@@ -31,18 +31,17 @@ def _scaled_norm(leaves: list[ws.Array], negligible: float) -> tuple[ws.Array, w
 
     No sum waits for another, so they share one pass over memory.
     """
-
-    def total(change: Callable[[ws.Array], ws.Array]) -> ws.Array:
-        return _sum([ws.square(change(x)) for x in leaves])
-
     # In float32, whose numbers are below 2**128, these are 2**-80, 2**86 and 2**-40.
     bits = math.frexp(float(ws.finfo(leaves[0].dtype).max))[1]
     down, up, least = (2.0 ** (bits * share // 64) for share in (-40, 43, -20))
-    plain, large = total(lambda x: x), total(lambda x: x * down)
+    factors = (1.0, down, up) if negligible < least else (1.0, down)
+    # The sums of one leaf are made together, since the compiler merges only nearby sweeps of an array.
+    parts = [[ws.square(x if factor == 1 else x * factor).sum() for factor in factors] for x in leaves]
+    plain, large, *small = (functools.reduce(operator.add, terms) for terms in zip(*parts, strict=True))
     squares, scale = ws.where(plain == math.inf, large, plain), ws.where(plain == math.inf, down, ws.ones_like(plain))
-    if negligible < least:
+    if small:
         is_small = plain < least * least
-        squares, scale = ws.where(is_small, total(lambda x: x * up), squares), ws.where(is_small, up, scale)
+        squares, scale = ws.where(is_small, small[0], squares), ws.where(is_small, up, scale)
     return ws.sqrt(squares), scale
 
 

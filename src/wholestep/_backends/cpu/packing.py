@@ -10,6 +10,8 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from wholestep._backends.cpu import tiling
 from wholestep._backends.cpu.caches import Caches
 from wholestep._backends.cpu.processor import Processor
@@ -24,12 +26,14 @@ from wholestep._compiler.index import (
     Index,
     Load,
     Parameter,
+    clamp,
     combine,
     constant,
     counter,
     flatten,
     loop_axes,
     new_axis,
+    position,
     volume,
 )
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Repeat, Repetition, Scatter, Step, Store
@@ -45,8 +49,10 @@ _MIN_READS_OF_TABLE = 32
 _MIN_SCATTERED_STRIDE_BYTES = 4 * LINE
 # A copy reads this many rows of its source side by side.
 _ROWS_PER_COPY_GROUP = 32
-# The widths to try for a table's panels. The widest one that fits in the L2 cache is used.
+# The widths to try for a table's panels. A panel must fit in the L2 cache.
 _VECTORS_PER_TABLE_PANEL = (8, 4, 2)
+# Each panel reads all the indices again, which costs as much as this many more vectors in each row.
+_VECTORS_PER_PANEL_OVERHEAD = 2
 
 
 class _Loop(NamedTuple):
@@ -190,10 +196,12 @@ def _pack_table(kernel: Kernel, processor: Processor, loop: _Loop) -> Sequence[K
     table = accesses[0].buffer
     accesses = [access for access in accesses if access.buffer is table]
     rows, lanes = table.size // columns.size, processor.lanes(table.dtype)
-    widths = [
-        n * lanes for n in _VECTORS_PER_TABLE_PANEL if columns.size % (n * lanes) == 0 and columns.size > n * lanes
-    ]
-    width = next((n for n in widths if rows * n * table.dtype.itemsize <= processor.caches.l2_budget_bytes), None)
+    widths = [n * lanes for n in _VECTORS_PER_TABLE_PANEL if columns.size > n * lanes]
+    widths = [n for n in widths if rows * n * table.dtype.itemsize <= processor.caches.l2_budget_bytes]
+    if not (scatters or set(kernel.reads).isdisjoint(kernel.writes)):
+        # An update in place must not be made twice, so its panels cannot overlap.
+        widths = [n for n in widths if columns.size % n == 0]
+    width = min(widths, key=lambda n: -(-columns.size // n) * (n + _VECTORS_PER_PANEL_OVERHEAD * lanes), default=None)
     counts = (volume(a.index.axes) for a in accesses)  # in a stage, that includes the blocks
     if (
         width is None
@@ -201,19 +209,21 @@ def _pack_table(kernel: Kernel, processor: Processor, loop: _Loop) -> Sequence[K
         or sum(counts) < _MIN_READS_OF_TABLE * table.size
     ):
         return [kernel]
-    packed = Buffer(table.dtype, table.size)
-    panel, row, place = new_axis(columns.size // width), counter(rows), new_axis(width)
+    panel, row, place = new_axis(-(-columns.size // width)), counter(rows), new_axis(width)
+    packed = Buffer(table.dtype, panel.size * rows * width)
+    # The last panel ends at the last column. Where it overlaps the one before, the two store the same bits.
+    column = clamp(position(panel * width, np.dtype(np.int64)), columns.size - width + 1) + place
 
     def moved(row: Index) -> Load:
         return Load(packed, (panel * rows + row) * width + place)
 
-    plain, loops = Load(table, row * columns.size + panel * width + place), loop_axes([panel, row, place])
+    plain, loops = Load(table, row * columns.size + column), loop_axes([panel, row, place])
     copy_in = MapReduce(loops, (Store(packed, moved(row).index, plain),), ())
     new = {access: moved((access.index - columns) // columns.size) for access in accesses}
     if scatters:
         (store,) = kernel.stores
         kernel = dataclasses.replace(kernel, stores=(Store(packed, new[store].index, store.value, store.inner),))
-    kernel = kernel.substitute({**({} if scatters else new), columns: panel * width + place})
+    kernel = kernel.substitute({**({} if scatters else new), columns: column})
     kernel = dataclasses.replace(kernel, axes=(panel, *(axis for axis in kernel.axes if axis is not panel)))
     return [copy_in, kernel, *([MapReduce(loops, (Store(table, plain.index, moved(row)),), ())] if scatters else [])]
 

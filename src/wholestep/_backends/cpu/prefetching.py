@@ -37,7 +37,7 @@ def _stage(stage: Stage, caches: Caches) -> Stage:
         own = dict(zip(form.buffers, kernel.buffers, strict=True))
         for access in form.accesses:
             buffer, size = own[access.buffer], access.index.coefficient(stage.block)
-            sliced = size * stage.block.size == buffer.size and not isinstance(buffer, Local)
+            sliced = size > 0 and buffer.size // size == stage.block.size and not isinstance(buffer, Local)
             if sliced and caches.l2_bytes < buffer.bytes <= caches.l2_bytes * stage.block.size:
                 ranges.setdefault(buffer, PrefetchRange(buffer, (stage.block + ahead) * size, size))
         ahead = 0 if kernel is carrier else ahead

@@ -31,9 +31,11 @@ def _split(scatter: Scatter) -> list[Step]:
         return [scatter]
     rows = store.inner[0]
     most = min(_MAX_COPIES, updates // max(table.size * _MIN_UPDATES_PER_ELEMENT, _MIN_UPDATES_PER_COPY))
-    if (count := max(n for n in range(1, max(most, 1) + 1) if rows.size % n == 0)) == 1:
+    if (count := min(most, rows.size)) <= 1:
         return [scatter]
-    copies, copy, length = Buffer(table.dtype, count * table.size), new_axis(count), rows.size // count
+    # Rows that are left over need a kernel of their own, so a divisor is better if there is one nearby.
+    count = next((n for n in range(count, count // 2, -1) if rows.size % n == 0 and n > 1), count)
+    copies, copy, (length, left) = Buffer(table.dtype, count * table.size), new_axis(count), divmod(rows.size, count)
     each, element = new_axis(copies.size), counter(table.size)
     (cut,) = scatter.substitute({rows: copy * length + counter(length)}).stores
     own = Store(copies, copy * table.size + cut.index, cut.value, tuple(a for a in cut.inner if a is not copy))
@@ -44,4 +46,5 @@ def _split(scatter: Scatter) -> list[Step]:
         MapReduce((each,), (Store(copies, each, nothing),), scatter.origins),
         Scatter((copy, *scatter.axes), (own,), scatter.origins, "add"),
         MapReduce(loop_axes([element]), (Store(table, element, total),), scatter.origins),
+        *([scatter.substitute({rows: counter(left) + count * length})] if left else []),
     ]

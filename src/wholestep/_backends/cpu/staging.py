@@ -4,6 +4,8 @@ A kernel joins a stage in one of two ways. Its outermost axis is cut into the bl
 is: each chunk of blocks then adds to totals of its own, and the rest of the kernel runs after the stage. What passes
 between the kernels must be *sliced*: block n touches only the n-th of equal slices of the buffer. A buffer that nothing
 else touches shrinks to one slice for each thread. So a batch goes forward and backward with no barrier between layers.
+
+If the rows have no suitable divisor, those that the blocks leave over run after the stage, in kernels of their own.
 """
 
 import collections
@@ -23,13 +25,19 @@ from wholestep._compiler.dependencies import Dependencies
 from wholestep._compiler.expr import Buffer, Expr, op, walk
 from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.fuse import preliminaries
-from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, counter, position, volume
+from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, constant, counter, position, volume
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, ParallelRepeat, Plan, Step, Store, all_steps
 
 # With fewer blocks than this, a stage leaves threads idle.
 _MIN_BLOCKS = 32
 # A stage with less work than this gains too little from the cache to repay its smaller kernels.
 _MIN_CYCLES_PER_STAGE = 100_000
+# Rows that are left over need a second copy of every kernel, and a stage with less work does not repay compiling it.
+_MIN_CYCLES_PER_UNEVEN_STAGE = 2_000_000
+# A number of blocks that divides the rows is taken if it is within this factor of the best number.
+_BLOCK_COUNT_TOLERANCE = 2
+# Where no divisor decides it, a block has a multiple of this many rows, which fill whole tiles and vectors.
+_PREFERRED_BLOCK_MULTIPLE = 24
 # Each block loads and stores its partial sums, so smaller blocks waste time.
 _MIN_TERMS_PER_BLOCK = 48
 # Each chunk of blocks has totals of its own. A sum with more than `_FEW_TOTALS` needs more terms to repay them.
@@ -70,7 +78,7 @@ class _Group:
     """Kernels that will become one stage. The fields named `after` describe what runs when the stage has ended."""
 
     members: tuple[Kernel, ...]
-    rows: int  # the number of blocks must divide it
+    rows: int  # it divides every member's axis, so a row may be several points of one
     most_blocks: int
     cycles: float
     sliced_bytes: int  # the most that one kernel touches of what the blocks divide among them
@@ -79,6 +87,19 @@ class _Group:
     written: frozenset[Buffer]
     read_after: frozenset[Buffer]
     written_after: frozenset[Buffer]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cut:
+    """`blocks` blocks of `length` rows each, and then the rows that are left."""
+
+    rows: int
+    blocks: int
+    length: int
+
+    @property
+    def left(self) -> int:
+        return self.rows - self.blocks * self.length
 
 
 def form_stages(plan: Plan, processor: Processor) -> list[Step]:
@@ -106,10 +127,10 @@ def _staged(
     for item in (vertex.item for vertex in graph.ordered()):
         if isinstance(item, Step):
             staged.append(item)
-        elif len(item.members) == 1 or item.cycles < _MIN_CYCLES_PER_STAGE:
-            staged += item.members
+        elif cut := _best_cut(item, processor.caches):
+            staged += _stage(item, cut, users, processor.caches)
         else:
-            staged += _stage(item, users, processor.caches)
+            staged += item.members
     return staged
 
 
@@ -119,7 +140,7 @@ def _member(kernel: Kernel, caches: Caches) -> _Member | None:
         terms = group[0].count
         has_many_totals = volume(group[0].axes) > _FEW_TOTALS and terms < costs.MAX_THREADS * _MIN_TERMS_PER_CHUNK
         member = _Member(kernel, group, terms // (_MIN_TERMS_PER_CHUNK if has_many_totals else _MIN_TERMS_PER_BLOCK))
-        if _block_counts(member.axis.size, member.most_blocks):
+        if _can_be_cut(member.axis.size, member.most_blocks):
             return member
     if not kernel.axes:
         return None
@@ -130,13 +151,21 @@ def _member(kernel: Kernel, caches: Caches) -> _Member | None:
             rows = volume(axis for axis in kernel.axes if axis not in shared.index.axes)
             most = min(most, rows // _min_rows_per_block(shared.buffer, caches))
         most = min(most, kernel.axes[0].size // _MIN_OUTPUTS_PER_BLOCK) if len(kernel.axes) == 1 else most
-    return _Member(kernel, (), most) if _block_counts(kernel.axes[0].size, most) else None
+    return _Member(kernel, (), most) if _can_be_cut(kernel.axes[0].size, most) else None
 
 
 def _min_rows_per_block(shared: Buffer, caches: Caches) -> int:
     if shared.bytes <= caches.l1_budget_bytes:
         return _MIN_ROWS_IF_SHARED_IN_L1
     return _MIN_ROWS_IF_SHARED_IN_L2 if shared.bytes <= caches.l2_bytes else _MIN_ROWS_IF_SHARED_IN_MEMORY
+
+
+def _can_be_cut(rows: int, most: int) -> bool:
+    """Whether the rows make enough blocks, but at most `most`. Only rows with no handy divisor may leave some over."""
+    if min(rows, most) < _MIN_BLOCKS:
+        return False
+    least = next((n for n in range(_MIN_BLOCKS, _BLOCK_COUNT_TOLERANCE * _MIN_BLOCKS + 1) if rows % n == 0), None)
+    return (least or rows // (rows // _MIN_BLOCKS)) <= most
 
 
 def _block_counts(rows: int, most: int) -> list[int]:
@@ -157,8 +186,12 @@ def _group(kernel: Kernel, processor: Processor) -> _Group | None:
     written, written_after = (frozenset(kernel.writes if after == bool(member.sums) else ()) for after in (False, True))
     cycles = costs.kernel_cycles(kernel, processor)
     is_cut = {access.buffer: member.axis in access.index.axes for access in member.accesses}
+    # A gather may touch little of its table.
+    touched = collections.Counter[Buffer]()
+    for access in member.accesses:
+        touched[access.buffer] += volume(access.index.axes) * access.buffer.dtype.itemsize
     totals = sum(volume(total.axes) * total.dtype.itemsize for total in member.sums)
-    sliced_bytes = sum(buffer.bytes for buffer, cut in is_cut.items() if cut)
+    sliced_bytes = sum(min(buffer.bytes, touched[buffer]) for buffer, cut in is_cut.items() if cut)
     shared_bytes = totals + sum(buffer.bytes for buffer, cut in is_cut.items() if not cut)
     sizes = member.axis.size, member.most_blocks, cycles, sliced_bytes, shared_bytes
     return _Group((kernel,), *sizes, sliced, written, read_after, written_after)
@@ -176,7 +209,7 @@ def _join(first: _Group | Step, second: _Group | Step) -> _Group | None:
     rows, most = math.gcd(first.rows, second.rows), min(first.most_blocks, second.most_blocks)
     common = {buffer: ok and first.sliced[buffer] for buffer, ok in second.sliced.items() if buffer in first.sliced}
     if (
-        not _block_counts(rows, most)
+        not _can_be_cut(rows, most)
         or any(not ok and (buffer in first.written or buffer in second.written) for buffer, ok in common.items())
         or not first.written_after.isdisjoint(second.sliced)
         or not first.read_after.isdisjoint(second.written)
@@ -196,29 +229,40 @@ def _join(first: _Group | Step, second: _Group | Step) -> _Group | None:
     )
 
 
-def _blocks(group: _Group, caches: Caches) -> int:
-    """The fewest blocks that occupy every thread and are each small enough to stay in cache.
+def _best_cut(group: _Group, caches: Caches) -> _Cut | None:
+    """The fewest blocks that occupy every thread and each stay in cache, or None if a stage would not repay itself.
 
     A block may be as large as what all blocks share, since reading large weights again would cost more than its misses.
     """
-    counts = _block_counts(group.rows, group.most_blocks)
+    if len(group.members) == 1 or group.cycles < _MIN_CYCLES_PER_STAGE:
+        return None
     most_bytes = max(caches.l2_bytes // _BLOCKS_PER_L2_CACHE, group.shared_bytes)
-    return next((n for n in counts if n >= costs.MAX_THREADS and group.sliced_bytes / n <= most_bytes), counts[-1])
+    best = min(max(costs.MAX_THREADS, -(-group.sliced_bytes // most_bytes)), group.most_blocks, group.rows)
+    counts = _block_counts(group.rows, group.most_blocks)
+    even = next((n for n in counts if n >= best), counts[-1] if counts else None)
+    is_near = even is not None and max(even / best, best / even) <= _BLOCK_COUNT_TOLERANCE
+    if is_near or group.cycles < _MIN_CYCLES_PER_UNEVEN_STAGE:
+        return _Cut(group.rows, even, group.rows // even) if even else None
+    length = group.rows // best
+    if length >= _PREFERRED_BLOCK_MULTIPLE:
+        length = round(length / _PREFERRED_BLOCK_MULTIPLE) * _PREFERRED_BLOCK_MULTIPLE
+    return _Cut(group.rows, group.rows // length, length)
 
 
-def _stage(group: _Group, users: Mapping[Buffer, int], caches: Caches) -> list[Step]:
-    """The stage for a group, followed by the kernels that finish its sums."""
-    block = block_counter(_blocks(group, caches))
+def _stage(group: _Group, cut: _Cut, users: Mapping[Buffer, int], caches: Caches) -> list[Step]:
+    """The stage for a group, followed by the kernels for the rows that are left, and by those that finish its sums."""
+    block = block_counter(cut.blocks)
     inside = collections.Counter(buffer for kernel in group.members for buffer in kernel.buffers)
     private = [b for b in group.written if group.sliced[b] and inside[b] == users[b] and b not in group.read_after]
-    local = {buffer: Local(buffer.dtype, buffer.size // block.size) for buffer in private}
-    body: list[Kernel] = []
-    after: list[Step] = []
-    for kernel in group.members:
-        part, *rest = _for_one_block(kernel, block, caches)
-        body.append(_localised(part, block, *[local.get(buffer, buffer) for buffer in part.buffers]))
-        after += rest
-    return [_empty_stage(block).with_bodies([body]), *after]
+    pieces = [_pieces(kernel, cut, caches) for kernel in group.members]
+
+    def localised(kernels: Sequence[Kernel], kind: type[Buffer], first: Index, rows: int) -> list[Kernel]:
+        slices = {buffer: kind(buffer.dtype, buffer.size // cut.rows * rows) for buffer in private}
+        return [_localised(k, first, cut.rows, *[slices.get(buffer, buffer) for buffer in k.buffers]) for k in kernels]
+
+    body = localised([in_block for in_block, _, _ in pieces], Local, block * cut.length, cut.length)
+    rest = localised([left for _, left, _ in pieces if left], Buffer, constant(cut.rows - cut.left), cut.left)
+    return [_empty_stage(block).with_bodies([body]), *rest, *(after for _, _, after in pieces if after)]
 
 
 def _empty_stage(block: Parameter) -> Stage:
@@ -226,30 +270,32 @@ def _empty_stage(block: Parameter) -> Stage:
 
 
 @once_per_form
-def _for_one_block(kernel: Kernel, block: Parameter, caches: Caches) -> list[Kernel]:
-    """The part of a kernel that runs in the stage, and then the part that finishes its sums, if it has one."""
-    member, stage = _member(kernel, caches), _empty_stage(block)
+def _pieces(kernel: Kernel, cut: _Cut, caches: Caches) -> tuple[Kernel, Kernel | None, Kernel | None]:
+    """The parts of a kernel: one for a block, one for any rows that are left, and one that finishes any sums."""
+    member, stage = _member(kernel, caches), _empty_stage(block := block_counter(cut.blocks))
     assert member is not None
-    length = member.axis.size // block.size
-    cut = {member.axis: block * length + counter(length)}
+    length, left = (member.axis.size // cut.rows * rows for rows in (cut.length, cut.left))
+    in_block = {member.axis: block * length + counter(length)}
+    in_rest = {member.axis: counter(left) + cut.blocks * length}
     if not member.sums:
-        return [kernel.substitute(cut)]
-    partial = chunking.PartialSums(kernel, member.sums, stage.chunks)
-    part = partial.computing(block // stage.chunk_size, cut)
+        return kernel.substitute(in_block), coalesce(kernel.substitute(in_rest)) if left else None, None
+    partial = chunking.PartialSums(kernel, member.sums, stage.chunks + bool(left))
+    part = partial.computing(block // stage.chunk_size, in_block)
     if stage.chunk_size > 1:
         is_first = op("eq", position(block % stage.chunk_size, np.dtype(np.int64)), 0)
         part = sums.accumulating(part, member.sums, is_first)
-    return [part, coalesce(partial.combining())]
+    rest = coalesce(partial.computing(constant(stage.chunks), in_rest)) if left else None
+    return part, rest, coalesce(partial.combining())
 
 
 @once_per_form
-def _localised(kernel: Kernel, block: Parameter, *buffers: Buffer) -> Kernel:
-    """The kernel with `buffers` in the place of its own. Each one that differs holds the slice of one block."""
+def _localised(kernel: Kernel, first: Index, rows: int, *buffers: Buffer) -> Kernel:
+    """The kernel with `buffers` in the place of its own. Each that differs starts at row `first` of `rows`."""
     local = {old: new for old, new in zip(kernel.buffers, buffers, strict=True) if new is not old}
 
     def moved(access: Load | Store) -> tuple[Buffer, Index]:
         own = local.get(access.buffer)
-        return (own, access.index - block * own.size) if own else (access.buffer, access.index)
+        return (own, access.index - first * (access.buffer.size // rows)) if own else (access.buffer, access.index)
 
     # The loads are replaced one at a time, innermost first, since the index of one load may hold another.
     while load := next((load for load in kernel.loads if load.buffer in local), None):
