@@ -3,7 +3,16 @@
 import numpy as np
 
 import wholestep as ws
-from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, TileTransform, Verify, Window
+from wholestep._compiler.primitives import (
+    Assemble,
+    Contract,
+    OptimizationBarrier,
+    ParallelScan,
+    Relayout,
+    TileTransform,
+    Verify,
+    Window,
+)
 from wholestep._graph.core import all_nodes, evaluate, trace
 from wholestep._graph.scalar import Map
 from wholestep._graph.text import primitive_text
@@ -61,6 +70,9 @@ def _evaluate(primitive, inputs):
             for axis, matrix in zip(axes, matrices, strict=True):
                 x = np.moveaxis(np.tensordot(np.array(matrix, x.dtype), x, (1, axis)), 0, axis)
             return [x]
+        case ParallelScan(body=body, constants=constants, grid=grid):
+            rows = [run(body, *inputs[:constants], *(xs[at] for xs in inputs[constants:])) for at in np.ndindex(grid)]
+            return [np.reshape(ys, (*grid, *ys[0].shape)) for ys in zip(*rows, strict=True)]
         case Assemble(shape, regions, disjoint):
             whole = np.zeros(shape, x.dtype)
             for place, (region, piece) in enumerate(zip(regions, inputs, strict=True)):
@@ -71,6 +83,6 @@ def _evaluate(primitive, inputs):
         case Verify(check):
             check.evaluate(np.stack(inputs[1:]))
             return [x]
-        case OptimizationBarrier():
+        case OptimizationBarrier() | Relayout():
             return [x]
     return evaluate(primitive, inputs)

@@ -8,6 +8,7 @@ from tests.cpu.programs import with_gradients
 from wholestep import nn
 from wholestep._compiler import toom_cook
 from wholestep._compiler.rewrites import winograd
+from wholestep._compiler.rewrites.transforms import Block
 from wholestep._compiler.simplify import apply_rewrites
 from wholestep._graph.verify import verify
 
@@ -25,7 +26,12 @@ def test_the_matrices_give_a_correlation(outputs, terms):
 
 
 class Forced(winograd.Winograd):
-    """It takes the choice at the position `lanes`, whatever that costs."""
+    """It takes the tiles and the blocks that the number `lanes` picks, whatever they cost."""
+
+    def block(self, c, cuts):
+        whole = Block(c.batch.size, cuts[0].pixel_tiles, c.features.size, panel=2)
+        parts = [{"images": 1, "in_stage": True}, {"images": 1, "tiles": 2}, {"features": 1}, {}]
+        return whole._replace(**parts[self.lanes % len(parts)])
 
     def choose(self, c):
         options = winograd.choices(c)[1:]
@@ -51,7 +57,7 @@ def test_any_tiling_gives_all_three_roles(images, filters, options):
     convolve = getattr(nn, f"conv{len(images) - 2}d")
     before = graph_of(with_gradients(lambda x, w: convolve(x, w, **options)), *arrays)
     for position in range(0, 40, 7):
-        after = apply_rewrites(before, [Forced(position)])
+        after = apply_rewrites(before, [Forced(position, 0)])
         verify(after)
         for found, expected in zip(run(after, *arrays), run(before, *arrays), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())

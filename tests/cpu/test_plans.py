@@ -33,7 +33,7 @@ def built(name):
     [
         ("tiny", 22, 7_552),
         ("mlp", 20, 402_432),
-        ("cnn", 41, 10_252_864),
+        ("cnn", 51, 16_611_840),
         ("nnue", 33, 39_059_648),
         pytest.param("linear-full", 16, 2_099_072, marks=pytest.mark.slow),
         pytest.param("gpt", 244, 39_068_672, marks=pytest.mark.slow),

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from wholestep._compiler.axes import Replacements, align
 from wholestep._compiler.dependencies import Dependencies
-from wholestep._compiler.expr import Buffer, Expr, walk
+from wholestep._compiler.expr import Buffer, Expr, Op, walk
 from wholestep._compiler.forms import form_of, once_per_form
 from wholestep._compiler.index import Axis, Load, Reduction, new_axis, volume
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Step, unique
@@ -27,6 +27,10 @@ _MAX_STEPS_BETWEEN_SIBLINGS = 8
 _MAX_SIBLINGS_PER_BUFFER = 3
 # A contraction's innermost axis is split only into multiples of this, which fill the widest vectors.
 _WIDEST_VECTOR_LANES = 16
+# An access across the vectors of a tile takes an instruction for each lane.
+_MAX_STRIDED_ACCESSES_PER_EPILOGUE = 1
+# Each edge tile has a copy of the epilogue, and a long one, such as a random mask's, gains nothing from the registers.
+_MAX_OPERATIONS_PER_EPILOGUE = 64
 
 
 def fuse(steps: Sequence[Step], keep: Collection[Buffer], guarded: Collection[Buffer] = ()) -> list[Step]:
@@ -109,6 +113,8 @@ def _join(first: MapReduce | Contraction, second: MapReduce) -> Kernel | None:
     splits_vectors = isinstance(head, Contraction) and head.axes[-1].size < first.axes[-1].size
     if splits_vectors and head.axes[-1].size % _WIDEST_VECTOR_LANES:
         return None
+    if isinstance(head, Contraction) and not _suits_tile(tail, head, set(forwarded)):
+        return None
     extra = tuple(axis for axis in tail.axes if axis not in head.axes)
     tail = tail.substitute({load: stored[load] for load in forwarded})
     stores = (*head.stores, *(dataclasses.replace(store, inner=extra + store.inner) for store in tail.stores))
@@ -157,6 +163,16 @@ def _fits(head: Kernel, tail: Kernel, forwarded: set[Load]) -> bool:
         or row == 1
         or (row <= _MAX_ROW_ELEMENTS and rows >= _MIN_ROWS and _is_rowwise(head))
     )
+
+
+def _suits_tile(tail: Kernel, head: Contraction, forwarded: set[Load]) -> bool:
+    """Whether `tail` is better off as an epilogue than in loops of its own, which could follow its layout."""
+    if volume(head.axes) <= _MAX_ROW_ELEMENTS:
+        return True
+    whole = (x for x in tail.accesses if x.index.axes.issuperset(head.axes) and x not in forwarded)
+    strided = sum(x.index.stride(axis) not in (-1, 0, 1) for x in whole for axis in head.axes[-1:])
+    operations = sum(isinstance(expr, Op) for expr in tail.expressions)
+    return strided <= _MAX_STRIDED_ACCESSES_PER_EPILOGUE and operations <= _MAX_OPERATIONS_PER_EPILOGUE
 
 
 def _is_rowwise(kernel: Kernel) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from wholestep._compiler import layout, toom_cook
@@ -31,8 +32,11 @@ from wholestep._compiler.plan import (
 from wholestep._compiler.primitives import Assemble, Contract, Region, Tally, TileTransform, WindowScatter
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
-from wholestep._graph.core import Graph, Node, Value
+from wholestep._graph.core import Graph, Node, Origin, Value
 from wholestep._graph.reduction import Cumulate, Reduce
+
+# A smaller array is cleared whole, by one short loop.
+_MIN_ELEMENTS_TO_CLEAR_ONLY_BORDER = 2**16
 
 
 class KernelWriter(Inliner):
@@ -167,11 +171,7 @@ class KernelWriter(Inliner):
             view = self._homes.get(result) or View.allocate(result.type, assemble.order or order)
             self._stored(result, view)
             if assemble.has_gaps:
-                zero = const(0, view.buffer.dtype)
-                point = _loop_point(result.shape)
-                address = view.address(point)
-                store = Store(view.buffer, address, zero)
-                self.steps.append(MapReduce(by_stride(loop_axes(point), address), (store,), (node.origin,)))
+                self.steps.append(_clearing(view, assemble, node.origin))
         return self._views[result]
 
     def _assemble(self, node: Node, assemble: Assemble) -> None:
@@ -218,9 +218,19 @@ class KernelWriter(Inliner):
             return [tuple(move.get(axis, index) for axis, index in enumerate(point)) for move in moves]
 
         values = toom_cook.applied(transform.matrices, [self.read(x, place) for place in tile(x)])
-        view = self._stored(result, View.allocate(result.type, spaced=transform.spaced))
+        view = self._stored(result, self._homes.get(result) or View.allocate(result.type, spaced=transform.spaced))
         stores = (Store(view.buffer, view.address(at), y) for at, y in zip(tile(result), values, strict=True))
         self._emit(MapReduce(loop_axes(point), tuple(stores), ()))
+
+    def _relayout(self, node: Node) -> None:
+        (x,), (result,) = node.inputs, node.outputs
+        point, wanted = _loop_point(x.shape), self._innermost.get(result)
+        value = self.read(x, point)
+        view = View.of(value, point)
+        if not view or (wanted is not None and view.strides[wanted] != 1):
+            view = self._place(result, sorted(range(x.ndim), key=lambda axis: axis == wanted))
+            self._write(view, point, value)
+        self._stored(result, view)
 
     def _strided(self, x: Value, point: Point, earlier: list[Expr]) -> tuple[Point, list[Expr]] | None:
         """Split axes until `x` has a constant stride along each, if that keeps their digits in memory order."""
@@ -288,6 +298,29 @@ class KernelWriter(Inliner):
             Store(counts.buffer, address, op("add", count, 1), inner),
         )
         self._emit(Scatter(loop_axes([row]), stores, (), None))
+
+
+def _clearing(view: View, assemble: Assemble, origin: Origin) -> MapReduce:
+    """The kernel that stores zeros in the gaps of an assembly: in all of it, or only in a thin border."""
+    shape, inside, zero = assemble.shape, assemble.regions[0], const(0, view.buffer.dtype)
+    point = _loop_point(shape)
+    order = sorted(range(len(shape)), key=lambda axis: -view.strides[axis])
+    is_thin = 2 * math.prod(inside.shape) > math.prod(shape) >= _MIN_ELEMENTS_TO_CLEAR_ONLY_BORDER
+    if assemble.disjoint > 1 or set(inside.steps) != {1} or not is_thin:
+        return MapReduce(
+            loop_axes(point[axis] for axis in order), (Store(view.buffer, view.address(point), zero),), (origin,)
+        )
+    outer = list(itertools.takewhile(lambda axis: inside.shape[axis] == shape[axis], order))
+    inner, stores = order[len(outer) :], []
+    spans = {axis: range(shape[axis]) for axis in inner}
+    for axis in inner:
+        covered = range(inside.starts[axis], inside.starts[axis] + inside.shape[axis])
+        for side in filter(None, (range(covered.start), range(covered.stop, shape[axis]))):
+            slab = {other: counter(len(span)) + span.start for other, span in (spans | {axis: side}).items()}
+            address = view.address([slab.get(other, index) for other, index in enumerate(point)])
+            stores.append(Store(view.buffer, address, zero, loop_axes(slab.values())))
+        spans[axis] = covered
+    return MapReduce(loop_axes(point[axis] for axis in outer), tuple(stores), (origin,))
 
 
 def _loop_point(shape: Sequence[int]) -> Point:

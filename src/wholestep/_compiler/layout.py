@@ -11,9 +11,9 @@ from wholestep._base.memory import LINE
 from wholestep._compiler.axes import by_stride
 from wholestep._compiler.expr import Buffer, Expr, walk
 from wholestep._compiler.halves import storage_dtype
-from wholestep._compiler.index import Index, Load, combine, constant, loop_axes, volume
-from wholestep._compiler.primitives import Region, Window
-from wholestep._graph.core import Graph, Type, Value
+from wholestep._compiler.index import Index, Load, combine, constant, loop_axes, row_major, volume
+from wholestep._compiler.primitives import Region, Relayout, Window
+from wholestep._graph.core import Graph, Shape, Type, Value
 from wholestep._graph.movement import Reshape
 from wholestep._graph.scalar import Cast, Map
 
@@ -37,6 +37,14 @@ class View:
             strides[axis] = (-(-size // line) | 1) * line if axis == spaced else size
             size = strides[axis] * type_.shape[axis]
         return cls(Buffer(storage_dtype(type_.dtype), size), tuple(strides), constant(0))
+
+    @classmethod
+    def of(cls, value: Expr, point: Sequence[Index]) -> "View | None":
+        """The view whose element at `point` is `value`, if there is one."""
+        if not isinstance(value, Load):
+            return None
+        view = cls(value.buffer, tuple(map(value.index.coefficient, point)), constant(value.index.offset))
+        return view if view.address(point) is value.index else None
 
     def in_new_buffer(self) -> "View":
         """A view with the same layout, in a buffer of its own."""
@@ -72,15 +80,20 @@ def following_order(point: Sequence[Index], value: Expr) -> list[int]:
 
 def wanted_innermost(graph: Graph) -> dict[Value, int]:
     """For values that flow element by element into an output, the axis that the output has innermost."""
-    wanted = {x: x.ndim - 1 for x in graph.outputs if x.ndim}
+    wanted = {x: _axis_with_stride(x.shape, 1) for x in graph.outputs if x.size > 1}
     for node in reversed(graph.nodes):
-        if (axis := wanted.get(result := node.outputs[0])) is None:
+        if (axis := wanted.get(node.outputs[0])) is None:
             continue
         match node.primitive:
-            case Map() | Cast():
+            case Map() | Cast() | Relayout():
                 wanted |= {x: axis for x in node.inputs if x not in wanted}
             case Window(matrix=matrix) if sources := [source for source, row in enumerate(matrix) if row[axis]]:
                 wanted.setdefault(node.inputs[0], sources[0])
-            case Reshape() if axis == result.ndim - 1 and node.inputs[0].ndim:
-                wanted.setdefault(node.inputs[0], node.inputs[0].ndim - 1)
+            case Reshape(shape) if shape[axis] > 1:
+                wanted.setdefault(node.inputs[0], _axis_with_stride(node.inputs[0].shape, row_major(shape)[axis]))
     return wanted
+
+
+def _axis_with_stride(shape: Shape, stride: int) -> int:
+    """The axis along which a step of `stride` elements moves in a row-major array."""
+    return next(axis for axis, own in enumerate(row_major(shape)) if own <= stride)

@@ -25,7 +25,7 @@ from wholestep._compiler.plan import (
     Step,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, ParallelScan, Tally, TileTransform, Verify
+from wholestep._compiler.primitives import Assemble, Contract, ParallelScan, Relayout, Tally, TileTransform, Verify
 from wholestep._compiler.sequencing import Sequenced
 from wholestep._compiler.storage import stored_values
 from wholestep._compiler.target import Target
@@ -99,6 +99,8 @@ class _Lowering(KernelWriter):
         match node.primitive:
             case Contract() as contract:
                 self._contract(node, contract)
+            case Relayout():
+                self._relayout(node)
             case TileTransform() as transform:
                 self._transform(node, transform)
             case Assemble() as assemble:

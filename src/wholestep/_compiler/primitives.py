@@ -83,6 +83,18 @@ class TileTransform(Primitive):
 
 
 @dataclasses.dataclass(frozen=True)
+class Relayout(Primitive):
+    """Its input, which is copied if the outputs that it flows into have another axis innermost.
+
+    An optimiser's update reads a gradient beside several arrays that lie as the weights do, so it is the gradient that
+    should move.
+    """
+
+    def infer(self, x: Value) -> Type:
+        return x.type
+
+
+@dataclasses.dataclass(frozen=True)
 class Region:
     """The places `starts + i * steps`, for each i in `shape`."""
 

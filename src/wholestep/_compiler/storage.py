@@ -4,7 +4,16 @@ import dataclasses
 import itertools
 import math
 
-from wholestep._compiler.primitives import Assemble, Contract, OptimizationBarrier, Tally, TileTransform, Verify, Window
+from wholestep._compiler.primitives import (
+    Assemble,
+    Contract,
+    OptimizationBarrier,
+    Relayout,
+    Tally,
+    TileTransform,
+    Verify,
+    Window,
+)
 from wholestep._compiler.sequencing import Sequenced
 from wholestep._compiler.target import Target
 from wholestep._graph.control import Cond, Loop
@@ -16,7 +25,7 @@ from wholestep._graph.scalar import Bitcast, Cast, Map
 
 VIEWS = (Window, Reshape, Verify, OptimizationBarrier)
 _ELEMENTWISE = (Map, Cast, Bitcast)
-_ALWAYS_STORED = (Reduce, Contract, TileTransform, Assemble, Scatter, Cumulate, Tally, Loop, Cond, Sequenced)
+_ALWAYS_STORED = (Reduce, Contract, TileTransform, Relayout, Assemble, Scatter, Cumulate, Tally, Loop, Cond, Sequenced)
 
 # Repeating this many quick operations costs less than a store and a load, if they do not load much more than that.
 _MAX_REPEATED_OPERATIONS = 4

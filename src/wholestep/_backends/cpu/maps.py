@@ -23,7 +23,9 @@ from wholestep._backends.cpu.nests import (
     writes,
 )
 from wholestep._backends.cpu.processor import Processor
+from wholestep._backends.cpu.steps import Prefetch
 from wholestep._backends.cpu.vectors import transposed
+from wholestep._base.memory import LINE
 from wholestep._compiler.expr import Expr, Op, const, op, substitute, walk
 from wholestep._compiler.index import Axis, Clamp, Load, Reduction, constant, new_axis, volume
 from wholestep._compiler.loops import Carry, Horizontal, Let, Statement, Variable, lanes
@@ -45,6 +47,9 @@ _MAX_REGISTERS_PER_INDEXED_SUM = 8
 _REGISTERS_PER_WIDE_VECTOR = (8, 4, 2)
 # Accumulators leave this many registers for the terms.
 _TEMPORARY_REGISTERS = 4
+# With this many stores at each point, the processor cannot run ahead to the next point's loads by itself.
+_MIN_STORES_TO_PREFETCH = 20
+_PREFETCHED_ROWS_AHEAD = 2
 
 
 def schedule(kernel: Kernel, processor: Processor, *, threaded: bool) -> Tasks:
@@ -155,7 +160,24 @@ class _MapSchedule:
     # Statements.
 
     def _point(self, pieces: Pieces) -> list[Statement]:
-        return self._block(placed(self._stores, {axis: piece.vector for axis, piece in pieces.items()}))
+        statements = self._block(placed(self._stores, {axis: piece.vector for axis, piece in pieces.items()}))
+        return [*self._prefetches(pieces), *statements]
+
+    def _prefetches(self, pieces: Pieces) -> list[Statement]:
+        """The hardware cannot follow many loads that each take a line or two and then jump, as those of a tile do."""
+        if (
+            len(self._stores) < _MIN_STORES_TO_PREFETCH
+            or len(self._axes) < 2
+            or self._reductions
+            or len(pieces) < len(self._axes)
+        ):
+            return []
+        rows, columns = self._axes[-2:]
+        loads = [x for x in self._exprs if isinstance(x, Load) and x.index.stride(columns) == 1]
+        short = [x for x in loads if columns.size * x.dtype.itemsize <= 2 * LINE]
+        jumping = [x for x in short if x.index.stride(rows) not in (None, 0, columns.size)]
+        ahead = {axis: piece.first + _PREFETCHED_ROWS_AHEAD * (axis is rows) for axis, piece in pieces.items()}
+        return [Prefetch(x.buffer, x.index) for x in substitute(jumping, ahead)]
 
     def _square(self, pieces: Pieces, rows: Axis, columns: Axis) -> list[Statement]:
         """A square of elements, for which strided loads are replaced by loads along the rows and a transpose."""

@@ -10,7 +10,7 @@ from wholestep._backends.cpu.costs import FMAS_PER_CYCLE
 from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Expr
 from wholestep._compiler.index import Axis, Load, Reduction, volume
-from wholestep._compiler.rewrites import attention, halves, products, sorting, winograd
+from wholestep._compiler.rewrites import attention, halves, padding, products, sorting, winograd
 from wholestep._compiler.target import Target
 
 # Reading a result across its layout costs about this much more than reading along it.
@@ -48,7 +48,8 @@ def cpu_target(processor: Processor) -> CpuTarget:
         blocked_attention,
         sorting.as_selection,
         sorting.by_counting,
-        winograd.Winograd(lanes),
+        winograd.Winograd(lanes, processor.caches.l2_bytes),
+        padding.skip_zeros,
         products.as_contraction,
     )
     return CpuTarget(rewrites, lanes=lanes)

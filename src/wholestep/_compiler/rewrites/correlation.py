@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from wholestep._compiler.expr import substitute
 from wholestep._compiler.index import Axis, Index, new_axis, volume
-from wholestep._compiler.primitives import Assemble, Region, new_axes, window
+from wholestep._compiler.primitives import Assemble, Region, Relayout, new_axes, window
 from wholestep._graph import build
 from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Value
@@ -28,11 +28,16 @@ class Operand(NamedTuple):
     def at(self, replacements: Mapping[Axis, Index]) -> "Operand":
         return Operand(self.array, substitute(self.point, replacements))
 
-    def bordered(self) -> "Operand":
-        """The same elements of an array with a stored border of zeros, which spares loops any test for the edge."""
+    def bordered(self, others: Sequence["Operand"] = ()) -> "Operand":
+        """The same elements of an array with a stored border of zeros, which spares loops any test for the edge.
+
+        The border is also wide enough for the `others`, which read the same array.
+        """
         x, point = self
-        before = [max(0, -index.low) for index in point]
-        shape = tuple(max(size, index.high + 1) + n for size, index, n in zip(x.shape, point, before, strict=True))
+        reads = list(zip(point, *(other.point for other in others), strict=True))
+        before = [max(0, *(-index.low for index in indices)) for indices in reads]
+        ends = (max(size, *(index.high + 1 for index in indices)) for size, indices in zip(x.shape, reads, strict=True))
+        shape = tuple(end + n for end, n in zip(ends, before, strict=True))
         if shape == x.shape:
             return self
         whole = Assemble(shape, (Region.dense(x.shape, before),), 1, channels_last(x.ndim))(x)
@@ -85,8 +90,13 @@ def convolve(conv: Conv, a: Value, b: Value, method: Method) -> Value:
     parts = correlations(conv, a, b)
     if not parts:
         return build.full(conv.input_shape, 0, a.dtype)
+    if len(parts) > 1:  # Equal borders are common subexpressions, so the phases share one.
+        images = [c.image for c, _, _ in parts]
+        parts = [Part(dataclasses.replace(c, image=c.image.bordered(images)), *rest) for c, *rest in parts]
     pieces = [crop(method(correlation), region.shape, skipped) for correlation, region, skipped in parts]
-    if conv.role != "input" or pieces[0].shape == conv.input_shape:
+    if conv.role == "weight":
+        return Relayout()(pieces[0])
+    if conv.role == "output" or pieces[0].shape == conv.input_shape:
         return pieces[0]
     regions = tuple(part.region for part in parts)
     return Assemble(conv.input_shape, regions, len(regions), channels_last(a.ndim))(*pieces)

@@ -27,7 +27,7 @@ def as_contraction(primitive: Primitive, inputs: Values) -> Values | None:
 def _dot(a: Value, b: Value) -> Value:
     *batch, m, k, n = new_axes((*a.shape, b.shape[-1]))
     # A matrix times a vector uses each element once, so a register tile has nothing to gain.
-    return _contract((a, [*batch, m, k]), (b, [*batch, k, n]), [*batch, m, n], [k], tiled=min(m.size, n.size) > 1)
+    return contract((a, [*batch, m, k]), (b, [*batch, k, n]), [*batch, m, n], [k], tiled=min(m.size, n.size) > 1)
 
 
 def direct(c: Correlation) -> Value:
@@ -37,14 +37,13 @@ def direct(c: Correlation) -> Value:
     if not c.gives_filters:
         places = [axis for slide in c.slides for axis in (slide.pixel, slide.member)]
         return channels_first(
-            _contract(*operands, [c.batch, *places, c.groups, c.features], [*taps, c.channels]), c.shape
+            contract(*operands, [c.batch, *places, c.groups, c.features], [*taps, c.channels]), c.shape
         )
-    w = _contract(*operands, [*taps, c.channels, c.groups, c.features], [c.batch, *pixels])
-    rank = len(taps)
-    return build.reshape(build.transpose(w, [rank + 1, rank + 2, rank, *range(rank)]), c.shape)
+    return channels_first(contract(*operands, [c.groups, c.features, *taps, c.channels], [c.batch, *pixels]), c.shape)
 
 
-def _contract(a: _Operand, b: _Operand, kept: Sequence[Axis], summed: Sequence[Axis], *, tiled: bool = True) -> Value:
+def contract(a: _Operand, b: _Operand, kept: Sequence[Axis], summed: Sequence[Axis], *, tiled: bool = True) -> Value:
+    """The array over `kept` that sums the products of two operands over `summed`."""
     axes = [*kept, *summed]
     windows = [window(x, axes, point) for x, point in (a, b)]
     if tiled and is_float(a[0].dtype) and min(volume(kept), volume(summed)) > 1:
