@@ -19,8 +19,13 @@ from wholestep.nn._dropout import dropout, dropout_at, dropout_operands
 from wholestep.nn._hyperparameters import Real, is_on
 
 # With fewer queries or keys than these, storing the weights is faster than computing them again for the gradient.
-MIN_BLOCKED_QUERIES = 32
-MIN_BLOCKED_KEYS = 256
+_MIN_BLOCKED_QUERIES = 32
+_MIN_BLOCKED_KEYS = 256
+
+
+def is_long(queries: int, keys: int) -> bool:
+    """Whether attention of this size is worth computing in blocks."""
+    return queries >= _MIN_BLOCKED_QUERIES and keys >= _MIN_BLOCKED_KEYS
 
 
 def attend(
@@ -39,9 +44,8 @@ def attend(
     if dropout_key is not None:
         weights = dropout(weights, dropout_p, key=dropout_key)
     *batch, queries, keys = weights.shape
-    is_long = queries >= MIN_BLOCKED_QUERIES and keys >= MIN_BLOCKED_KEYS
     is_regular = q.dtype == k.dtype == v.dtype == weights.dtype and broadcasts_to(v.shape[:-2], tuple(batch))
-    if not (tape.tracing and is_long and is_regular and weights.size and not getattr(scale, "ndim", 0)):
+    if not (tape.tracing and is_long(queries, keys) and is_regular and weights.size and not getattr(scale, "ndim", 0)):
         return weights @ v, weights
     scale = _scale(name, q, scale)
     if type(scale) not in (int, float):  # it may differ from call to call

@@ -1,16 +1,19 @@
-"""The fused attention that PyTorch uses on the CPU. With dropout it uses plain products and a softmax."""
+"""Attention: PyTorch's fused operations, and the long attention that it would take apart into products."""
 
 import functools
 import math
 from typing import Any
 
+import torch
+
 import wholestep as ws
 from wholestep import nn
-from wholestep.nn._attending import masked_scores
+from wholestep.nn._attending import is_long, masked_scores
+from wholestep.nn._hyperparameters import is_on
 from wholestep.nn._transformer import residual
-from wholestep.torch._rules.operands import pulled_back, widened
+from wholestep.torch._rules.operands import cast, pulled_back, widened
 from wholestep.torch._rules.reductions import logsumexp
-from wholestep.torch._rules.registry import Operation, rule
+from wholestep.torch._rules.registry import Operation, function_rule, rule
 
 
 def _attended(q: ws.Array, k: ws.Array, v: ws.Array, is_causal: bool, **options: Any) -> ws.Array:
@@ -36,6 +39,36 @@ def attention_backward(
 ) -> Any:
     *_, is_causal = rest
     return pulled_back(lambda q, k, v: _attended(q, k, v, is_causal, **options), grad, q, k, v)
+
+
+def _is_long_and_unfused(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0, *rest: Any, **options: Any
+) -> bool:
+    """Whether PyTorch would store all the weights, although the user has not chosen that with `sdpa_kernel`."""
+    if query.is_nested or min(query.ndim, key.ndim) < 2 or not is_long(query.shape[-2], key.shape[-2]):
+        return False
+    if not torch.backends.cuda.flash_sdp_enabled() or (attn_mask is not None and attn_mask.requires_grad):
+        return False
+    return bool(dropout_p > 0) or query.ndim != 4 or query.shape[-1] != value.shape[-1]
+
+
+@function_rule(torch.nn.functional.scaled_dot_product_attention, when=_is_long_and_unfused)
+def unfused_attention(
+    op: Operation,
+    query: ws.Array,
+    key: ws.Array,
+    value: ws.Array,
+    attn_mask: ws.Array | None = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """Autocast has not yet narrowed the arguments to the result's dtype. PyTorch adds even a boolean mask."""
+    q, k, v = (cast(x, op.result.dtype) for x in (query, key, value))
+    if attn_mask is not None:
+        attn_mask = ws.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == ws.bool else ws.stop_gradient(attn_mask)
+    dropout_key = op.key() if is_on(dropout_p) else None
+    return nn.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, dropout_key=dropout_key, **options)
 
 
 @rule("_transformer_encoder_layer_fwd")
