@@ -136,7 +136,7 @@ def test_skipping_blocks_changes_no_result_for_blind_rows_or_numbers_that_are_no
 def test_the_blocks_that_a_mask_hides_are_skipped(mask, is_causal, needed, monkeypatch):
     monkeypatch.setattr(attention, "_stored", lambda x: x)  # the rest runs on NumPy
     masks = [] if mask is None else [ws.asarray(mask)._value]
-    weighting, cut = attention.Weighting(0.5, is_causal, len(masks), None), attention._Cut.of(96, 32)
+    weighting, cut = attention.Weighting(0.5, is_causal, len(masks), None, None), attention._Cut.of(96, 32)
     blocks = attention._Blocks(weighting, cut, cut, [ws.asarray(normal(96, 4))._value] * 3, masks)
     assert blocks._needed([]).host().astype(int).tolist() == needed
 

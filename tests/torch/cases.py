@@ -109,6 +109,14 @@ CASES |= {
 
 
 @case
+def long_attention_that_pytorch_does_not_fuse():
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, value=v, attn_mask=torch.arange(256) % 3 > 0, scale=0.3)
+
+    return function, tensor(2, 32, 3), tensor(2, 256, 3), tensor(2, 256, 2)
+
+
+@case
 def attention():
     def function(q, k, v, mask):
         attend = F.scaled_dot_product_attention

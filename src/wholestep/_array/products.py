@@ -11,7 +11,7 @@ from wholestep._array.manipulation import moved
 from wholestep._array.overflow import exact_contraction
 from wholestep._base.errors import DTypeError, ShapeError
 from wholestep._graph import build
-from wholestep._graph.contraction import Dot
+from wholestep._graph.contraction import Dot, rounding_of
 from wholestep._graph.core import DType, Value
 
 
@@ -36,7 +36,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         ) from None
     rows = a.shape[-2:-1]
     a = build.broadcast(a, (*batch, *(rows or (1,)), a.shape[-1]))
-    product = multiplied("matmul", Dot(), (a, build.broadcast(b, batch + b.shape[-2:])), dtype)
+    product = multiplied("matmul", _dot, (a, build.broadcast(b, batch + b.shape[-2:])), dtype)
     return product.reshape(*batch, *rows, b.shape[-1])
 
 
@@ -111,4 +111,8 @@ def contract(a: Value, b: Value, left: Sequence[int], right: Sequence[int], batc
     b = moved(b, right, range(batch, batch + len(right)))
     rows, columns = a.shape[batch : a.ndim - len(left)], b.shape[batch + len(right) :]
     a, b = build.reshape(a, (*shared, math.prod(rows), depth)), build.reshape(b, (*shared, depth, math.prod(columns)))
-    return build.reshape(Dot()(a, b), (*shared, *rows, *columns))
+    return build.reshape(_dot(a, b), (*shared, *rows, *columns))
+
+
+def _dot(a: Value, b: Value) -> Value:
+    return Dot(operand_dtype=rounding_of(a.dtype))(a, b)

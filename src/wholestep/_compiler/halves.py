@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wholestep._compiler.expr import Expr, bitcast, cast, op
+from wholestep._compiler.expr import Expr, Op, bitcast, cast, op
 from wholestep._graph.core import DType
 from wholestep._graph.scalar import is_float
 
@@ -21,10 +21,11 @@ def storage_dtype(dtype: DType) -> DType:
 def convert(x: Expr, source: DType, target: DType) -> Expr:
     """Cast between any two dtypes, each held as its `storage_dtype`."""
     if is_half(source):
-        bits = cast(x, _U32)
-        x = bitcast(_widen_float16(bits) if source.kind == "f" else op("shl", bits, 16), _F32)
+        x = bitcast(_widen_float16(cast(x, _U32)), _F32) if source.kind == "f" else _widen_bfloat16(x)
     if not is_half(target):
         return cast(x, target)
+    if target.kind != "f" and (bits := _bfloat16_under(x)) is not None:
+        return bits
     x = cast(x, _F32) if x.dtype == _F32 or x.dtype.itemsize < 4 else _round_to_odd(x)
     return cast(_round_to_float16(x) if target.kind == "f" else _round_to_bfloat16(x), _U16)
 
@@ -39,6 +40,20 @@ def _round_to_odd(x: Expr) -> Expr:
     if x.dtype.kind == "i":
         is_beyond = op("select", op("lt", x, 0), op("lt", back, x), is_beyond)
     return bitcast(op("or", op("sub", bits, cast(is_beyond, _U32)), cast(op("ne", x, back), _U32)), _F32)
+
+
+def _widen_bfloat16(bits: Expr) -> Expr:
+    return bitcast(op("shl", cast(bits, _U32), 16), _F32)
+
+
+def _bfloat16_under(x: Expr) -> Expr | None:
+    """The bits of the bfloat16 that `x` was widened from, if it was. Rounding it again would change nothing."""
+    inner = x
+    for name in ("bitcast", "shl", "cast"):
+        if not (isinstance(inner, Op) and inner.name == name):
+            return None
+        inner = inner.args[0]
+    return inner if inner.dtype == _U16 and _widen_bfloat16(inner) is x else None
 
 
 def _widen_float16(bits: Expr) -> Expr:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from wholestep._graph import build, derivatives
 from wholestep._graph.batching import batch_graph
 from wholestep._graph.call import Call
-from wholestep._graph.core import Flags, Graph, Tangents, Value, Values, bind, trace
+from wholestep._graph.core import DType, Flags, Graph, Tangents, Value, Values, bind, trace
 from wholestep._graph.kinds import Pullback
 
 _ATTENDED = 3  # the queries, keys and values
@@ -28,6 +28,7 @@ class Weighting:
     scale: float
     is_causal: bool
     masks: int
+    operand_dtype: DType | None  # that of every product
     dropout: Callable[..., Value] | None = dataclasses.field(repr=False)
 
 

@@ -1,5 +1,6 @@
 """The bilinear primitives. They stay whole because no scheduler can get them back from multiply-and-sum."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -7,21 +8,54 @@ from collections.abc import Iterator
 import numpy as np
 
 from wholestep._graph import build
-from wholestep._graph.core import Flags, Host, Shape, Type, Value, Values
+from wholestep._graph.core import DType, Flags, Host, Shape, Type, Value, Values, tape
 from wholestep._graph.kinds import Bilinear
 
 _OPERANDS = {"output": ("input", "weight"), "input": ("output", "weight"), "weight": ("input", "output")}
 
 
+@contextlib.contextmanager
+def rounding_products(dtype: DType | None) -> Iterator[None]:
+    """Have the float32 products that the block makes round their operands to `dtype`. None keeps the outer choice."""
+    outer = tape.product_dtype
+    tape.product_dtype = outer if dtype is None else dtype
+    try:
+        yield
+    finally:
+        tape.product_dtype = outer
+
+
+def rounding_of(dtype: DType) -> DType | None:
+    """The `operand_dtype` of a new product of arrays of this dtype."""
+    return tape.product_dtype if dtype == np.float32 and tape.product_dtype != np.float32 else None
+
+
 @dataclasses.dataclass(frozen=True)
-class Dot(Bilinear):
+class Product(Bilinear):
+    """Sums of products. With an `operand_dtype`, both operands are first rounded to it, but the sums are not.
+
+    The derivatives treat that rounding as exact, and are products that round in the same way.
+    """
+
+    operand_dtype: DType | None = dataclasses.field(default=None, kw_only=True)
+
+    def evaluate(self, *operands: Host) -> Host:
+        narrow = self.operand_dtype
+        return self._multiply(*(x if narrow is None else x.astype(narrow).astype(x.dtype) for x in operands))
+
+    def _multiply(self, a: Host, b: Host) -> Host:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot(Product):
     """[*batch, m, k] times [*batch, k, n], with the same batch shape and numeric dtype on both sides."""
 
     def infer(self, a: Value, b: Value) -> Type:
         assert a.ndim >= 2 and b.type == ((*a.shape[:-2], a.shape[-1], b.shape[-1]), a.dtype), (a.type, b.type)
         return Type((*a.shape[:-1], b.shape[-1]), a.dtype)
 
-    def evaluate(self, a: Host, b: Host) -> Host:
+    def _multiply(self, a: Host, b: Host) -> Host:
         return np.asarray(np.matmul(a, b), a.dtype)
 
     def transpose(self, cotangent: Value, position: int, inputs: Values) -> Value:
@@ -39,7 +73,7 @@ class Dot(Bilinear):
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv(Bilinear):
+class Conv(Product):
     """A cross-correlation ties three arrays together. `role` names the one that is computed from the other two:
 
     "output" from (input, weight), "input" from (output, weight) and "weight" from (input, output). The last two are
@@ -72,7 +106,7 @@ class Conv(Bilinear):
         assert x[1] == w[1] * self.groups and w[0] % self.groups == 0 and min(y[2:]) > 0, self
         return Type(result, a.dtype)
 
-    def evaluate(self, a: Host, b: Host) -> Host:
+    def _multiply(self, a: Host, b: Host) -> Host:
         batch, groups, (outs, ins) = self.input_shape[0], self.groups, self.weight_shape[:2]
         pixels = math.prod(self.output_shape[2:])
         x_matrix = (batch, groups, ins, pixels)

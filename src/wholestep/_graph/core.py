@@ -245,6 +245,7 @@ class _Tape(threading.local):
         self.arguments: tuple[Sequence[Any], Sequence[Any]] = (), ()
         self.origin: Origin | None = None  # set while nodes are derived from another node
         self.phase = "forward"
+        self.product_dtype: DType | None = None  # see `contraction.rounding_products`
         self.transforms: tuple[str, ...] = ()  # those that are open, outermost first
 
 

@@ -32,7 +32,7 @@ def graph_text(graph: Graph, *, origins: bool = False, indent: str = "") -> str:
 
 
 def primitive_text(primitive: Primitive) -> str:
-    """The name and the parameters, without nested graphs or fields that are marked `repr=False`."""
+    """The name and the parameters, without nested graphs or fields that are None or are marked `repr=False`."""
     if isinstance(primitive, Map):
         return primitive.op
     if isinstance(primitive, Literal):
@@ -42,6 +42,6 @@ def primitive_text(primitive: Primitive) -> str:
     parameters = ", ".join(
         f"{name}={value.name if isinstance(value, np.dtype) else repr(value)}"
         for name, value in fields.items()
-        if not graphs_in(value)
+        if value is not None and not graphs_in(value)
     )
     return type(primitive).__name__.lower() + (f"[{parameters}]" if parameters else "")

@@ -14,11 +14,13 @@ from wholestep._backends.interface import Backend, DeviceArray, Executable, Stor
 from wholestep._base.errors import DeviceError, DTypeError, TraceError
 from wholestep._base.forks import new_lock
 from wholestep._base.settings import default_device
+from wholestep._graph.contraction import rounding_products
 from wholestep._graph.core import Donated, Graph, Host, tape, transform
 from wholestep._transforms.flat import Flat, Signature, UnknownLeaf, flatten
 from wholestep._transforms.interruption import run_concealed, settle
 from wholestep._transforms.parameters import Parameters, Place, Selection, static_key
 from wholestep._transforms.parts import Parts
+from wholestep._transforms.precision import as_product_dtype
 from wholestep._transforms.retracing import TRACES_BEFORE_WARNING, TRIALS_BEFORE_WARNING, Static, difference
 from wholestep._transforms.shortcut import MISSED, Shortcut, make_shortcut
 from wholestep._transforms.traced import CallToTrace, Traced, call_with
@@ -70,9 +72,12 @@ def evaluating(evaluator: Evaluator) -> Iterator[None]:
 class Jitted(Wrapper[P, R]):
     """A function that `jit` made."""
 
-    def __init__(self, fn: Callable[P, R], device: str | None, donate: Selection, static: Selection) -> None:
+    def __init__(
+        self, fn: Callable[P, R], device: str | None, donate: Selection, static: Selection, product_dtype: Any = None
+    ) -> None:
         super().__init__(fn, "jit")
         self._device = None if device is None else devices.canonical_name(device)
+        self._product_dtype = as_product_dtype("jit", product_dtype)
         self._parameters = Parameters(fn, static, donate)
         self._marker = Donated(self.__name__)
         self._traces = Traces()
@@ -94,7 +99,7 @@ class Jitted(Wrapper[P, R]):
         return self._run(args, kwargs, None)
 
     def _options(self) -> tuple[Any, ...]:
-        return self._device, self._parameters.donated, self._parameters.static
+        return self._device, self._parameters.donated, self._parameters.static, self._product_dtype
 
     def _lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Trace, but compile, run and donate nothing."""
@@ -205,7 +210,8 @@ class Jitted(Wrapper[P, R]):
         with self._lock:
             if found := self._traces.find(key, inputs):  # another thread has just made it
                 return found
-            traced, further, reason, is_trial = self._traces.add(key, call)
+            with rounding_products(self._product_dtype):
+                traced, further, reason, is_trial = self._traces.add(key, call)
             self._shortcuts = []
             self._count_trace(
                 {names[place]: signatures.get(place) or Static(static_key(x), x) for place, x in arguments.items()},
@@ -238,7 +244,7 @@ class Jitted(Wrapper[P, R]):
         arguments = _by_place(args, kwargs)
         for place in arguments.keys() - self._parameters.static:
             arguments[place] = Parts(arguments[place]).converted()
-        with transform("jit"):
+        with transform("jit"), rounding_products(self._product_dtype):
             return Parts(call_with(self.__wrapped__, arguments)).converted()  # type: ignore[no-any-return]
 
     def _static_key(self, place: Place, value: Any) -> Hashable:
@@ -266,14 +272,29 @@ def _by_place(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Place, Any]:
 
 @overload
 def jit(
-    fn: Callable[P, R], *, device: str | None = None, donate: Selection = (), static: Selection = ()
+    fn: Callable[P, R],
+    *,
+    device: str | None = None,
+    donate: Selection = (),
+    static: Selection = (),
+    product_dtype: Any = None,
 ) -> Jitted[P, R]: ...
 @overload
 def jit(
-    fn: None = None, *, device: str | None = None, donate: Selection = (), static: Selection = ()
+    fn: None = None,
+    *,
+    device: str | None = None,
+    donate: Selection = (),
+    static: Selection = (),
+    product_dtype: Any = None,
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(
-    fn: Callable[..., Any] | None = None, *, device: str | None = None, donate: Selection = (), static: Selection = ()
+    fn: Callable[..., Any] | None = None,
+    *,
+    device: str | None = None,
+    donate: Selection = (),
+    static: Selection = (),
+    product_dtype: Any = None,
 ) -> Any:
     """Compile `fn` into one program for each combination of argument shapes, dtypes and structure that it is given.
 
@@ -282,9 +303,12 @@ def jit(
     `DonatedError`. Both options take positions or names, one or several. Without `device`, the program runs where its
     arguments are, else on WHOLESTEP_DEVICE, else on the CPU.
 
+    With `product_dtype=ws.bfloat16`, every float32 matrix product and convolution, and each of its derivatives, rounds
+    its two operands to bfloat16. Its sums and its result stay float32, as does everything else.
+
     `fn` may read variables, attributes, items and NumPy arrays from outside, at any depth. Each call sees them as they
     are then. A number that keeps changing becomes a run-time value, and any other change traces `fn` again.
     """
     if fn is None:
-        return lambda fn: Jitted(fn, device, donate, static)
-    return Jitted(fn, device, donate, static)
+        return lambda fn: Jitted(fn, device, donate, static, product_dtype)
+    return Jitted(fn, device, donate, static, product_dtype)

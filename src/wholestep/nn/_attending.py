@@ -10,6 +10,7 @@ import wholestep as ws
 from wholestep._array.arguments import broadcasts_to
 from wholestep._base.errors import DTypeError, ShapeError
 from wholestep._graph.attention import Attention, Weighting
+from wholestep._graph.contraction import rounding_of
 from wholestep._graph.core import Shape, Value, Values, bind, tape, trace
 from wholestep._graph.scalar import is_float
 from wholestep.nn import _arguments
@@ -54,7 +55,7 @@ def attend(
     is_dropping = dropout_key is not None and is_on(dropout_p)
     if dropout_key is not None and is_dropping:
         operands += dropout_operands(weights.shape, weights.dtype, dropout_p, dropout_key)
-    weighting = Weighting(float(scale), is_causal, len(masks), _dropped if is_dropping else None)
+    weighting = Weighting(float(scale), is_causal, len(masks), rounding_of(q.dtype), _dropped if is_dropping else None)
     return _apply_call(weighting, weights.shape, (q, k, v), operands), weights
 
 

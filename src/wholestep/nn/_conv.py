@@ -1,5 +1,6 @@
 """Convolutions and their transposes, on `[batch, channels, *space]`. The batch axis may be left out."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ from wholestep._array.array import ArrayLike
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._base.observing import unobserved_if_plain
 from wholestep._base.options import check_bools
-from wholestep._graph.contraction import Conv
+from wholestep._graph.contraction import Conv, rounding_of
 from wholestep.nn import _arguments, init
 from wholestep.nn._arguments import Sizes
 from wholestep.nn._module import Module, Shapes
@@ -220,6 +221,7 @@ def _output_padding(name: str, value: Sizes, stride: Sequence[int], dilation: Se
 
 def _applied(name: str, conv: Conv, batch: ws.Array, weight: ws.Array, bias: ArrayLike | None) -> ws.Array:
     """The convolution plus the bias, computed in the batch's dtype and rounded to the weight's."""
+    conv = dataclasses.replace(conv, operand_dtype=rounding_of(batch.dtype))
     y = ws.Array(conv(batch._value, _arguments.widened(weight)._value))
     if bias is not None:
         y = y + _arguments.shaped(name, "a bias", bias, y.shape[1:2], y.dtype).reshape(-1, *(1,) * (y.ndim - 2))

@@ -19,7 +19,13 @@ from wholestep.torch._rules.registry import CONDITIONS, FUNCTIONS
 from wholestep.torch._sparse import dense_form
 from wholestep.torch._tensors import Unsupported
 
-_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# These call functions that the mode must see. Hooks, custom functions and checkpointed layers run in a backward pass.
+_LOOKED_INTO = (
+    torch.Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    torch.nn.functional.multi_head_attention_forward,
+)
 _CONVERSIONS: dict[Any, Callable[[Any], Any]] = {torch.Tensor.__float__: float, torch.Tensor.__int__: math.trunc}
 # PyTorch would read a tensor that is given for one of these, such as an optimiser's rate, into a fixed number.
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
@@ -47,7 +53,7 @@ class _FunctionMode(TorchFunctionMode):
         recording, args, kwargs = self._recording, tuple(args), kwargs or {}
         if recording.paused:
             return function(*(mapped(peek, args) if function in _CONSTRUCTORS else args), **kwargs)
-        if function in _BACKWARD:  # hooks, custom functions and checkpointed layers run inside it
+        if function in _LOOKED_INTO:
             with self:
                 return redispatch_function(function, types, args, kwargs)
         if (result := self._in_another_form(function, args, kwargs)) is not NotImplemented:

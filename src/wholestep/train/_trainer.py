@@ -15,6 +15,7 @@ from wholestep import nn
 from wholestep._base.errors import ArgumentError, DTypeError
 from wholestep._base.options import as_bool
 from wholestep._base.text import printable
+from wholestep._transforms.precision import as_product_dtype, with_product_dtype
 from wholestep.data._batches import Batches
 from wholestep.train import _ranks
 from wholestep.train._agreement import leaders_state, require_same_settings, require_same_state
@@ -64,7 +65,7 @@ class Trainer:
 
     With `run`, it logs the losses, scores and speed. `steps_per_call` steps run in one native call. A thread reads up
     to `prefetch` batches ahead, or with 0 there is no thread. Under an MPI launcher, every batch is shared out among
-    the ranks.
+    the ranks. `product_dtype` is as for `jit`, and applies to training and evaluation.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         steps_per_call: int = 1,
         batch_axis: int | None = None,
+        product_dtype: Any = None,
         progress: Progress | bool = True,
         prefetch: int = 32,
         metadata: Mapping[str, Any] | None = None,
@@ -96,7 +98,9 @@ class Trainer:
             raise DTypeError(f"Trainer: checkpoints is a ws.Checkpoints or the path of a folder, got {checkpoints!r}.")
         if run is not None and not hasattr(run, "log"):
             raise DTypeError(f"Trainer: run is what track.start returns, got {run!r}.")
-        self._loss_fn, self._step, self._has_own_step = loss_fn, step, has_own_step
+        self._product_dtype = as_product_dtype("Trainer", product_dtype)
+        self._loss_fn = loss_fn and with_product_dtype(loss_fn, self._product_dtype)
+        self._step, self._has_own_step = with_product_dtype(step, self._product_dtype), has_own_step
         self._checkpoints = Checkpoints(checkpoints) if isinstance(checkpoints, str | os.PathLike) else checkpoints
         self._checkpoint_every = optional_count(checkpoint_every, "Trainer: checkpoint_every")
         if isinstance(callbacks, Callback):
@@ -235,6 +239,7 @@ class Trainer:
             "the seed's key": np.asarray(state.key).tolist(),
             "the length of the fit": schedule,
             "steps_per_call": self._steps_per_call,
+            "product_dtype": "float32" if self._product_dtype is None else self._product_dtype.name,
             "whether there are checkpoints": self._checkpoints is not None,
             "checkpoint_every": self._checkpoint_every,
             "evaluations": [callback.every for callback in callbacks if isinstance(callback, Evaluation)],

@@ -59,6 +59,7 @@ class TrainingJob:
     def __init__(self, model: str, options: Options, ranks: _ranks.Ranks, stack: contextlib.ExitStack) -> None:
         self.seed, self.load = options.seed, options.load
         self.device = training_device(options.device, ranks)
+        self.product_dtype = "bfloat16" if options.bfloat16 else None
         self.leads = ranks.leads  # whether this is the rank that prints and writes files
         self.ranks = ranks.size
         self.run: track.Run | None = None
@@ -150,6 +151,7 @@ class TrainingJob:
         self.metadata = {**request.metadata(), **self._description.metadata(), "run": earlier_run}
         if options.track:
             facts = {request.unit: request.length, "parameters": count, "device": self.device, "ranks": self.ranks}
+            facts |= {"product_dtype": self.product_dtype} if self.product_dtype else {}
             self.run = self._open_run(earlier_run, {"model": self._model, **settings, **(params or {}), **facts})
             self.metadata["run"] = self.run.id
             if artifact is not None:
@@ -163,6 +165,7 @@ class TrainingJob:
         return ws.Trainer(
             loss_fn,
             device=self.device,
+            product_dtype=self.product_dtype,
             checkpoints=self.checkpoints,
             checkpoint_every=(self.checkpoint_every or checkpoint_every) if self.checkpoints else None,
             run=self.run,

@@ -37,6 +37,8 @@ def moons(
 
     if not np.isfinite(lr):
         raise ArgumentError(f"--lr must be a finite number, got {lr}.")
+    if job.product_dtype:
+        raise ArgumentError("moons trains in a Session, whose products are all float32. Leave out --bfloat16.")
     points, labels = recipe.half_moons(_POINTS, seed=job.seed)
     options = {"steps": steps, "batch_size": batch_size, "seed": job.seed}
     session = recipe.classifier(points, labels, rate=lr, device=job.device, **options)

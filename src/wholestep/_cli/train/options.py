@@ -17,6 +17,9 @@ class Options:
     device: Annotated[str, _option(metavar="NAME", help="auto, cpu, cuda, cuda:N, metal, vulkan or interpreter.")] = (
         "auto"
     )
+    bfloat16: Annotated[
+        bool, _option("--bfloat16", help="Round the operands of products to bfloat16. Weights and sums stay float32.")
+    ] = False
     seed: Annotated[int, _option(min=0, max=2**63 - 1, metavar="N", help="For the weights and the data's order.")] = 42
     save: Annotated[Path | None, _option(metavar="FILE", help="Write the final weights as safetensors.")] = None
     load: Annotated[

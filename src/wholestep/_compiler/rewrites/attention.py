@@ -90,7 +90,7 @@ class _Blocks:
     def __init__(self, weighting: Weighting, rows: _Cut, columns: _Cut, attended: Values, operands: Values) -> None:
         self._weighting, self._rows, self._columns = weighting, rows, columns
         queries, keys, values = attended
-        self._batch = queries.shape[:-2]
+        self._batch, self._dot = queries.shape[:-2], Dot(operand_dtype=weighting.operand_dtype)
         self._queries, self._values = rows.rows(queries), columns.rows(values)
         self._transposed_keys = _stored(_swapped(columns.split(keys, -2)))
         self._operands = [build.moveaxis(rows.split(columns.split(x, -1), -3), x.ndim - 1, x.ndim) for x in operands]
@@ -109,7 +109,7 @@ class _Blocks:
                 scores = self._masked(self._scores(queries, keys), operands)
                 new_peak = _map("max", peak, _along_rows("max", scores))
                 weights, shrink = (_exp_below(x, _finite_below(new_peak)) for x in (scores, peak))
-                more = Dot()(self._dropped(weights, operands), values)
+                more = self._dot(self._dropped(weights, operands), values)
                 total = _map("add", _map("mul", total, shrink), _along_rows("add", weights))
                 return [_map("add", _map("mul", mixed, shrink), more), new_peak, total]
 
@@ -170,20 +170,20 @@ class _Blocks:
         sees = [_map("ne", factor, 0)] if self._weighting.masks or self._rows.is_padded else []
         scores = self._masked(self._scores(queries, transposed_keys), operands, sees)
         weights = _map("mul", _exp_below(scores, peak), factor)
-        to_weights = self._dropped(Dot()(cotangent, transposed_values), operands)
+        to_weights = self._dropped(self._dot(cotangent, transposed_values), operands)
         to_scores = _map("mul", _map("mul", weights, _map("sub", to_weights, mean)), self._weighting.scale)
         for mask in (*self._masks(operands), *sees):
             to_scores = _map("select", mask, to_scores, 0) if mask.dtype == BOOL else to_scores
         return [
-            Scatter("add")(to_queries, Dot()(to_scores, keys), place),
-            _map("add", to_keys, Dot()(_swapped(to_scores), queries)),
-            _map("add", to_values, Dot()(_swapped(self._dropped(weights, operands)), cotangent)),
+            Scatter("add")(to_queries, self._dot(to_scores, keys), place),
+            _map("add", to_keys, self._dot(_swapped(to_scores), queries)),
+            _map("add", to_values, self._dot(_swapped(self._dropped(weights, operands)), cotangent)),
         ]
 
     # One block of scores.
 
     def _scores(self, queries: Value, transposed_keys: Value) -> Value:
-        return _map("mul", Dot()(queries, transposed_keys), self._weighting.scale)
+        return _map("mul", self._dot(queries, transposed_keys), self._weighting.scale)
 
     def _masks(self, operands: Values) -> list[Value]:
         """The given masks, and then those that follow from positions."""

@@ -1,10 +1,12 @@
 """Arithmetic on float16 and bfloat16, for devices that can only store them."""
 
+import dataclasses
+
 import numpy as np
 
 from wholestep._compiler.halves import is_half
 from wholestep._graph import build
-from wholestep._graph.contraction import Conv, Dot
+from wholestep._graph.contraction import Product
 from wholestep._graph.core import Primitive, Values
 from wholestep._graph.indexing import Scatter
 from wholestep._graph.reduction import Argsort, Cumulate, Reduce
@@ -14,7 +16,13 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def compute_in_float32(primitive: Primitive, inputs: Values) -> Values | None:
-    """Widen the inputs of an operation on half-precision numbers, and round its result."""
+    """Widen the inputs of an operation on half-precision numbers, and round its result.
+
+    A product that rounds its operands becomes a plain product of the rounded numbers.
+    """
+    if isinstance(primitive, Product) and (narrow := primitive.operand_dtype) is not None:
+        rounded = (build.cast(build.cast(x, narrow), x.dtype) for x in inputs)
+        return [dataclasses.replace(primitive, operand_dtype=None)(*rounded)]
     if not (inputs and is_half(inputs[0].dtype) and _is_arithmetic(primitive)):
         return None
     result = primitive(*(build.cast(x, _FLOAT32) if is_half(x.dtype) else x for x in inputs))
@@ -28,4 +36,4 @@ def _is_arithmetic(primitive: Primitive) -> bool:
             return op != "select"
         case Scatter(mode):
             return mode == "add"
-    return isinstance(primitive, Reduce | Cumulate | Argsort | Dot | Conv)
+    return isinstance(primitive, Reduce | Cumulate | Argsort | Product)

@@ -7,6 +7,7 @@ import numpy as np
 
 from wholestep._base.errors import TraceError
 from wholestep._graph.call import Call
+from wholestep._graph.contraction import Product
 from wholestep._graph.control import Cond, Scan
 from wholestep._graph.core import Alias, Graph, Node, Shape, Value
 from wholestep._graph.host import HostCall
@@ -90,6 +91,8 @@ class Translator:
                 return self._scan(node, primitive, inputs)
             case While():
                 return self._while(node, primitive, inputs)
+        if isinstance(primitive, Product) and (narrow := primitive.operand_dtype) is not None:
+            inputs = [self.add.cast(self.add.cast(x, narrow), x.dtype) for x in inputs]
         if rule := arrays.RULES.get(type(primitive)):
             return [rule(self.add, node, primitive, *inputs)]
         name = getattr(primitive, "name", type(primitive).__name__)

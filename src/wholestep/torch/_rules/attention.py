@@ -8,10 +8,12 @@ import torch
 
 import wholestep as ws
 from wholestep import nn
+from wholestep._graph.contraction import rounding_products
 from wholestep.nn._attending import is_long, masked_scores
 from wholestep.nn._hyperparameters import is_on
 from wholestep.nn._transformer import residual
 from wholestep.torch._rules.operands import cast, pulled_back, widened
+from wholestep.torch._rules.products import bfloat16_products
 from wholestep.torch._rules.reductions import logsumexp
 from wholestep.torch._rules.registry import Operation, function_rule, rule
 
@@ -21,6 +23,7 @@ def _attended(q: ws.Array, k: ws.Array, v: ws.Array, is_causal: bool, **options:
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
+@bfloat16_products
 @widened
 def attention(
     op: Operation, q: ws.Array, k: ws.Array, v: ws.Array, dropout: float = 0.0, is_causal: bool = False, **options: Any
@@ -33,6 +36,7 @@ def attention(
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+@bfloat16_products
 @widened
 def attention_backward(
     op: Operation, grad: ws.Array, q: ws.Array, k: ws.Array, v: ws.Array, *rest: Any, **options: Any
@@ -68,7 +72,10 @@ def unfused_attention(
     if attn_mask is not None:
         attn_mask = ws.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == ws.bool else ws.stop_gradient(attn_mask)
     dropout_key = op.key() if is_on(dropout_p) else None
-    return nn.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, dropout_key=dropout_key, **options)
+    with rounding_products(q.dtype if q.dtype == ws.bfloat16 else None):
+        return nn.scaled_dot_product_attention(
+            q, k, v, attn_mask, dropout_p, is_causal, dropout_key=dropout_key, **options
+        )
 
 
 @rule("_transformer_encoder_layer_fwd")

@@ -1,23 +1,37 @@
 """Matrix products, distances and convolutions."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import wholestep as ws
-from wholestep._graph.contraction import Conv
+from wholestep._graph.contraction import Conv, rounding_of, rounding_products
 from wholestep.torch._rules.operands import arithmetic, is_fixed, per_axis, pulled_back, widened
 from wholestep.torch._rules.pointwise import scaled
 from wholestep.torch._rules.reductions import norm
-from wholestep.torch._rules.registry import Operation, rule
+from wholestep.torch._rules.registry import Operation, Rule, rule
+
+
+def bfloat16_products(function: Rule) -> Rule:
+    """Mark the products of a rule whose tensors are bfloat16, so that a processor can use its instructions for them."""
+
+    @functools.wraps(function)
+    def translate(op: Operation, first: ws.Array, *args: Any, **kwargs: Any) -> Any:
+        with rounding_products(first.dtype if first.dtype == ws.bfloat16 else None):
+            return function(op, first, *args, **kwargs)
+
+    return translate
 
 
 @rule("mm", "bmm", "mv", "dot", "vdot")
+@bfloat16_products
 @arithmetic
 def product(op: Operation, a: ws.Array, b: ws.Array) -> Any:
     return a @ b
 
 
 @rule("addmm", "addmv", "baddbmm", "addbmm")
+@bfloat16_products
 @arithmetic
 def added_product(op: Operation, x: ws.Array, a: ws.Array, b: ws.Array, *, beta: Any = 1, alpha: Any = 1) -> Any:
     """With a `beta` of zero, even a NaN in x is left out."""
@@ -82,10 +96,11 @@ class _Filtering:
         conv = Conv(role, image, weight.shape, stride, tuple((p, p) for p in padding), dilation, self.groups)
         if self.transposed and conv.output_shape != x.shape:  # the output padding has room for more windows
             x = ws.pad(x, [(0, full - size) for full, size in zip(conv.output_shape, x.shape, strict=True)])
-        return ws.Array(conv(x._value, weight._value))
+        return ws.Array(dataclasses.replace(conv, operand_dtype=rounding_of(x.dtype))(x._value, weight._value))
 
 
 @rule("convolution")
+@bfloat16_products
 @widened
 def convolution(op: Operation, x: ws.Array, weight: ws.Array, bias: ws.Array | None, *settings: Any) -> Any:
     y = _Filtering(*settings).apply(x, weight, op.result.shape)
@@ -93,6 +108,7 @@ def convolution(op: Operation, x: ws.Array, weight: ws.Array, bias: ws.Array | N
 
 
 @rule("convolution_backward")
+@bfloat16_products
 @widened
 def convolution_backward(
     op: Operation, grad: ws.Array, x: ws.Array, weight: ws.Array, bias_sizes: Any, *rest: Any
