@@ -1,19 +1,21 @@
-"""Trees: nested tuples, lists, dicts, named tuples, modules and train states, with arrays or anything else as leaves.
+"""Trees: nested tuples, lists, dicts, named tuples, dataclasses, modules and train states, with anything as leaves.
 
 The names are JAX's. None is a subtree with no leaves, and a dict is traversed in the order of its sorted keys. A path
 is a dotted string, such as "blocks.0.up.weight".
 """
 
 import builtins
+import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import optree
 
+from wholestep._array import nodes
 from wholestep._array.array import Array, ArrayLike, as_array
 from wholestep._array.manipulation import concat, split
 from wholestep._array.record import trainable
@@ -31,6 +33,7 @@ __all__ = [
     "map_with_path",
     "ravel",
     "reduce",
+    "register_dataclass",
     "register_node",
     "structure",
     "unflatten",
@@ -40,13 +43,12 @@ TreeDef: TypeAlias = optree.PyTreeSpec
 _IsLeaf: TypeAlias = Callable[[Any], bool] | None
 _Node = TypeVar("_Node")
 
-_NAMESPACE = "wholestep"
 _NOTHING: Any = object()
 
 
 def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], TreeDef]:
     """The leaves in order, and the structure that `unflatten` puts them back in."""
-    return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
+    return nodes.flatten(tree, is_leaf)
 
 
 def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
@@ -144,10 +146,43 @@ def register_node(
     `flatten(node)` returns (children, static) or (children, static, names): `static` is hashable structure, and `names`
     are the children's parts of a path. `unflatten(static, children)` builds the node again.
     """
-    try:
-        optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE)  # type: ignore[arg-type]
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(f"tree.register_node cannot register {cls!r}: {error}") from None
+    nodes.register("tree.register_node", cls, flatten, unflatten)
+
+
+def register_dataclass(
+    cls: type[_Node], data_fields: Sequence[str] | None = None, meta_fields: Sequence[str] | None = None
+) -> type[_Node]:
+    """Make every instance of a dataclass a branch, and return the class. It may be used as a decorator.
+
+    The fields are its children, except those in `meta_fields`, or by default those whose metadata has "static". Those
+    are structure, and must be hashable. A dataclass that holds arrays needs no registering unless it can be hashed,
+    as one with `eq=False` can. Raises `ArgumentError` if the lists do not name each field once.
+
+    >>> import dataclasses
+    >>> @ws.tree.register_dataclass
+    ... @dataclasses.dataclass
+    ... class Spring:
+    ...     stiffness: float
+    ...     name: str = dataclasses.field(metadata={"static": True})
+    >>> ws.tree.leaves(Spring(2.0, "coil"))
+    [2.0]
+    """
+    kind: Any = cls
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        raise ArgumentError(f"tree.register_dataclass needs a dataclass, got {cls!r}. Use tree.register_node.")
+    if data_fields is not None or meta_fields is not None:
+        every = [field.name for field in dataclasses.fields(kind)]
+        meta_fields = (
+            [name for name in every if name not in (data_fields or ())] if meta_fields is None else meta_fields
+        )
+        data_fields = [name for name in every if name not in meta_fields] if data_fields is None else data_fields
+        if sorted([*data_fields, *meta_fields]) != sorted(every):
+            raise ArgumentError(
+                f"tree.register_dataclass got data_fields={data_fields} and meta_fields={meta_fields}, but "
+                f"{kind.__name__} has the fields {every}. Name each of them once."
+            )
+    nodes.register_dataclass(kind, meta_fields)
+    return cls
 
 
 def _names(treedef: TreeDef) -> list[str]:

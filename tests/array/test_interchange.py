@@ -121,7 +121,6 @@ def test_dlpack_refuses_what_it_cannot_do():
     for attempt in (
         lambda: x.__dlpack__(dl_device=(2, 0)),
         lambda: x.__dlpack__(stream=1),
-        lambda: x.astype(ws.bfloat16).__dlpack__(),
         lambda: ws.from_dlpack(np.ones(2), copy=False),
     ):
         with pytest.raises(BufferError) as caught:

@@ -32,7 +32,8 @@ REQUIRED = {  # the arguments of those functions for which one matrix is not eno
 
 def options(wanted):
     """A call, with all that it requires, for each parameter of a public array function that `wanted` picks."""
-    functions = [getattr(ws, name) for name in ws.__all__ if "._array." in getattr(getattr(ws, name), "__module__", "")]
+    public = [getattr(ws, name) for name in ws.__all__]
+    functions = [x for x in public if "._array." in getattr(inspect.unwrap(x), "__module__", "")]
     for function in filter(inspect.isfunction, [*functions, *(getattr(ws.random, name) for name in ws.random.__all__)]):
         name, parameters = function.__name__, inspect.signature(function).parameters
         arguments = REQUIRED.get(name, (X[0],) if name.startswith("cumulative") else (X,))

@@ -38,11 +38,11 @@ differentiable_rows = rows(lambda row: row.differentiable and row.takes("float64
 
 
 def test_every_public_operation_has_a_row():
-    public = {name: getattr(ws, name) for name in ws.__all__}
+    public = {name: inspect.unwrap(getattr(ws, name)) for name in ws.__all__}
     operations = {name for name, x in public.items() if inspect.isfunction(x) and "._array." in x.__module__}
     operations |= {f"nn.{name}" for name in ws.nn.__all__ if inspect.isfunction(getattr(ws.nn, name))}
     operations |= {f"random.{name}" for name in ws.random.__all__}
-    operations |= {f"linalg.{name}" for name in ws.linalg.__all__ if getattr(ws.linalg, name) is not public.get(name)}
+    operations |= {f"linalg.{name}" for name in ws.linalg.__all__ if name == "outer" or name not in public}
     operators = {name for name in vars(operator) if name.startswith("__") and callable(getattr(operator, name))}
     operations |= {f"Array.{name}" for name in vars(ws.Array) if not name.startswith("_") or name in operators}
     assert len(operations) > 150

@@ -13,15 +13,16 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from wholestep._array import dtypes, reading
+from wholestep._array import dlpack, dtypes, reading
 from wholestep._array.arguments import Axes, ShapeLike
 from wholestep._array.dtypes import DTypeLike
 from wholestep._base.errors import ArgumentError, DonatedError, DTypeError, ShapeError, TraceError
 from wholestep._base.observing import PLAIN_TYPES, unobserved_if_plain
+from wholestep._base.spelling import Size, explained, missing
 from wholestep._graph import build, varying
 from wholestep._graph.core import DType, Host, Shape, Value, tape
 
@@ -79,7 +80,7 @@ class Array:
 
     @property
     def size(self) -> int:
-        return self._value.size
+        return Size(self._value.size)
 
     @property
     def nbytes(self) -> int:
@@ -132,6 +133,7 @@ class Array:
     def reshape(self, *shape: ShapeLike) -> Array:
         return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
 
+    @explained
     def flatten(self) -> Array:
         return manipulation.reshape(self, (self.size,))
 
@@ -143,12 +145,15 @@ class Array:
     def swapaxes(self, axis1: int, axis2: int) -> Array:
         return manipulation.swap_axes(self, axis1, axis2)
 
+    @explained
     def squeeze(self, axis: Axes = None) -> Array:
         return manipulation.squeeze(self, [i for i, n in enumerate(self.shape) if n == 1] if axis is None else axis)
 
+    @explained
     def repeat(self, repeats: ArrayLike, axis: int | None = None) -> Array:
         return repetition.repeat(self, repeats, axis=axis)
 
+    @explained
     def take(self, indices: ArrayLike, axis: int | None = None) -> Array:
         return indexing.take(self.flatten() if axis is None else self, indices, axis=axis)
 
@@ -162,21 +167,25 @@ class Array:
         return arithmetic.round_to(self, decimals)
 
     # `out` is there because np.sum(x) and its kin call these methods with out=None.
+    @explained
     def sum(
         self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, out: None = None
     ) -> Array:
         return reductions.sum(self._source(out), axis=axis, dtype=dtype, keepdims=keepdims)
 
+    @explained
     def prod(
         self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, out: None = None
     ) -> Array:
         return reductions.prod(self._source(out), axis=axis, dtype=dtype, keepdims=keepdims)
 
+    @explained
     def mean(
         self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, out: None = None
     ) -> Array:
         return reductions.mean(self._source(out, dtype), axis=axis, keepdims=keepdims)
 
+    @explained
     def var(
         self,
         axis: Axes = None,
@@ -188,6 +197,7 @@ class Array:
     ) -> Array:
         return reductions.var(self._source(out, dtype), axis=axis, correction=ddof, keepdims=keepdims)
 
+    @explained
     def std(
         self,
         axis: Axes = None,
@@ -199,32 +209,48 @@ class Array:
     ) -> Array:
         return reductions.std(self._source(out, dtype), axis=axis, correction=ddof, keepdims=keepdims)
 
+    @explained
     def max(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Array:
         return reductions.max(self._source(out), axis=axis, keepdims=keepdims)
 
+    @explained
     def min(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Array:
         return reductions.min(self._source(out), axis=axis, keepdims=keepdims)
 
+    @explained
     def all(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Array:
         return reductions.all(self._source(out), axis=axis, keepdims=keepdims)
 
+    @explained
     def any(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Array:
         return reductions.any(self._source(out), axis=axis, keepdims=keepdims)
 
+    @explained
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
         return reductions.argmax(self, axis=axis, keepdims=keepdims)
 
+    @explained
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
         return reductions.argmin(self, axis=axis, keepdims=keepdims)
 
+    @explained
     def argsort(self, axis: int = -1) -> Array:
         return sorting.argsort(self, axis=axis)
 
+    @explained
     def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
         return reductions.cumulative_sum(self.flatten() if axis is None else self, axis=axis, dtype=dtype)
 
+    @explained
     def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
         return reductions.cumulative_prod(self.flatten() if axis is None else self, axis=axis, dtype=dtype)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt member
+
+        def __getattr__(self, name):
+            if error := missing("Array", name):
+                raise error
+            return object.__getattribute__(self, name)
 
     def __getitem__(self, key: Any, /) -> Array:
         return indexing.read(self, key)
@@ -305,7 +331,7 @@ class Array:
         return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return interchange.DLPACK_HOST
+        return dlpack.HOST
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -393,7 +419,7 @@ class Array:
 Number: TypeAlias = bool | int | float
 ArrayLike: TypeAlias = Array | Host | np.generic | Number | Sequence[Any]
 _OPERANDS = (Array, int, float, np.ndarray, np.generic, list, tuple)
-PLAIN_TYPES.add(Array)
+PLAIN_TYPES.update((Array, Size))
 
 
 def as_array(x: Any) -> Array:
@@ -403,6 +429,7 @@ def as_array(x: Any) -> Array:
 
 # These modules need the class above, and its methods need them.
 from wholestep._array import (  # noqa: E402
+    adapters,
     arithmetic,
     bitwise,
     comparison,
@@ -418,3 +445,5 @@ from wholestep._array import (  # noqa: E402
     sorting,
     updates,
 )
+
+adapters.install()

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from wholestep._array import dtypes, standins
+from wholestep._array import dlpack, dtypes, standins
 from wholestep._array.array import Array, Number
 from wholestep._array.standins import Readable, as_input, derive, is_stand_in, peek, plain
 from wholestep._base import memory
@@ -127,6 +127,8 @@ def from_data(operation: str, data: Any, dtype: DType | None) -> Value:
         raise DTypeError(f"{operation} needs an array or a number, got {data!r:.60}.")
     if is_stand_in(data) and tape.tracing and not standins.is_pinned(data):
         return _borrowed(operation, data, dtype)
+    if not isinstance(data, np.ndarray) and str(getattr(data, "dtype", "")) == "torch.bfloat16":
+        data = dlpack.imported(data)  # PyTorch does not convert this dtype for NumPy.
     host = np.asarray(memoryview(data) if isinstance(data, bytes) else data)  # NumPy reads bytes as one string
     if host.dtype.kind == "O" and not isinstance(data, np.ndarray):
         raise DTypeError(f"{operation} needs an array or a number, got a {type(data).__name__}.")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from wholestep._array import dlpack
 from wholestep._array.arguments import check_copy
 from wholestep._array.array import Array
 from wholestep._array.conversion import constant_value, from_data
@@ -11,8 +12,6 @@ from wholestep._array.reading import require_constant
 from wholestep._base.errors import ArgumentError, DTypeError, Error
 from wholestep._graph.core import Host, Value, tape
 from wholestep._graph.movement import Reshape
-
-DLPACK_HOST = (1, 0)  # kDLCPU, device 0. An array on a GPU is exported as a host copy.
 
 
 class ExchangeError(Error, BufferError):
@@ -36,21 +35,19 @@ def to_numpy(x: Array, dtype: Any, copy: bool | None) -> Host:
 def to_dlpack(
     x: Array, stream: Any, max_version: tuple[int, int] | None, device: tuple[int, int] | None, copy: bool | None
 ) -> Any:
-    if stream is not None or (device is not None and tuple(device) != DLPACK_HOST):
+    if stream is not None or (device is not None and tuple(device) != dlpack.HOST):
         raise ExchangeError(f"DLPack export is to the host, with no stream; got dl_device={device}, stream={stream}.")
-    if x.dtype.name == "bfloat16":
-        raise ExchangeError("DLPack export does not take bfloat16. Cast with x.astype(ws.float32) first.")
     host, told_read_only = to_numpy(x, None, None), max_version is not None and max_version[0] >= 1
     if copy is None:  # before version 1 a consumer cannot be told not to write, and many cannot follow odd strides
         copy = not (told_read_only and host.flags.c_contiguous and x.device == "cpu" and not x._weak)
     if copy:
-        return np.array(host, order="C").__dlpack__(max_version=max_version)
+        return dlpack.exported(np.array(host, order="C"), max_version)
     if x.device != "cpu" or x._value.dtype != x.dtype:
         raise ExchangeError("This DLPack export takes a copy. Leave out copy=False.")
     if not (told_read_only or x._value.host().flags.writeable):
         # The old protocol cannot describe a constant that is stored once and repeated, so x gets memory of its own.
         x._value.data = np.array(host, order="C")
-    return (host if told_read_only else x._value.host()).__dlpack__(max_version=max_version)
+    return dlpack.exported(host if told_read_only else x._value.host(), max_version)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
@@ -62,7 +59,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         raise DTypeError(f"from_dlpack needs an object with __dlpack__, got a {type(x).__name__}. Use ws.asarray.")
     if copy is False:
         raise ExchangeError("from_dlpack must copy, since an Array may never change. Leave out copy=False.")
-    host = np.from_dlpack(x) if tuple(x.__dlpack_device__()) == DLPACK_HOST else np.from_dlpack(x, device="cpu")
+    host = x if isinstance(x, np.ndarray) else dlpack.imported(x)
     return placed(Array(from_data("from_dlpack", host, None)), device)
 
 

@@ -21,10 +21,10 @@ import optree
 
 from wholestep._array import dtypes
 from wholestep._array.array import Array, as_array
+from wholestep._array.nodes import NAMESPACE as NAMESPACE, flatten, is_hashable
 from wholestep._array.standins import plain
 from wholestep._base.errors import ArgumentError, DTypeError, StateError
-
-NAMESPACE = "wholestep"
+from wholestep._base.spelling import Size, explain_call
 
 _Node = TypeVar("_Node")
 _PENDING_BUFFERS = "<buffers>"  # a key of `__dict__` that only exists during `__init__`
@@ -124,7 +124,11 @@ _set_layout, _set_children = (vars(_Fields)[slot].__set__ for slot in ("_layout"
 
 class _RecordType(abc.ABCMeta):
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        record = super().__call__(*args, **kwargs)
+        try:
+            record = super().__call__(*args, **kwargs)
+        except TypeError:
+            explain_call(cls.__name__, cls.__init__, (None, *args), kwargs)
+            raise
         _seal(record, (), ())
         return record
 
@@ -279,7 +283,7 @@ _register(FrozenDict, optree.MappingEntry)
 
 
 def _holds_children(value: Any) -> bool:
-    leaves = optree.tree_iter(value, is_leaf=lambda x: isinstance(x, Record), namespace=NAMESPACE)
+    leaves, _ = flatten(value, lambda x: isinstance(x, Record))
     return any(isinstance(leaf, Array | np.ndarray | Record | Buffer) for leaf in leaves)
 
 
@@ -297,7 +301,7 @@ def _split(
         # In a container None keeps its place as a child, so that a list of gradients matches its list of weights.
         if name in kept or _holds_children(value) or (value is None and not issubclass(kind, Record)):
             children[name] = value
-        elif _is_hashable(value):
+        elif is_hashable(value):
             template[name] = value
         else:
             place = f"{kind.__name__}.{name}" if issubclass(kind, Record) else f"The entry {name!r}"
@@ -309,14 +313,6 @@ def _split(
     return _layout_of(kind, template, tuple(children), *marks), tuple(children.values())
 
 
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
 def _freeze(value: Any) -> Any:
     value = plain(value)  # a record may outlive the trace that makes it
     if isinstance(value, Array | _Frozen):
@@ -325,6 +321,8 @@ def _freeze(value: Any) -> Any:
         return as_array(value)
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, Size):
+        return int(value)
     if isinstance(value, set):
         return frozenset(value)
     return rebuild(value, {}) if isinstance(value, list | tuple | dict) else value
@@ -384,7 +382,7 @@ def roles(tree: Any) -> list[str]:
     found: list[str] = []
 
     def visit(subtree: Any, role: str) -> None:
-        for node in optree.tree_leaves(subtree, is_leaf=lambda x: isinstance(x, _Frozen), namespace=NAMESPACE):
+        for node in flatten(subtree, lambda x: isinstance(x, _Frozen))[0]:
             if not isinstance(node, _Frozen):
                 found.append(role)
                 continue

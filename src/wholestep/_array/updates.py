@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from wholestep._array import dtypes
 from wholestep._array.arguments import broadcasts_to
@@ -13,6 +13,7 @@ from wholestep._array.indexing import Selection, entries_of, is_mask, read_selec
 from wholestep._array.manipulation import moved
 from wholestep._array.scattering import add_to_halves, combined, scatter_combining, without_dropped
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
+from wholestep._base.spelling import explained, missing
 from wholestep._graph import build
 from wholestep._graph.core import DType, Value
 from wholestep._graph.indexing import Scatter
@@ -49,6 +50,7 @@ class Update:
     _array: Array
     _key: Any
 
+    @explained
     def get(self, *, mode: Mode = None, fill_value: ArrayLike | None = None) -> Array:
         """`x[index]`. `fill_value` implies the mode "fill".
 
@@ -62,25 +64,35 @@ class Update:
         fill = _fitted("at[].get", fill, chosen, x._value)
         return Array(select(chosen.spread(chosen.inside), read_selection(x, chosen)._value, fill) if x.size else fill)
 
+    @explained
     def set(self, values: ArrayLike, *, mode: Mode = None) -> Array:
         """A copy of x with the values at the index. Where an index repeats, the last value wins."""
         return self._apply("set", values, mode)
 
+    @explained
     def add(self, values: ArrayLike, *, mode: Mode = None) -> Array:
         """A copy of x with the values added at the index. Where an index repeats, every value is added."""
         return self._apply("add", values, mode)
 
+    @explained
     def multiply(self, values: ArrayLike, *, mode: Mode = None) -> Array:
         """A copy of x, multiplied by the values at the index. Where an index repeats, every value is a factor."""
         return self._apply("multiply", values, mode)
 
+    @explained
     def max(self, values: ArrayLike, *, mode: Mode = None) -> Array:
         """A copy of x with the greatest of each element and the values that go to it. A tie shares the gradient."""
         return self._apply("max", values, mode)
 
+    @explained
     def min(self, values: ArrayLike, *, mode: Mode = None) -> Array:
         """A copy of x with the least of each element and the values that go to it. A tie shares the gradient."""
         return self._apply("min", values, mode)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise missing("at[]", name) or AttributeError(f"at[] has no {name!r}.")
 
     def _apply(self, name: str, values: ArrayLike, mode: Mode) -> Array:
         operation, dtype = f"at[].{name}", self._array.dtype

@@ -1,5 +1,6 @@
 """Choosing some of a function's arguments to differentiate."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -59,6 +60,12 @@ class Differentiated:
         if not self.arguments.values and any(type(argument) is int for argument in chosen):
             number = next(argument for argument in chosen if type(argument) is int)
             raise DTypeError(f"{operation} cannot differentiate with respect to the integer {number}. Pass {number}.0.")
+        for leaf in () if self.arguments.values else self.arguments.leaves:
+            if dataclasses.is_dataclass(leaf):
+                raise DTypeError(
+                    f"{operation} finds nothing to differentiate in a {type(leaf).__name__}, which is a leaf. Make its "
+                    f"fields part of the tree with ws.tree.register_dataclass({type(leaf).__name__})."
+                )
 
     def __call__(self, *values: Value) -> Values:
         args, chosen = list(self.args), self.arguments.rebuild(values)

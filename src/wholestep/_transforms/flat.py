@@ -16,9 +16,9 @@ import numpy as np
 import optree
 
 from wholestep import tree as trees
-from wholestep._array import record
+from wholestep._array import nodes, record
 from wholestep._array.array import Array, as_array
-from wholestep._array.record import NAMESPACE, Record
+from wholestep._array.record import Record
 from wholestep._array.standins import StandIn
 from wholestep._backends.interface import Backend, Storage
 from wholestep._base import memory
@@ -196,7 +196,7 @@ def _walk(tree: Any, is_record: bool) -> Flat:
             orders.append(tuple(node))
         return False
 
-    leaves, structure = optree.tree_flatten(tree, note_order, namespace=NAMESPACE)
+    leaves, structure = nodes.flatten(tree, note_order)
     arrays: list[Any] = []
     specs: list[Spec | Constant] = []
     own = True
@@ -228,7 +228,7 @@ def _walk(tree: Any, is_record: bool) -> Flat:
 
 def builder(tree: Any) -> Builder:
     """The function that makes a tree like this one from storage for its arrays."""
-    parts, outer = optree.tree_flatten(tree, lambda node: isinstance(node, Record), namespace=NAMESPACE)
+    parts, outer = nodes.flatten(tree, lambda node: isinstance(node, Record))
     makers, start = [], 0
     for part in parts:
         signature = flatten(part).signature

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 from wholestep._graph import build, derivatives
 from wholestep._graph.batching import batch_function
@@ -12,8 +12,10 @@ from wholestep._graph.movement import slice_along
 from wholestep._graph.scalar import is_float
 from wholestep._transforms.arguments import Differentiated, wraps
 
+P = ParamSpec("P")
 
-def jacfwd(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+
+def jacfwd(fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The function that gives the Jacobian of `fun` by forward mode, which suits few inputs and many outputs.
 
     It has the structure of the result, in which each leaf is replaced by a tree like the gradient. A block has the
@@ -39,7 +41,7 @@ def jacfwd(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: b
     return forward_jacobian
 
 
-def jacrev(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def jacrev(fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[P, Any]:
     """As `jacfwd`, by reverse mode, which suits many inputs and few outputs."""
 
     @wraps(fun, "jacrev")
@@ -54,12 +56,12 @@ def jacrev(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: b
     return reverse_jacobian
 
 
-def jacobian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def jacobian(fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The same as `jacrev`."""
     return jacrev(fun, argnums, has_aux)
 
 
-def hessian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def hessian(fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The function that gives the second derivatives of `fun`: `jacfwd(jacrev(fun))`."""
     return jacfwd(jacrev(fun, argnums, has_aux), argnums, has_aux)
 

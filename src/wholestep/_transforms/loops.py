@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -29,12 +29,19 @@ from wholestep._transforms.joining import (
 )
 from wholestep._transforms.parts import Parts, is_numeric, name_of, require_callable
 
-ScanBody = Callable[[Any, Any], tuple[Any, Any]]
+Carry = TypeVar("Carry")
+Y = TypeVar("Y")
 _Iteration = Callable[[Parts, Any], tuple[Parts, Parts]]  # from (carry, x) to (carry, y)
 _MAX_LENGTH = np.iinfo(np.int32).max  # A compiled scan counts its iterations in an int32.
 
 
-def scan(f: ScanBody, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Y]],
+    init: Carry | float,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Carry, Y]:
     """Run `carry, y = f(carry, x)` for each slice `x` along the first axis of `xs`. Returns `(carry, stacked ys)`.
 
     The carry, `xs` and `y` may be any trees, and `xs` may be None if `length` is given. The carry must keep its
@@ -61,7 +68,7 @@ def scan(f: ScanBody, init: Any, xs: Any = None, length: int | None = None, reve
         return _python_scan(iteration, name_of(f), carry, stacked, count, reverse)
 
 
-def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
+def while_loop(cond_fun: Callable[[Carry], Any], body_fun: Callable[[Carry], Carry], init_val: Carry | float) -> Carry:
     """Run `carry = body_fun(carry)`, from `init_val`, for as long as `cond_fun(carry)` is true. Returns the carry.
 
     The carry follows the rules of `scan`, and `cond_fun` returns a scalar. Under `vmap`, each example stops by its own
@@ -70,12 +77,17 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     require_callable(cond_fun, "while_loop")
     require_callable(body_fun, "while_loop")
     with transform("while_loop"):
-        return _while("while_loop", cond_fun, body_fun, Parts.all(init_val, "while_loop: init_val"))
+        return cast(Carry, _while("while_loop", cond_fun, body_fun, Parts.all(init_val, "while_loop: init_val")))
 
 
 def fori_loop(
-    lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: int | bool | None = None
-) -> Any:
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[Any, Carry], Carry],
+    init_val: Carry | float,
+    *,
+    unroll: int | bool | None = None,
+) -> Carry:
     """Run `carry = body_fun(i, carry)`, from `init_val`, for each `i` in `range(lower, upper)`. Returns the carry.
 
     With Python ints for bounds, it has every derivative, as a `scan` does. With a traced array for a bound, it is a
@@ -97,14 +109,14 @@ def fori_loop(
     start = Parts.all((first, Parts.all(init_val, "fori_loop: init_val").converted()), "fori_loop: init_val")
     with transform("fori_loop"):
         if count is None or count > _MAX_LENGTH:
-            return _while("fori_loop", lambda state: state[0] < stop, advance, start)[1]
-        if tape.tracing:
-            iteration = _without_slices("fori_loop", advance)
-            return _traced_scan("fori_loop", iteration, start, Parts(None), count, False)[0][1]
-        state = start.converted()
-        for _ in range(count):
-            state = advance(state)
-        return state[1]
+            end = _while("fori_loop", lambda state: state[0] < stop, advance, start)
+        elif tape.tracing:
+            end, _ = _traced_scan("fori_loop", _without_slices("fori_loop", advance), start, Parts(None), count, False)
+        else:
+            end = start.converted()
+            for _ in range(count):
+                end = advance(end)
+    return cast(Carry, end[1])
 
 
 def _next_carry(operation: str, body: Callable[..., Any], carry: Parts, returned: Any, *others: Parts) -> Parts:

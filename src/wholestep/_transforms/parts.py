@@ -8,6 +8,7 @@ import numpy as np
 import optree
 
 from wholestep import tree as trees
+from wholestep._array import nodes
 from wholestep._array.array import Array, as_array
 from wholestep._array.record import NAMESPACE, trainable
 from wholestep._base.errors import DTypeError, ShapeError
@@ -40,7 +41,7 @@ class Parts:
         self, tree: Any, chosen: Callable[[Any], bool] = is_numeric, mask: Sequence[bool] | None = None
     ) -> None:
         self.tree = tree
-        self.leaves, self.structure = optree.tree_flatten(tree, namespace=NAMESPACE)
+        self.leaves, self.structure = nodes.flatten(tree)
         self.flags = [chosen(leaf) and (mask is None or mask[i]) for i, leaf in enumerate(self.leaves)]
         self.arrays = [as_array(leaf) for leaf in pick(self.leaves, self.flags)]
         self.values: Values = [array._value for array in self.arrays]

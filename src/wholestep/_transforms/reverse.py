@@ -1,17 +1,33 @@
 """Reverse-mode derivatives."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import numpy as np
 
+from wholestep._array.array import Array
 from wholestep._base.errors import DTypeError, ShapeError
 from wholestep._graph import build, derivatives
 from wholestep._graph.scalar import is_float
 from wholestep._transforms.arguments import Differentiated, describe, wraps
 from wholestep._transforms.parts import name_of
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Aux = TypeVar("Aux")
 
+
+# A gradient in the first argument has that argument's type.
+@overload
+def grad(
+    fun: Callable[Concatenate[T, P], Any], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> Callable[Concatenate[T, P], T]: ...
+@overload
+def grad(
+    fun: Callable[Concatenate[T, P], tuple[Any, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+) -> Callable[Concatenate[T, P], tuple[T, Aux]]: ...
+@overload
+def grad(fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[P, Any]: ...
 def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives the gradient of `fun`, which must return a floating scalar.
 
@@ -29,6 +45,18 @@ def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: boo
     return gradient
 
 
+@overload
+def value_and_grad(
+    fun: Callable[Concatenate[T, P], Any], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> Callable[Concatenate[T, P], tuple[Array, T]]: ...
+@overload
+def value_and_grad(
+    fun: Callable[Concatenate[T, P], tuple[Any, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+) -> Callable[Concatenate[T, P], tuple[tuple[Array, Aux], T]]: ...
+@overload
+def value_and_grad(
+    fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[P, tuple[Any, Any]]: ...
 def value_and_grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph import build
@@ -12,10 +12,11 @@ from wholestep._graph.kinds import pick
 from wholestep._transforms.arguments import wraps
 from wholestep._transforms.parts import Parts, is_numeric, name_of
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-def vmap(
-    fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
-) -> Callable[..., Any]:
+
+def vmap(fun: Callable[P, R], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None) -> Callable[P, R]:
     """The function that applies `fun` to each slice of its arguments, and stacks the results. No loop runs.
 
     `in_axes` is the axis to slice, None for an argument that every example shares, or a tuple of those (or of trees

@@ -4,38 +4,6 @@ Every function takes a matrix or a stack of them, and works under `jit`, `vmap` 
 float32, and half precision computes in float32.
 """
 
-from wholestep._array.manipulation import matrix_transpose
-from wholestep._array.products import matmul, tensordot, vecdot
-from wholestep.linalg._factorisations import cholesky, eigh, eigvalsh, qr, svd, svdvals
-from wholestep.linalg._norms import matrix_norm, norm, vector_norm
-from wholestep.linalg._products import cross, diagonal, matrix_power, outer, trace
-from wholestep.linalg._rank import matrix_rank, pinv
-from wholestep.linalg._systems import det, inv, slogdet, solve, solve_triangular
+from wholestep._base import spelling as _spelling
 
-__all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eigh",
-    "eigvalsh",
-    "inv",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "norm",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+__getattr__, __dir__, __all__ = _spelling.attach(__name__, __file__)

@@ -7,10 +7,13 @@ from wholestep._array.conversion import convert
 from wholestep._array.creation import eye
 from wholestep._array.diagonals import diagonals_of
 from wholestep._array.dtypes import DTypeLike
-from wholestep._array.manipulation import broadcast_to, moveaxis, stack, unstack
+from wholestep._array.manipulation import broadcast_to, matrix_transpose, moveaxis, stack, unstack
+from wholestep._array.products import matmul, tensordot, vecdot
 from wholestep._base.errors import ShapeError
 from wholestep.linalg._operands import as_matrices, narrowed
 from wholestep.linalg._systems import inv
+
+__all__ = ["cross", "diagonal", "matmul", "matrix_power", "matrix_transpose", "outer", "tensordot", "trace", "vecdot"]
 
 
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:

@@ -1,5 +1,5 @@
 """Layers, activations and losses. Names, argument order and weight layouts are those of `torch.nn`."""
 
-import lazy_loader as _lazy_loader
+from wholestep._base import spelling as _spelling
 
-__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = _spelling.attach(__name__, __file__)

@@ -11,7 +11,7 @@ from wholestep.nn import _arguments
 from wholestep.nn._hyperparameters import Real, as_field, as_input, is_on, real
 from wholestep.nn._module import Module
 from wholestep.nn._scope import is_training, next_key
-from wholestep.random import _as_chance, _bernoulli_at
+from wholestep.random._discrete import as_chance, bernoulli_at
 
 
 def dropout(input: ArrayLike, p: Real = 0.5, *, key: ws.Array) -> ws.Array:
@@ -71,14 +71,14 @@ def dropout_operands(shape: Shape, dtype: DType, p: Real, key: ws.Array) -> list
     """Small arrays that broadcast to `shape`. Any part of them gives `dropout_at` what it needs for that part of x."""
     p = real("dropout", "p", p, high=1)
     row_starts = ws.arange(math.prod(shape[:-1]), dtype=ws.uint32).reshape(*shape[:-1], 1) * shape[-1]
-    numbers = _as_chance(as_input(1 - p)), ws.asarray(_gain(p), dtype=dtype)
+    numbers = as_chance(as_input(1 - p)), ws.asarray(_gain(p), dtype=dtype)
     return [*ws.asarray(key), *numbers, row_starts, ws.arange(shape[-1], dtype=ws.uint32)]
 
 
 def dropout_at(x: ws.Array, *operands: ws.Array) -> ws.Array:
     """What `dropout` gives, as an elementwise function of x and `dropout_operands`."""
     key0, key1, chance, gain, row_start, column = operands
-    return ws.where(_bernoulli_at(key0, key1, chance, row_start + column), x * gain, 0)
+    return ws.where(bernoulli_at(key0, key1, chance, row_start + column), x * gain, 0)
 
 
 def _gain(p: Real) -> Any:

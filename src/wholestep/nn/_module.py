@@ -10,34 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import wholestep as ws
 from wholestep._array import record
 from wholestep._array.record import Buffer, Record
-from wholestep._base.errors import ArgumentError, Error
+from wholestep._base.errors import ArgumentError
+from wholestep._base.spelling import missing
 
 __all__ = ["Buffer", "Module", "Shapes", "walk"]
 
 Shapes: TypeAlias = dict[str, tuple[Any, ...]]  # by the name of a field
-
-_MODE = "There is no mode to set: model(x) is inference, and nn.apply(model, x, train=True, key=key) is training"
-_LEAVES = "Use ws.tree.leaves(model) or ws.tree.leaves_with_path(model); an optimiser takes the model itself"
-_DEVICE = "Choose the device with ws.jit(step, device=...), and the dtype with nn.cast(model, dtype)"
-# What to write in place of the members that PyTorch's modules have and these lack.
-_IN_PLACE_OF = {
-    "training": "Ask nn.is_training()",
-    "register_buffer": "Assign one: self.name = nn.Buffer(array)",
-    "register_parameter": "Assign the array to a field",
-    "add_module": "Assign the layer to a field, or collect layers in a list for nn.Sequential(*layers)",
-    "state_dict": "Use ws.save(path, model), or dict(ws.tree.leaves_with_path(model))",
-    "load_state_dict": "Use model = ws.load(path, like=model)",
-    "requires_grad_": "Use model = nn.freeze(model), or nn.unfreeze",
-    "zero_grad": "Leave the call out: ws.grad returns new gradients each time",
-    "apply": "Give layers weight_init= and bias_init=, or change a model with nn.replace or ws.tree.map",
-    **dict.fromkeys(("train", "eval"), _MODE),
-    **dict.fromkeys(("parameters", "named_parameters"), _LEAVES),
-    **dict.fromkeys(("to", "cuda", "cpu", "half", "bfloat16", "float", "double"), _DEVICE),
-}
-
-
-class MemberError(Error, AttributeError):
-    """A module was asked for a member that only PyTorch's have."""
 
 
 class Module(Record):
@@ -63,9 +41,10 @@ class Module(Record):
             try:
                 return Record.__getattr__(self, name)
             except AttributeError:
-                if name not in _IN_PLACE_OF or hasattr(type(self), name):  # or it came from inside a property
+                error = missing("Module", name, type(self).__name__)
+                if error is None or hasattr(type(self), name):  # or it came from inside a property
                     raise
-            raise MemberError(f"{type(self).__name__} has no {name!r}, unlike a PyTorch module. {_IN_PLACE_OF[name]}.")
+            raise error
 
     def __repr__(self) -> str:
         return _shown(self)

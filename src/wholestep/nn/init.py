@@ -11,8 +11,9 @@ from typing import Any as _Any, TypeAlias as _TypeAlias, TypeVar as _TypeVar
 
 import wholestep as _ws
 from wholestep._base import errors as _errors
+from wholestep._base.spelling import MemberError as _MemberError
 from wholestep.nn import _arguments
-from wholestep.nn._module import MemberError as _MemberError, Module as _Module
+from wholestep.nn._module import Module as _Module
 
 __all__ = [
     "Initializer",

@@ -40,17 +40,17 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None
     chance = operand(name, p)
     if is_number(chance) and not 0 <= chance <= 1:
         raise ArgumentError(f"{name} needs a probability from 0 to 1, got {p}.")
-    limit = _as_chance(p)
+    limit = as_chance(p)
     return unit_floats(name, key, result_shape(name, shape, chance), limit.dtype) < limit
 
 
-def _as_chance(p: ArrayLike) -> Array:
+def as_chance(p: ArrayLike) -> Array:
     """Only an Array's dtype counts, so that a NumPy float64 scalar draws what a Python float does."""
     return asarray(p, dtype=dtypes.float64 if isinstance(p, Array) and p.dtype == dtypes.float64 else dtypes.float32)
 
 
-def _bernoulli_at(key0: Array, key1: Array, chance: Array, counter: Array) -> Array:
-    """The elements of a `bernoulli` draw that have these row-major positions. `chance` comes from `_as_chance`."""
+def bernoulli_at(key0: Array, key1: Array, chance: Array, counter: Array) -> Array:
+    """The elements of a `bernoulli` draw that have these row-major positions. `chance` comes from `as_chance`."""
     found: Array = (
         fraction(random_word(key0, key1, counter, chance.dtype.itemsize), chance.dtype, centred=False) < chance
     )
