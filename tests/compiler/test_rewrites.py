@@ -9,7 +9,7 @@ from tests.compiler.graphs import assert_same_results, graph_of, name_of, names,
 from tests.cpu.programs import small_integers, with_gradients
 from wholestep import nn
 from wholestep._compiler.rewrites import checks, halves, movement, products, sorting, trivial
-from wholestep._compiler.simplify import apply_rewrites
+from wholestep._compiler.rewriting import apply_rewrites
 from wholestep._graph import build
 from wholestep._graph.contraction import Dot
 from wholestep._graph.verify import verify

@@ -9,7 +9,7 @@ from wholestep import nn
 from wholestep._compiler import toom_cook
 from wholestep._compiler.rewrites import winograd
 from wholestep._compiler.rewrites.transforms import Block
-from wholestep._compiler.simplify import apply_rewrites
+from wholestep._compiler.rewriting import apply_rewrites
 from wholestep._graph.verify import verify
 
 TILES = [(a, points + 1 - a) for points in toom_cook.POINT_COUNTS for a in range(2, points)]

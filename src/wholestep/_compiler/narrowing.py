@@ -29,8 +29,9 @@ def narrow_updates(graph: Graph, in_loop: bool = False) -> Graph:
         # The last nodes come first, so that a sum or an assignment is seen whole before its parts are.
         graph = _edited(graph, filter(_is_gradient_sum, reversed(graph.nodes)), _Narrowing.narrow_sum)
     graph = _edited(graph, filter(_is_assignment, reversed(graph.nodes)), _Narrowing.narrow_assignment)
-    if any(isinstance(node.primitive, Scatter) for node in graph.nodes):
-        graph = _edited(graph, (node for node in graph.nodes if node.primitive == _SELECT), _Narrowing.narrow_choice)
+    graph = _edited(graph, _choices_of_updates(graph), _Narrowing.narrow_choice)
+    if not any(node.primitive.graphs for node in graph.nodes):
+        return graph
 
     def with_narrowed_graphs(node: Node) -> Node:
         repeats = in_loop or isinstance(node.primitive, Loop)
@@ -48,6 +49,21 @@ def _edited(graph: Graph, nodes: Iterable[Node], edit: Callable[["_Narrowing", N
         if node not in editor.replaced:
             edit(editor, node)
     return editor.graph() if editor.replaced else graph
+
+
+def _choices_of_updates(graph: Graph) -> list[Node]:
+    """Each `select` that has a side made by a scatter, or by another such `select`, perhaps through views."""
+    updated: set[Value] = set()
+    choices = []
+    for node in graph.nodes:
+        if isinstance(node.primitive, Scatter):
+            updated.update(node.outputs)
+        elif not updated.isdisjoint(node.inputs):
+            if is_choice := node.primitive == _SELECT:
+                choices.append(node)
+            if is_choice or isinstance(node.primitive, Window | Reshape):
+                updated.update(node.outputs)
+    return choices
 
 
 def _is_gradient_sum(node: Node) -> bool:

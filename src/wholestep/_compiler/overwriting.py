@@ -11,6 +11,8 @@ from wholestep._graph.indexing import Gather, Scatter
 from wholestep._graph.movement import Reshape
 from wholestep._graph.reduction import Cumulate
 
+_OVERWRITING = (Scatter, Cumulate, Loop, Cond)
+
 
 class Ancestor(NamedTuple):
     """The input of a graph that one of its outputs is a later version of."""
@@ -64,6 +66,8 @@ def early_reads(graph: Graph, stored: Collection[Value]) -> set[Value]:
     def is_inlined(node: Node) -> bool:
         return len(node.outputs) == 1 and node.outputs[0] not in stored
 
+    if not any(isinstance(node.primitive, _OVERWRITING) for node in graph.nodes):
+        return set()
     producers = {value: node for node in graph.nodes for value in node.outputs}
     consumers: dict[Value, list[Node]] = collections.defaultdict(list)
     # The position of the last node whose kernel computes each inlined value. The outputs are written after them all.
@@ -72,9 +76,10 @@ def early_reads(graph: Graph, stored: Collection[Value]) -> set[Value]:
     for position, node in reversed(list(enumerate(graph.nodes))):
         until = needed_until.get(node.outputs[0], position) if is_inlined(node) else position
         for x in node.inputs:
-            needed_until[x] = max(needed_until.get(x, 0), until)
+            if needed_until.get(x, -1) < until:
+                needed_until[x] = until
             consumers[x].append(node)
-        for operand in overwritten_inputs(node).values():
+        for operand in overwritten_inputs(node).values() if isinstance(node.primitive, _OVERWRITING) else ():
             x = node.inputs[operand]
             while x not in stored and x in producers and _rearranges(producers[x]):
                 x = producers[x].inputs[0]

@@ -1,8 +1,8 @@
 """Which values get a buffer. Every other value is inlined into the kernels that use it."""
 
-import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 from wholestep._compiler.primitives import (
     Assemble,
@@ -25,6 +25,7 @@ from wholestep._graph.scalar import Bitcast, Cast, Map
 
 VIEWS = (Window, Reshape, Verify, OptimizationBarrier)
 _ELEMENTWISE = (Map, Cast, Bitcast)
+_MAPS_AND_VIEWS = (*_ELEMENTWISE, *VIEWS)
 _ALWAYS_STORED = (Reduce, Contract, TileTransform, Relayout, Assemble, Scatter, Cumulate, Tally, Loop, Cond, Sequenced)
 
 # Repeating this many quick operations costs less than a store and a load, if they do not load much more than that.
@@ -49,30 +50,43 @@ def stored_values(graph: Graph, target: Target) -> set[Value]:
     shared = _evaluated_repeatedly(graph, required)
     needed_whole = _needed_whole(graph, required)
     heavily_gathered = _heavily_gathered(graph)
+
+    def is_repeatable(value: Value, whole: _Inlined) -> bool:
+        is_cheap = whole.is_cheaper_than_loading(value) and value not in heavily_gathered
+        return is_cheap or (value not in needed_whole and whole.expands_to(value))
+
     stored = set(required)
     inlined: dict[Value, _Inlined] = {}
     for node in graph.nodes:
         value = node.outputs[0] if node.outputs else None
         if value is None or value in stored:
             continue
-        parts = [inlined.get(x) or _Inlined(frozenset(), frozenset([x]), 0, x.size) for x in _operands(node)]
-        sources = parts[1:] if isinstance(node.primitive, Gather) else parts
-        work = [node] if isinstance(node.primitive, (*_ELEMENTWISE, Gather)) else []
-        is_slow = isinstance(node.primitive, Map) and node.primitive.op in target.slow_operations
-        whole = _Inlined(
-            frozenset(work).union(*(part.work for part in parts)),
-            frozenset().union(*(part.loads for part in parts)),
-            max((part.nesting for part in parts), default=0) + isinstance(node.primitive, Reshape | Gather),
-            min(value.size, max((part.largest_source for part in sources), default=0)),
-            is_slow or any(part.is_slow for part in parts),
-        )
-        cheap = whole.is_cheaper_than_loading(value) and value not in heavily_gathered
-        repeatable = cheap or (value not in needed_whole and whole.expands_to(value))
-        if whole.is_too_large() or (work and value in shared and not repeatable):
+        whole = _inlined(node, inlined, target)
+        if whole.is_too_large() or (value in shared and node in whole.work and not is_repeatable(value, whole)):
             stored.add(value)
         else:
             inlined[value] = whole
     return stored | _masks(graph, stored, inlined)
+
+
+def _inlined(node: Node, inlined: dict[Value, "_Inlined"], target: Target) -> "_Inlined":
+    """What a node's result involves, given that of those operands that are inlined."""
+    primitive = node.primitive
+    is_gather = isinstance(primitive, Gather)
+    work = frozenset([node] if is_gather or isinstance(primitive, _ELEMENTWISE) else ())
+    loads: frozenset[Value] = frozenset()
+    nesting = largest_source = 0
+    is_slow = isinstance(primitive, Map) and primitive.op in target.slow_operations
+    for position, x in enumerate(_operands(node)):
+        if part := inlined.get(x):
+            work, loads, is_slow = work | part.work, loads | part.loads, is_slow or part.is_slow
+            nesting = max(nesting, part.nesting)
+        else:
+            loads |= {x}
+        if position or not is_gather:
+            largest_source = max(largest_source, part.largest_source if part else x.size)
+    nesting += is_gather or isinstance(primitive, Reshape)
+    return _Inlined(work, loads, nesting, min(node.outputs[0].size, largest_source), is_slow)
 
 
 def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -> set[Value]:
@@ -90,7 +104,8 @@ def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -
         if until > now and value.dtype.kind == "b" and isinstance(node.primitive, Map):
             waiting[value] = until = now
         for x in _operands(node):
-            needed[x] = max(needed.get(x, 0), until)
+            if needed.get(x, -1) < until:
+                needed[x] = until
 
     def frees(mask: Value, x: Value) -> bool:
         return x.size >= mask.size >= _MIN_MASK_ELEMENTS and x.dtype.itemsize > 1 and needed[x] <= waiting[mask]
@@ -98,15 +113,14 @@ def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -
     return {mask for mask in waiting if any(frees(mask, x) for x in inlined[mask].loads)}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Inlined:
+class _Inlined(NamedTuple):
     """What evaluating a value in place involves: the nodes to compute and the stored values to load."""
 
     work: frozenset[Node]
     loads: frozenset[Value]
     nesting: int
     largest_source: int  # the elements of the largest array that it reads, not counting the table of a gather
-    is_slow: bool = False
+    is_slow: bool
 
     def is_too_large(self) -> bool:
         return (
@@ -157,11 +171,12 @@ def _needed_whole(graph: Graph, required: set[Value]) -> set[Value]:
     needed = {*required, *graph.outputs}
     for node in reversed(graph.nodes):
         value, primitive = node.outputs[0], node.primitive
-        passes_on = isinstance(primitive, (*_ELEMENTWISE, *VIEWS)) and value not in needed
-        for position, x in enumerate(_operands(node)):
-            combined = isinstance(primitive, Reduce) or (isinstance(primitive, Scatter) and position == 1)
-            if not combined and not (passes_on and value.size <= x.size):
-                needed.add(x)
+        if isinstance(primitive, _MAPS_AND_VIEWS) and value not in needed:
+            needed.update([x for x in _operands(node) if x.size < value.size])
+        elif isinstance(primitive, Scatter):
+            needed.update([node.inputs[0], *node.inputs[2:]])
+        elif not isinstance(primitive, Reduce):
+            needed.update(_operands(node))
     return needed
 
 
@@ -173,6 +188,17 @@ def _evaluated_repeatedly(graph: Graph, required: set[Value]) -> set[Value]:
     repeated = object()
     contexts: dict[Value, object] = {}
     through: dict[tuple[object, Node], object] = {}
+
+    def operand_context(node: Node, position: int, context: object) -> object:
+        primitive = node.primitive
+        moves = isinstance(primitive, (Window, Reshape)) or (isinstance(primitive, Gather) and not position)
+        expands = moves and node.outputs[0].size > node.inputs[position].size
+        if expands or (context is repeated and isinstance(primitive, (*VIEWS, Gather))):
+            return repeated
+        if moves:
+            return through.setdefault((context, node), object())
+        return object() if isinstance(primitive, (Assemble, Scatter)) else context
+
     shared = set()
     for node in reversed(graph.nodes):
         value = node.outputs[0]
@@ -181,18 +207,9 @@ def _evaluated_repeatedly(graph: Graph, required: set[Value]) -> set[Value]:
             shared.add(value)
         if value in required or value in shared or context is None:
             context = object()
+        is_map = isinstance(node.primitive, _ELEMENTWISE)
         for position, x in enumerate(_operands(node)):
-            moves = isinstance(node.primitive, Window | Reshape) or (
-                isinstance(node.primitive, Gather) and not position
-            )
-            if isinstance(node.primitive, (*VIEWS, Gather)) and (
-                context is repeated or (moves and value.size > x.size)
-            ):
-                own = repeated
-            elif isinstance(node.primitive, Assemble | Scatter):
-                own = object()
-            else:
-                own = through.setdefault((context, node), object()) if moves else context
+            own = context if is_map else operand_context(node, position, context)
             contexts[x] = own if contexts.get(x, own) is own else repeated
     return shared
 

@@ -41,10 +41,11 @@ class Type(NamedTuple):
 class Value:
     """An array in a graph, known by its identity. `data` is its contents, or None while it is being traced."""
 
-    __slots__ = ("data", "dtype", "shape")
+    __slots__ = ("data", "dtype", "shape", "size")
 
     def __init__(self, shape: Shape, dtype: DType, data: Any = None) -> None:
         self.shape = shape
+        self.size: int = math.prod(shape)
         self.dtype = dtype
         self.data = data
 
@@ -55,10 +56,6 @@ class Value:
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     def host(self) -> Host:
         """The contents as a NumPy array, which the caller must not write."""
@@ -124,18 +121,13 @@ class Primitive:
 
     @property
     def graphs(self) -> tuple["Graph", ...]:
-        """The nested graphs, such as the body of a loop. A field may hold one graph or a tuple of them."""
-        found: tuple[Graph, ...] = ()
-        for field in vars(self).values():
-            if isinstance(field, _GRAPH_OR_TUPLE):
-                found += graphs_in(field)
-        return found
+        """The nested graphs, such as the body of a loop. Only a `Nested` primitive has any."""
+        return ()
 
     @property
     def has_effects(self) -> bool:
         """Whether running it does more than give results, as a print does. Such a node is never dropped or merged."""
-        graphs = self.graphs
-        return bool(graphs) and any(node.primitive.has_effects for graph in graphs for node in graph.nodes)
+        return False
 
     def map_graphs(self, change: Callable[["Graph"], "Graph"]) -> Self:
         """The same primitive, with each nested graph replaced by `change(graph)`."""
@@ -215,9 +207,6 @@ class Graph:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
-
-
-_GRAPH_OR_TUPLE = Graph, tuple
 
 
 def graphs_in(field: object) -> tuple[Graph, ...]:

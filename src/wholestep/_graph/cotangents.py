@@ -9,7 +9,6 @@ The masks depend on the choices alone, so higher derivatives stay right. Compili
 import dataclasses
 from collections.abc import Sequence
 
-from wholestep._base.observing import unobserved
 from wholestep._graph import build, reduction
 from wholestep._graph.core import Alias, Flags, Node, Value
 from wholestep._graph.kinds import Elementwise
@@ -42,19 +41,19 @@ class Cotangent:
         return Cotangent(total, total, self.mask and other.mask and build.apply("or", self.mask, other.mask))
 
 
-@unobserved
 def pulled_back(node: Node, cotangent: Cotangent, wanted: Flags) -> list[Cotangent | None]:
     """The cotangents of the `wanted` inputs of a node that has one result."""
     primitive, inputs, (output,), mask = node.primitive, node.inputs, node.outputs, cotangent.mask
-    if primitive == Map("select"):
+    op = primitive.op if isinstance(primitive, Map) else None
+    if op == "select":
         chosen = (None, inputs[0], build.apply("not", inputs[0]) if wanted[2] else None)
         return [
             Cotangent.of(cotangent.unmasked, _both(mask, side)) if side and want else None
             for side, want in zip(chosen, wanted, strict=True)
         ]
-    if primitive in (Map("max"), Map("min")):
+    if op in ("max", "min"):
         terms = primitive.vjp(inputs, output, cotangent.value, wanted)
-        orders = (inputs, inputs[::-1]) if primitive == Map("max") else (inputs[::-1], inputs)
+        orders = (inputs, inputs[::-1]) if op == "max" else (inputs[::-1], inputs)
         return [
             Cotangent(term, term, _both(mask, build.apply("not", build.apply("lt", *loses)))) if term else None
             for loses, term in zip(orders, terms, strict=True)

@@ -95,44 +95,75 @@ def vjp(
     arguments, nodes, outputs = _record(function, inputs, active)
     varied = pick(arguments, active)
     wanted = _active(nodes, varied) & _useful(nodes, outputs if useful is None else pick(outputs, useful))
-    steps: list[tuple[Node, Flags, MaskedPullback | None]] = []
-    with _deriving():
-        for node in nodes:
-            flags = [x in wanted for x in node.inputs]
-            if not any(flags) or wanted.isdisjoint(node.outputs):
-                _emit(node)
-            elif isinstance(node.primitive, Nested):
-                tape.origin = node.origin
-                results, inner = _for_running_again(node.primitive).linearize(
-                    node.inputs, flags, [y in wanted for y in node.outputs]
-                )
-                _replace(node, results)
-                steps.append((node, flags, MaskedPullback.of(inner)))
-            else:
-                _emit(node)
-                steps.append((node, flags, None))
+    steps = _linearized(nodes, wanted)
 
     def pullback(cotangents: Cotangents) -> Cotangents:
         cotangent_of: dict[Value, Cotangent] = {}
-
-        def accumulate(values: Values, terms: Cotangents) -> None:
-            for value, term in zip(values, terms, strict=True):
-                if term is not None and value in wanted:
-                    cotangent_of[value] = cotangent_of[value] + term if value in cotangent_of else term
-
-        accumulate(outputs, cotangents)
+        _accumulate(cotangent_of, wanted, outputs, cotangents)
         with _deriving():
-            for node, flags, inner in reversed(steps):
-                given = [cotangent_of.pop(y, None) for y in node.outputs]
-                tape.origin = origin = Derived(node.origin.file, node.origin.line, "backward")
-                origin.of = node.primitive
-                if inner and any(given):
-                    accumulate(node.inputs, inner.masked(given))
-                elif given[0]:
-                    accumulate(node.inputs, pulled_back(node, given[0], flags))
+            for run, inner in reversed(steps):
+                if inner is None:
+                    _pull_back(run, cotangent_of, wanted)
+                elif any(given := _begin_pulling_back(run[0], cotangent_of)):
+                    _accumulate(cotangent_of, wanted, run[0].inputs, inner.masked(given))
         return [cotangent_of.get(x) if flag else None for x, flag in zip(arguments, active, strict=True)]
 
     return outputs, MaskedPullback(pullback)
+
+
+def _linearized(nodes: Sequence[Node], wanted: set[Value]) -> list[tuple[list[Node], MaskedPullback | None]]:
+    """Emit the nodes, and list what has to be pulled back: runs of plain nodes, and nested ones with their pullbacks.
+
+    Only the rule of a nested node can run the user's code, so a run is handled with the trace's observer paused.
+    """
+    steps: list[tuple[list[Node], MaskedPullback | None]] = []
+    rest = iter(nodes)
+    with _deriving():
+        while True:
+            run, node = _emit_until_nested(rest, wanted)
+            steps.append((run, None))
+            if node is None:
+                return steps
+            assert isinstance(node.primitive, Nested)
+            tape.origin = node.origin
+            flags = [x in wanted for x in node.inputs], [y in wanted for y in node.outputs]
+            results, inner = _for_running_again(node.primitive).linearize(node.inputs, *flags)
+            _replace(node, results)
+            steps.append(([node], MaskedPullback.of(inner)))
+
+
+@unobserved
+def _emit_until_nested(nodes: Iterator[Node], wanted: set[Value]) -> tuple[list[Node], Node | None]:
+    """Of the nodes that need a derivative, the plain ones up to the first that is nested, and then that one."""
+    run = []
+    for node in nodes:
+        if not (wanted.isdisjoint(node.inputs) or wanted.isdisjoint(node.outputs)):
+            if isinstance(node.primitive, Nested):
+                return run, node
+            run.append(node)
+        _emit(node)
+    return run, None
+
+
+@unobserved
+def _pull_back(run: Sequence[Node], cotangent_of: dict[Value, Cotangent], wanted: set[Value]) -> None:
+    for node in reversed(run):
+        if given := _begin_pulling_back(node, cotangent_of)[0]:
+            terms = pulled_back(node, given, [x in wanted for x in node.inputs])
+            _accumulate(cotangent_of, wanted, node.inputs, terms)
+
+
+def _begin_pulling_back(node: Node, cotangent_of: dict[Value, Cotangent]) -> Cotangents:
+    """Take the cotangents of a node's results, and mark the nodes that follow as derived from it."""
+    tape.origin = origin = Derived(node.origin.file, node.origin.line, "backward")
+    origin.of = node.primitive
+    return [cotangent_of.pop(y, None) for y in node.outputs]
+
+
+def _accumulate(cotangent_of: dict[Value, Cotangent], wanted: set[Value], values: Values, terms: Cotangents) -> None:
+    for value, term in zip(values, terms, strict=True):
+        if term is not None and value in wanted:
+            cotangent_of[value] = cotangent_of[value] + term if value in cotangent_of else term
 
 
 def jvp_graph(graph: Graph, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:

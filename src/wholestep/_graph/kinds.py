@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from wholestep._graph import build
-from wholestep._graph.core import Flags, Primitive, Tangents, Value, Values
+from wholestep._graph.core import Flags, Graph, Primitive, Tangents, Value, Values, graphs_in
 
 T = TypeVar("T")
 Pullback: TypeAlias = Callable[[Tangents], Tangents]
@@ -49,6 +49,15 @@ class Nested(Primitive):
 
     Its rules therefore compute the results afresh, and take the place of its node on the tape.
     """
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """A field may hold one graph or a tuple of them."""
+        return tuple([graph for field in vars(self).values() for graph in graphs_in(field)])
+
+    @property
+    def has_effects(self) -> bool:
+        return any(node.primitive.has_effects for graph in self.graphs for node in graph.nodes)
 
     def push_forward(self, inputs: Values, tangents: Tangents) -> tuple[Values, Tangents]:
         """The results and their tangents."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wholestep._compiler.simplify import eliminate_common_subexpressions
+from wholestep._compiler.rewriting import eliminate_common_subexpressions
 from wholestep._graph import build
 from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Graph, Node, Value, Values, live_nodes, replay, trace
