@@ -9,7 +9,7 @@ from tests.cpu.programs import assert_exact, small_integers, with_gradients
 from wholestep import nn
 from wholestep._compiler.primitives import Contract
 from wholestep._compiler.rewrites import padding, products
-from wholestep._compiler.simplify import apply_rewrites
+from wholestep._compiler.rewriting import apply_rewrites
 from wholestep._graph.verify import verify
 
 

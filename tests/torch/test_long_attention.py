@@ -8,7 +8,7 @@ from torch import nn
 from tests.cpu.programs import arena_bytes
 from tests.torch.test_backend import Compiled
 from tests.torch.twins import Twins
-from wholestep._compiler.simplify import eliminate_common_subexpressions
+from wholestep._compiler.rewriting import eliminate_common_subexpressions
 from wholestep._graph.attention import Attention, AttentionGradient
 from wholestep._graph.contraction import Product
 from wholestep._graph.core import all_nodes
