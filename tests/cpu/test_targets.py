@@ -1,4 +1,5 @@
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -7,15 +8,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cpu.programs import assert_like_reference, copies, tour
+import wholestep as ws
+from tests.cpu.programs import assert_like_reference, copies, reference, small_integers, tour, with_gradients
+from tests.fuzz import generate, moves
+from tests.fuzz.check import lowered
+from tests.fuzz.reference import Reference
+from wholestep import nn
 from wholestep._backends.cpu import native, pool
 from wholestep._backends.cpu.backend import CpuBackend
 from wholestep._backends.cpu.build import Build
 from wholestep._backends.cpu.processor import Processor, host
+from wholestep._compiler.plan import Contraction
+from wholestep._transforms.jit import Lowered
 
 LINUX = "x86_64-unknown-linux-gnu"
 AVX512 = Processor(LINUX, "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl")
 ARM64 = Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+ARM64_BF16 = Processor(ARM64.triple, "generic", "+neon,+bf16")
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +77,11 @@ def test_other_targets_compile_to_their_own_vector_instructions(program, process
     assert native.object_code(pool.source(processor), processor).startswith(magic)
 
 
-def test_arm64_under_emulation(program, tmp_path):
+def run_under_emulation(program, processor, tmp_path):
     compiler, emulator = map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))
     if not (compiler and emulator):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs qemu-user and gcc-aarch64-linux-gnu")
-    image = Build(program.graph, program.donated, ARM64).image()
+    image = Build(program.graph, program.donated, processor).image()
     parts = [tmp_path / f"part{number}.o" for number in range(len(image.objects))]
     for path, code in zip(parts, image.objects, strict=True):
         path.write_bytes(code)
@@ -86,7 +95,9 @@ def test_arm64_under_emulation(program, tmp_path):
     arrays = [*program.inputs, *(np.zeros(*y.type) for y in program.graph.outputs)]
     header = 64 * (len(arrays) + len(image.places) + 1)
     *starts, arena = np.cumsum([header, *(-(-array.nbytes // 64) * 64 for array in arrays)]).tolist()
-    shared, local = (max(p.offset + p.bytes for p in image.places if p.is_local == kind) for kind in (False, True))
+    shared, local = (
+        max([0, *(p.offset + p.bytes for p in image.places if p.is_local == kind)]) for kind in (False, True)
+    )
     buffers = [(start, 0) for start in starts] + [
         (p.offset + arena * (not p.is_local), p.is_local) for p in image.places
     ]
@@ -96,4 +107,51 @@ def test_arm64_under_emulation(program, tmp_path):
         memory[start : start + array.nbytes] = array.tobytes()
     after = subprocess.run([emulator, tmp_path / "runner"], input=memory, capture_output=True, check=True).stdout
     results = [np.ndarray(array.shape, array.dtype, after, start) for start, array in zip(starts, arrays, strict=True)]
-    assert_like_reference(results[len(program.inputs) :], program)
+    return results[len(program.inputs) :]
+
+
+def test_arm64_under_emulation(program, tmp_path):
+    assert_like_reference(run_under_emulation(program, ARM64, tmp_path), program)
+
+
+def bfloat16_products(a, b, images, filters):
+    def convolve(images, filters):
+        return nn.conv2d(images, filters, stride=(1, 2), padding=1, groups=2)
+
+    odd_length, thin = a[:, 1:] @ b[1:], (a @ b[:, 0], a[:2] @ a[:2].T, a[:3] @ b[:, :3])
+    return with_gradients(ws.matmul)(a, b), with_gradients(convolve)(images, filters), odd_length, thin
+
+
+@pytest.mark.slow
+def test_bfloat16_products_use_arms_instruction_under_emulation(tmp_path):
+    """The integers need rounding to become bfloat16, but their sums are exact, however BFDOT rounds."""
+    shapes = (26, 40), (40, 18), (4, 8, 5, 6), (12, 4, 3, 3)
+    arguments = [
+        small_integers(*shape) * (257, 1)[n % 2] + small_integers(*shape, seed=1) for n, shape in enumerate(shapes)
+    ]
+    program = ws.jit(bfloat16_products, device="interpreter", product_dtype=ws.bfloat16)._lower(*arguments)
+    build = Build(program.graph, program.donated, ARM64_BF16)
+    products = [kernel.total.body.name for kernel in build.plan.kernels if isinstance(kernel, Contraction)]
+    assert products.count("mul") == 1 < 8 <= products.count("pair_dot")
+    for found, expected in zip(run_under_emulation(program, ARM64_BF16, tmp_path), reference(program), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.slow
+def test_blocked_attention_in_bfloat16_under_emulation(tmp_path):
+    arguments = [small_integers(2, length, 8, seed=n) / 2 for n, length in enumerate((64, 256, 256))]
+    attend = with_gradients(lambda *x: nn.scaled_dot_product_attention(*x, is_causal=True))
+    program = ws.jit(attend, device="interpreter", product_dtype=ws.bfloat16)._lower(*arguments)
+    for found, expected in zip(run_under_emulation(program, ARM64_BF16, tmp_path), reference(program), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2**-7 * np.abs(expected).max())
+
+
+@pytest.mark.slow
+def test_the_fuzzers_bfloat16_products_under_emulation(tmp_path):
+    paired = 0
+    for seed in range(5):
+        graph, _, inputs = lowered(generate.build(random.Random(seed), "odd", [moves.rounded_product] * 2))
+        program = Lowered(None, graph, {}, inputs)
+        paired += "bfdot" in Build(graph, {}, ARM64_BF16).module.source
+        assert Reference(graph, inputs).mismatch(run_under_emulation(program, ARM64_BF16, tmp_path)) is None
+    assert paired >= 2

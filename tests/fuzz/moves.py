@@ -173,6 +173,16 @@ def matmul(b):
     return b.let(f"{x} @ {b.weights((*batch, n, k), k, x.dtype)}.mT")
 
 
+def rounded_product(b):
+    """A product with bfloat16 operands. A processor that has instructions for them takes another route."""
+    x = b.floating([2, 3])
+    if x.ndim == 3 and b.chance(0.5):
+        product, shape = "lambda x, w: nn.conv1d(x, w, padding=1)", (b.size(x.size // x.shape[1]), x.shape[1], 3)
+    else:
+        product, shape = "ws.matmul", (x.shape[-1], b.size(max(x.size // x.shape[-1], x.shape[-1])))
+    return b.let(f"ws.jit({product}, product_dtype=ws.bfloat16)({x}, {b.weights(shape, x.shape[1], x.dtype)})")
+
+
 def attention(b):
     """The pool gives the queries, which are repeated until there are enough to be cut into blocks."""
     x = b.floating([2, 3, 3, 4])
@@ -308,7 +318,7 @@ def extend(b, move):
 MOVES = [
     *(dense, unary, binary, reduce, convolve, transpose, matmul, slices, gather, scatter, normalise, reshape, pad),
     *(concat, pool, binary, convolve, reduce, unary, repeat, cumulate, sort, cast, integer, convolution_block),
-    *(dense_block, cross_entropy, embed, position, noise, binary, attention),
+    *(dense_block, cross_entropy, embed, position, noise, binary, attention, rounded_product),
 ]
 # Large programs are mostly layers, which keep the batch on the first axis.
 LAYERS = [dense_block, dense_block, dense_block, dense, activation, normalise, binary, binary]

@@ -23,6 +23,7 @@ def test_random_graphs_agree_with_float64_and_reach_every_kind_of_kernel():
 def test_more_random_graphs_agree_with_float64():
     reached = fuzz(open_backend("cpu"), "cpu", {"small": 200, "odd": 200, "large": 25}, seed=1)
     assert reached.keys() >= {*FEATURES, "bad index", "jvp", "second", "vmap", "mapped", "while"}, reached
+    assert reached.keys() >= {"blocked attention", "bfloat16 product"}, reached
 
 
 def test_a_seed_fixes_the_programs_and_they_all_differ():

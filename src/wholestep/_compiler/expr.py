@@ -86,7 +86,10 @@ class Const(Expr):
 
 
 class Op(Expr):
-    """An entry of `SCALAR_OPS`, or "cast" or "bitcast" to `dtype`, or "fma", which is `a * b + c` fused or not."""
+    """An entry of `SCALAR_OPS`, or "cast" or "bitcast" to `dtype`, or "fma", which is `a * b + c` fused or not.
+
+    "pair_dot" multiplies the two bfloat16 halves of `a` by those of `b`, and adds both products to `c` if there is one.
+    """
 
     def __init__(self, name: str, dtype: DType, args: tuple[Expr, ...]) -> None:
         super().__init__(dtype, args)

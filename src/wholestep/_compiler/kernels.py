@@ -197,7 +197,7 @@ class KernelWriter(Inliner):
                 strided = point, [*operands, self.read(x, point)]
             point, operands = strided
         kept = point[:-summed]
-        total = Reduction("add", op("mul", *operands), loop_axes(point[-summed:]))
+        total = Reduction("add", op("pair_dot" if contract.paired else "mul", *operands), loop_axes(point[-summed:]))
         last_digits = {loop_axes([index])[-1]: axis for axis, index in enumerate(kept) if index.terms}
         wanted = next((digit for digit, axis in last_digits.items() if axis == self._innermost.get(result)), None)
         changing = [operand for operand, x in zip(operands, node.inputs, strict=True) if x not in self._unchanging]

@@ -60,10 +60,12 @@ class Contract(Primitive):
     """The product of two windows of one shape, summed over the last `summed` axes.
 
     The result's elements along the axis `spaced` are read together, so they should not compete for one set of a cache.
+    If `paired`, each element holds the bits of two bfloat16 numbers, and a product is the sum of two.
     """
 
     summed: int
     spaced: int | None = None
+    paired: bool = False
 
     def infer(self, a: Value, b: Value) -> Type:
         return Type(a.shape[: a.ndim - self.summed], a.dtype)

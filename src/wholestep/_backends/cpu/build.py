@@ -15,8 +15,9 @@ from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
 from wholestep._compiler.plan import HostArray, Kernel, Plan, Repeat, RepeatWhile, Scatter, all_steps
 from wholestep._compiler.text import kernel_name, loops_text, plan_text
-from wholestep._graph.contraction import Conv
-from wholestep._graph.core import Graph
+from wholestep._graph.attention import AttentionCall
+from wholestep._graph.contraction import Conv, Product
+from wholestep._graph.core import Graph, all_nodes
 
 
 class Build:
@@ -71,6 +72,11 @@ class Build:
                 yield from ("edge tile",) * code.has_edge_tile + ("threaded",) * (code.tasks > 1)
         if any(isinstance(node.primitive, Conv) for node in self._graph.nodes):
             yield "convolution"
+        for primitive in (node.primitive for node in all_nodes(self._graph)):
+            if isinstance(primitive, AttentionCall):
+                yield "blocked attention"
+            if isinstance(primitive, Product) and primitive.operand_dtype is not None:
+                yield "bfloat16 product"
 
 
 def scratch_places(plan: Plan, module: LlvmModule) -> list[ScratchSpan]:

@@ -23,6 +23,7 @@ _INTRINSICS = {
     "fma": "fmuladd",
 }
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+_BFDOT_LANES = 4
 I64 = np.dtype(np.int64)
 
 
@@ -171,7 +172,24 @@ class Instructions:
             return self.emit(f"fneg {x}", x.dtype, x.width)
         if name in _INTRINSICS:
             return self._call(f"llvm.{_INTRINSICS[name]}.{f'v{x.width}' * bool(x.width)}f{x.dtype.itemsize * 8}", args)
-        return self.call_library(name, args)
+        return self._pair_dot(*args) if name == "pair_dot" else self.call_library(name, args)
+
+    def _pair_dot(self, a: Operand, b: Operand, total: Operand | None = None) -> Operand:
+        """Arm's BFDOT. It takes four lanes, so any other number of them goes through it a few at a time."""
+        operands = [total or _like(a, 0), a, b]
+        if a.width != _BFDOT_LANES:
+            lanes = []
+            for start in range(0, a.width or 1, _BFDOT_LANES):
+                picks = range(start, min(start + _BFDOT_LANES, a.width or 1))
+                filled = [*picks, *[start] * (_BFDOT_LANES - len(picks))]
+                c, x, y = (self.shuffle(x, None, filled) if x.width else self.spread(x, len(filled)) for x in operands)
+                part = self._pair_dot(x, y, c)
+                lanes += [self.lane(part, pick - start) for pick in picks]
+            return self.joined(lanes) if a.width else lanes[0]
+        function, halves = "<4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16", "<8 x bfloat>"
+        self.declarations.add(f"declare {function}(<4 x float>, {halves}, {halves})")
+        left, right = (self.emit(f"bitcast {x} to {halves}", a.dtype).name for x in (a, b))
+        return self.emit(f"call {function}({operands[0]}, {halves} {left}, {halves} {right})", a.dtype, a.width)
 
     def call_library(self, name: str, args: Sequence[Operand]) -> Operand:
         """Call the C library's function for each lane."""

@@ -10,11 +10,12 @@ from wholestep._backends.cpu.costs import FMAS_PER_CYCLE
 from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Expr
 from wholestep._compiler.index import Axis, Load, Reduction, volume
-from wholestep._compiler.rewrites import attention, halves, padding, products, sorting, winograd
+from wholestep._compiler.rewrites import attention, halves, padding, pairs, products, sorting, winograd
 from wholestep._compiler.target import Target
 
 # Reading a result across its layout costs about this much more than reading along it.
 _TRANSPOSE_CYCLES_PER_ELEMENT = 2
+# A block of attention's scores, its gradient and their operands then stay in the L2 cache.
 _QUERIES_PER_BLOCK, _KEYS_PER_BLOCK = 128, 128
 
 
@@ -44,6 +45,7 @@ def cpu_target(processor: Processor) -> CpuTarget:
     lanes = processor.lanes(np.dtype(np.float32))
     blocked_attention = attention.InBlocks(_QUERIES_PER_BLOCK, _KEYS_PER_BLOCK)
     rewrites = (
+        *([pairs.in_pairs] if processor.has("bf16") else []),
         halves.compute_in_float32,
         blocked_attention,
         sorting.as_selection,

@@ -28,7 +28,7 @@ from wholestep._backends.cpu.steps import Prefetch, Prefetching
 from wholestep._backends.cpu.tiling import Tile
 from wholestep._backends.cpu.vectors import Shuffle, totals
 from wholestep._base.memory import LINE
-from wholestep._compiler.expr import Buffer, Expr, const, op, substitute, walk
+from wholestep._compiler.expr import Buffer, Expr, Op, const, op, substitute, walk
 from wholestep._compiler.index import Axis, Index, Load, constant, flatten, new_axis, volume
 from wholestep._compiler.loops import Carry, For, Let, Statement, Variable, Write
 from wholestep._compiler.plan import Contraction, Store
@@ -173,7 +173,9 @@ class _MicroKernel:
         first_use = {load: n for n, load in enumerate(dict.fromkeys(pair[streamed] for pair in pairs))}
         order = sorted(range(len(pairs)), key=lambda n: first_use[pairs[n][streamed]])
         zeros: list[Expr] = [const(0, self._kernel.total.dtype)] * len(pairs)
-        statements, sums = _accumulated([pairs[n] for n in order], iterations, zeros)
+        product = self._kernel.total.body
+        multiply_add = product.name if isinstance(product, Op) and product.name != "mul" else "fma"
+        statements, sums = _accumulated(multiply_add, [pairs[n] for n in order], iterations, zeros)
         return statements, [total for _, total in sorted(zip(order, sums, strict=True))]
 
     def _epilogue(self, place: Pieces, total: Expr) -> list[Statement]:
@@ -204,20 +206,20 @@ class _MicroKernel:
 
 
 def _accumulated(
-    pairs: Sequence[Sequence[Expr]], iterations: Sequence[Axis], sums: list[Expr]
+    multiply_add: str, pairs: Sequence[Sequence[Expr]], iterations: Sequence[Axis], sums: list[Expr]
 ) -> tuple[list[Statement], list[Expr]]:
     """Add the product of each pair to its sum, at every point of `iterations`."""
     if not iterations:
-        return [], [op("fma", a, b, total) for (a, b), total in zip(pairs, sums, strict=True)]
+        return [], [op(multiply_add, a, b, total) for (a, b), total in zip(pairs, sums, strict=True)]
     if volume(iterations) * len(pairs) <= _MAX_UNROLLED_MULTIPLIES or iterations[0].size == 1:
         statements: list[Statement] = []
         for iteration in range(iterations[0].size):
             now = iter(substitute([x for pair in pairs for x in pair], {iterations[0]: constant(iteration)}))
-            more, sums = _accumulated(list(zip(now, now, strict=True)), iterations[1:], sums)
+            more, sums = _accumulated(multiply_add, list(zip(now, now, strict=True)), iterations[1:], sums)
             statements += [*more, *map(Let, sums)]
         return statements, sums
     variables = [Variable(a.dtype, (a.axes | b.axes).difference(iterations), object()) for a, b in pairs]
-    body, nexts = _accumulated(pairs, iterations[1:], list(variables))
+    body, nexts = _accumulated(multiply_add, pairs, iterations[1:], list(variables))
     return loop(iterations[0], body, list(map(Carry, variables, sums, nexts))), list(variables)
 
 
