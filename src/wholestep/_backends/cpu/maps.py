@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 
 from wholestep._backends.cpu import costs
 from wholestep._backends.cpu.nests import (
+    Leaf,
     Level,
     Piece,
     Pieces,
@@ -28,7 +29,7 @@ from wholestep._backends.cpu.vectors import transposed
 from wholestep._base.memory import LINE
 from wholestep._compiler.expr import Expr, Op, const, op, substitute, walk
 from wholestep._compiler.index import Axis, Clamp, Load, Reduction, constant, new_axis, volume
-from wholestep._compiler.loops import Carry, Horizontal, Let, Statement, Variable, lanes
+from wholestep._compiler.loops import Carry, Horizontal, Let, Statement, Variable, lane_of, lanes
 from wholestep._compiler.plan import Kernel, Scatter, Store, unique
 from wholestep._graph.reduction import identity
 
@@ -47,6 +48,7 @@ _MAX_REGISTERS_PER_INDEXED_SUM = 8
 _REGISTERS_PER_WIDE_VECTOR = (8, 4, 2)
 # Accumulators leave this many registers for the terms.
 _TEMPORARY_REGISTERS = 4
+_PREFETCHED_ROWS_AHEAD = 4
 # With this many stores at each point, the processor cannot run ahead to the next point's loads by itself.
 _MIN_STORES_TO_PREFETCH = 20
 _PREFETCHED_ROWS_AHEAD = 2
@@ -212,8 +214,28 @@ class _MapSchedule:
             def leaf(pieces: Pieces, together: Sequence[Store] = together) -> list[Statement]:
                 return self._block(placed(together, {axis: piece.vector for axis, piece in pieces.items()}))
 
-            statements += nest([self._level(axis) for axis in axes], leaf)
+            statements += self._inner_loops(axes, together, leaf)
         return statements + writes(store for store in stores if not store.inner)
+
+    def _inner_loops(self, axes: Sequence[Axis], stores: Sequence[Store], leaf: Leaf) -> list[Statement]:
+        """A scatter that adds one row to many places prefetches later rows, which the core cannot see so far ahead."""
+        first, *others = map(self._level, axes)
+        if not (self._scatters and others):
+            return nest([first, *others], leaf)
+        loads = [
+            x for x in walk(store.value for store in stores) if isinstance(x, Load) and x.axes.isdisjoint(axes[1:])
+        ]
+
+        def row(outer: Pieces) -> list[Statement]:
+            hints: list[Statement] = []
+            for load in loads:
+                if (lane := lane_of(load)) and load.index.stride(lane) == 1 and load.index.stride(first.axis):
+                    later = {first.axis: outer[first.axis].first + _PREFETCHED_ROWS_AHEAD, lane: constant(0)}
+                    (start,), line = substitute([load.index], later), LINE // load.dtype.itemsize
+                    hints += [Prefetch(load.buffer, start + at) for at in range(0, lane.size + line - 1, line)]
+            return hints + nest(others, lambda inner: leaf({**outer, **inner}))
+
+        return nest([first], row)
 
     def _reduced(self, roots: Sequence[Expr], later: Collection[Axis]) -> tuple[list[Statement], list[Expr]]:
         """Loops for the reductions under `roots`, except those that belong inside a loop over one of `later`."""
