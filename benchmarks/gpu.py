@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import catalog, machine, report, sections
 from benchmarks.contenders import CONTENDERS
-from wholestep._base.settings import usable_cores
+from wholestep._base.cores import usable_cores
 
 AIMED_AT, TIMES_EAGER = ("cnn", "mlp", "tiny"), 3
 LEAST_ACCURACY = 90  # in percent, on the packaged sample of MNIST

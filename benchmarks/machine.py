@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import psutil
 
-from wholestep._base.settings import usable_cores
+from wholestep._base.cores import usable_cores
 
 _ITERATIONS = 30_000_000
 

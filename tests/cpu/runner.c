@@ -2,14 +2,14 @@
 
    The image is 64-bit words: its own size in bytes, the number of buffers, the bytes of local memory for a thread, and
    for each buffer its offset and whether that counts from the thread's local memory instead of from the image. */
-#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 int64_t program(int64_t *addresses, void *pool, void *locals, int64_t local_bytes);
 void run(void);
-void *worker(void *pool);
+void prepare(void *pool);
+void add_worker(void *pool);
 
 static _Alignas(128) int64_t pool[1024];
 
@@ -23,10 +23,8 @@ int main(void) {
 
     pool[RUN / 8] = (int64_t)run;
     pool[THREADS / 8] = 2;
-    pthread_mutex_init((pthread_mutex_t *)(pool + MUTEX / 8), NULL);
-    pthread_cond_init((pthread_cond_t *)(pool + CONDITION / 8), NULL);
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, worker, pool)) return 1;
+    prepare(pool);
+    add_worker(pool);
 
     if (program(addresses, pool, malloc(2 * local_bytes), local_bytes)) return 2;
     return fwrite(image, size, 1, stdout) != 1;

@@ -43,8 +43,8 @@ def shown(monkeypatch, tmp_path):
 
 def test_a_long_compile_shows_one_line_on_a_terminal_and_erases_it(shown):
     text = shown(Stream(True), 0, 60)
-    assert text.startswith("\r\x1b[KCompiling, ") and "s: planning" in text
-    assert text.endswith("\r\x1b[K") and "\n" not in text
+    assert text.startswith("\r\x1b[2KCompiling, ") and "s: planning" in text
+    assert text.endswith("\r\x1b[2K") and "\n" not in text
 
 
 def test_a_short_compile_shows_nothing(shown):

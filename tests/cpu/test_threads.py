@@ -94,18 +94,3 @@ for size in (8, 256):
         b"0",
         b"3",
     ]
-
-
-@pytest.mark.parametrize(
-    "files, expected",
-    [
-        ({"cpu.max": "max 100000", "job/cpu.max": "250000 100000", "job/step/cpu.max": "800000 100000"}, [3, 8]),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, [1]),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_the_quotas_of_both_cgroup_versions_are_read(tmp_path, files, expected):
-    for name, text in {**files, "membership": "0::/job/step"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert sorted(settings._cgroup_quotas(tmp_path, tmp_path / "membership")) == expected

@@ -126,7 +126,7 @@ def test_runs_and_artifacts_can_be_deleted_on_a_full_disk(tmp_path):
 import errno, sqlite3
 def no_space(*arguments):
     raise OSError(errno.ENOSPC, "No space left on device")
-os.rename = no_space
+os.replace = no_space
 class Connection(sqlite3.Connection):
     "Fails as SQLite does when its journal has no room. The limit on file sizes would fail writes in place too."
     def execute(self, statement, *values):

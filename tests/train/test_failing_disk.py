@@ -113,7 +113,7 @@ def test_the_old_or_the_new_checkpoint_is_always_whole(tmp_path, error, step):
             break
     assert outcomes == sorted(outcomes)
     assert (outcomes[0], outcomes[-1]) == (old, new)
-    commit = disk.log.index("rename")
+    commit = disk.log.index("replace")
     assert disk.log[:commit].count("fsync") == disk.log.count("create") + 1  # each file, and their folder
     assert "unlink" not in disk.log[:commit]
     assert "fsync" in disk.log[commit : disk.log.index("unlink")]

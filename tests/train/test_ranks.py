@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_equal
 import wholestep as ws
 from tests.train import mpi, on_each_rank
 from tests.train.problems import quiet
-from wholestep._base import settings
+from wholestep._base.cores import usable_cores
 from wholestep.train import _devices, _ranks
 
 SCRIPT = [sys.executable, "-m", on_each_rank.__name__]
@@ -49,7 +49,7 @@ def test_ranks_train_together_as_one_process_does_alone(tmp_path):
 
     assert [line.split()[:2] for line in output.splitlines()] == [["epoch", "1/2"], ["epoch", "2/2"], ["2", "steps"]]
     assert [list(run.history("train/loss").steps) for run in ws.track.runs()] == [[1, 2]]
-    assert ranks[0]["threads"] <= max(1, settings.usable_cores() // RANKS)
+    assert ranks[0]["threads"] <= usable_cores(RANKS)
 
 
 @pytest.mark.parametrize(

@@ -33,12 +33,13 @@ def test_a_terminal_also_gets_the_compile_time_and_a_bar(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("NO_COLOR", "1")
     progress = Progress(unit="rows", line=lambda loop: f"done {loop.epoch}")
     ws.Trainer(echo_loss, progress=progress).fit(number_state(), numbers(1, 2), epochs=2)
     out = capsys.readouterr().out
-    assert re.search(r"epoch 1/2  \[#{10}-{10}\]  loss 1.0000", out)
-    assert re.search(r"epoch 1/2  \[#{20}\]  loss 2.0000  [\d,]+ rows/s  \S+ left", out)
-    left_on_screen = [line.rpartition("\r\x1b[K")[2] for line in out.split("\n")]
+    assert re.search(r"epoch 1/2  ━{10} {10}  loss 1.0000", out)
+    assert re.search(r"epoch 1/2  ━{20}  loss 2.0000  [\d,]+ rows/s  \S+ left", out)
+    left_on_screen = [line.rpartition("\r\x1b[2K")[2] for line in out.split("\n")]
     assert left_on_screen[0].startswith("compiled and took the first step in")
     assert left_on_screen[1:3] == ["done 1", "done 2"]
 

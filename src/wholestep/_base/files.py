@@ -4,11 +4,11 @@ import contextlib
 import errno
 import os
 import stat
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from wholestep._base import system
 from wholestep._base.errors import Error, MissingFileError, StorageError
 
 MAX_DEFLATE_RATIO = 1032  # No gzip or zip stream unpacks to more than this many times its size.
@@ -57,18 +57,18 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         with open(partial, "xb") as file:
             if mode is not None:
                 with contextlib.suppress(OSError):  # some file systems have no permissions
-                    os.fchmod(file.fileno(), mode)
+                    system.set_permissions(partial, mode)
             yield file
             if durable:
                 file.flush()
-                sync_descriptor(file.fileno())
-        os.replace(partial, path)
+                system.sync_descriptor(file.fileno())
+        system.rename(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
     if durable:
-        sync_folder(path.parent)
+        system.sync_folder(path.parent)
 
 
 def _mode_of_file(path: Path) -> int | None:
@@ -81,26 +81,3 @@ def _mode_of_file(path: Path) -> int | None:
     if not stat.S_ISREG(mode):
         raise OSError(errno.EINVAL, "It is not a regular file", str(path))
     return mode & 0o777
-
-
-def sync_descriptor(descriptor: int) -> None:
-    """Wait until an open file has reached the disk itself; on macOS, fsync stops at the drive's cache."""
-    if sys.platform == "darwin":
-        import fcntl
-
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(descriptor)
-
-
-def sync_folder(folder: Path) -> None:
-    """Wait until the names in `folder` have reached the disk, unless its file system cannot sync a folder."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        sync_descriptor(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)

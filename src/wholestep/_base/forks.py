@@ -8,7 +8,6 @@ half done, so a fork waits for them instead: a call into a native library that h
 import _imp
 import contextlib
 import functools
-import os
 import sys
 import threading
 import time
@@ -16,6 +15,8 @@ import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Literal, overload
+
+from wholestep._base.system import at_fork
 
 _POLL_SECONDS = 0.001
 # An import could itself be waiting for the thread that forks, so the wait for it has an end.
@@ -57,7 +58,7 @@ def delay_forks(lock: Any) -> None:
 
 def watch() -> None:
     """Call it once, before any lazy import can begin."""
-    os.register_at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_after_fork_in_child)
+    at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_after_fork_in_child)
 
 
 def _before_fork() -> None:

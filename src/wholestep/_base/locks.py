@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from wholestep._base import system
 from wholestep._base.errors import StorageError
 
 LEASE_SECONDS = 30.0
@@ -69,7 +70,7 @@ class Lock:
     """
 
     def __init__(self, path: Path, *, mode: int = 0o666, wait_seconds: float = _DEFAULT_WAIT_SECONDS) -> None:
-        self.path = path.absolute()  # whoever moves the file's folder must set this again
+        self.path = path.absolute()  # if the file's folder is moved by other means than `move_folder`, set this again
         self.is_native = True  # whether the file system can lock
         self._is_recorded = False
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -88,11 +89,24 @@ class Lock:
             return self._is_recorded and self.path.exists()  # the other process has already released it again
         return self._is_recorded and not (holder.is_local and holder.pid == os.getpid())
 
+    def move_folder(self, target: Path) -> None:
+        """Rename the folder that the file is in. Where the file must be closed for that, the lock is taken again."""
+        source = self.path.parent
+        if system.CAN_RENAME_OPEN_FOLDERS:
+            self.path = system.rename(source, target).absolute() / self.path.name
+            return
+        _unlock(self._descriptor)
+        self._close()
+        self.path = system.rename(source, target).absolute() / self.path.name
+        self._descriptor = os.open(self.path, os.O_RDWR)
+        _open_locks.add(self)
+        self._acquire(_DEFAULT_WAIT_SECONDS)
+
     def release(self) -> None:
         """Let go. Only the first call counts."""
+        self._stop.put(None)
         if self not in _open_locks:
             return
-        self._stop.put(None)
         with contextlib.suppress(OSError):
             if not self.was_taken_over():
                 os.ftruncate(self._descriptor, 0)
@@ -280,5 +294,4 @@ def _close_in_child() -> None:
         lock._close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)
+system.at_fork(after_in_child=_close_in_child)

@@ -1,11 +1,11 @@
 """The settings that come from the environment. No other module reads a WHOLESTEP_ variable."""
 
 import functools
-import math
 import operator
 import os
 from pathlib import Path
 
+from wholestep._base.cores import usable_cores
 from wholestep._base.errors import ArgumentError
 
 _MAX_THREADS = 1024
@@ -51,7 +51,8 @@ stored_device = functools.partial(vars(os.environ)["_data"].get, os.environ.enco
 def get_num_threads() -> int:
     """The number of threads that compiled CPU code uses.
 
-    It is the last `set_num_threads`, else WHOLESTEP_THREADS, else the cores that this process may use.
+    It is the last `set_num_threads`, else WHOLESTEP_THREADS, else OMP_NUM_THREADS, else the physical cores that this
+    process may use by its affinity mask, its cgroups and SLURM_CPUS_PER_TASK.
     """
     global _threads
     if _threads is None:
@@ -66,16 +67,12 @@ def set_num_threads(count: int) -> None:
 
 
 def threads_from_environment() -> int | None:
-    """The count in WHOLESTEP_THREADS, if it is set."""
-    text = os.environ.get("WHOLESTEP_THREADS", "").strip()
-    return _thread_count(int(text) if text.isdecimal() else text, "WHOLESTEP_THREADS") if text else None
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, by its affinity mask and its cgroup's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, min([cores, *_cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))]))
+    """The count in WHOLESTEP_THREADS, or else in OMP_NUM_THREADS, if one is set."""
+    if text := os.environ.get("WHOLESTEP_THREADS", "").strip():
+        return _thread_count(int(text) if text.isdecimal() else text, "WHOLESTEP_THREADS")
+    # That variable is other libraries' too, so a value that means nothing here is ignored. It may list nested levels.
+    text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (min(int(text), _MAX_THREADS) or None) if text.isdecimal() else None
 
 
 def _thread_count(value: object, source: str) -> int:
@@ -83,22 +80,3 @@ def _thread_count(value: object, source: str) -> int:
     if not 1 <= count <= _MAX_THREADS:
         raise ArgumentError(f"{source} needs a whole number of threads from 1 to {_MAX_THREADS}, got {value!r}.")
     return count
-
-
-def _cgroup_quotas(root: Path, membership: Path) -> list[int]:
-    """Every quota, in cores, on this process's cgroup and its ancestors (version 2), or on the root (version 1)."""
-    own = next((word[3:] for word in _words(membership) if word.startswith("0::")), "/")
-    limits = [_words(root / folder.relative_to("/") / "cpu.max") for folder in (Path(own), *Path(own).parents)]
-    limits.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
-    return [
-        math.ceil(int(limit[0]) / int(limit[1]))
-        for limit in limits
-        if len(limit) == 2 and all(word.isdecimal() for word in limit)
-    ]
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import wholestep
-from wholestep._base import launcher
+from wholestep._base import launcher, system
 from wholestep._base.errors import Error
 from wholestep._base.text import printable_lines
 from wholestep._cli import devices, explain, export, predict, runs, train, watch
@@ -49,6 +49,7 @@ def _plain_warnings() -> Iterator[None]:
 
 def main() -> None:
     """Run the command line. One of our own errors is printed as its message alone."""
+    system.write_utf8()
     try:
         with _plain_warnings():
             app(prog_name="wholestep")

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholestep._base import memory
+from wholestep._base.cores import usable_cores
 from wholestep._base.errors import BoundsError
 from wholestep._base.files import require_memory
 from wholestep._base.forks import new_lock
-from wholestep._base.settings import cache_dir, usable_cores
+from wholestep._base.settings import cache_dir
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -45,8 +45,9 @@ def delete_run(run: str) -> None:
 def _withdraw(folder: Path) -> Path:
     """Make a run vanish at once, and return where its files are. `gc` finishes a removal that was cut short."""
     try:
-        with _store.lock_run(folder):
-            return folder.rename(folder.with_name(f".{folder.name}.deleted"))
+        with _store.lock_run(folder) as lock:
+            lock.move_folder(hidden := folder.with_name(f".{folder.name}.deleted"))
+            return hidden
     except OSError as error:
         if error.errno not in NO_SPACE:
             raise

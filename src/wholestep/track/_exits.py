@@ -16,15 +16,17 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Literal, Protocol
 
+from wholestep._base import system
 from wholestep.track import _tasks, _uncaught
 
 Ending = Literal["finished", "failed", "killed"]
 Outcome = tuple[Ending, str | None]  # with the text to keep
 
 # Not SIGUSR1 or SIGUSR2: MPI libraries and faulthandler handle those in C, where `signal.getsignal` cannot see it.
-_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
+_SIGNALS = system.signals_named("SIGTERM", "SIGHUP", "SIGXCPU", "SIGBREAK")
 # Only the main thread may set a handler. Other threads ask it to with this signal, which does nothing by default.
-_REQUEST_HANDLERS = signal.SIGURG
+# Windows has no such signal.
+_REQUESTS_FOR_HANDLERS = system.signals_named("SIGURG")
 _SECONDS_TO_DIE = 5.0
 _WAKE_SECONDS = 0.5
 
@@ -156,8 +158,9 @@ def _wake_idle_worker() -> None:
 
 
 def _interrupt_main_thread() -> None:
-    if signal.getsignal(_REQUEST_HANDLERS) is _set_handlers:
-        signal.pthread_kill(threading.main_thread().ident or 0, _REQUEST_HANDLERS)
+    for number in _REQUESTS_FOR_HANDLERS:
+        if signal.getsignal(number) is _set_handlers:
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _on_thread_error(usual_hook: Callable[[threading.ExceptHookArgs], object], fault: threading.ExceptHookArgs) -> None:
@@ -218,6 +221,7 @@ def _on_fork() -> None:
 
 
 atexit.register(_on_exit)
-os.register_at_fork(after_in_child=_on_fork)
-if threading.current_thread() is threading.main_thread() and signal.getsignal(_REQUEST_HANDLERS) is signal.SIG_DFL:
-    signal.signal(_REQUEST_HANDLERS, _set_handlers)
+system.at_fork(after_in_child=_on_fork)
+for _number in _REQUESTS_FOR_HANDLERS:
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(_number) is signal.SIG_DFL:
+        signal.signal(_number, _set_handlers)

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from wholestep._base.errors import FormatError
-from wholestep._base.files import atomic_write, sync_descriptor, sync_folder
+from wholestep._base.files import atomic_write
 from wholestep._base.locks import holder_of
+from wholestep._base.system import rename, set_permissions, sync_descriptor, sync_folder
 from wholestep.track import _index, _store
 
 _BLOCK = 1 << 20
@@ -60,8 +61,8 @@ class Objects:
                 size = copy.tell()
                 copy.flush()
                 sync_descriptor(copy.fileno())
-            partial.chmod(0o400)
-            partial.replace(self._folder / digest)  # also mends an earlier copy that was damaged
+            set_permissions(partial, 0o400)
+            rename(partial, self._folder / digest)  # also mends an earlier copy that was damaged
         finally:
             partial.unlink(missing_ok=True)
         return digest, size

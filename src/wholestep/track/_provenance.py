@@ -17,6 +17,8 @@ _FIELDS = {"command", "cwd", "host", "pid", "python", "system", "packages", "env
 
 def provenance(env: Iterable[str]) -> dict[str, Any]:
     """The facts about this process. Of the environment, only the variables named in `env` are read."""
+    import psutil
+
     try:
         folder = os.getcwd()
     except OSError:
@@ -32,7 +34,7 @@ def provenance(env: Iterable[str]) -> dict[str, Any]:
         "hardware": {
             "cpu": _cpu_name(),
             "cores": os.cpu_count(),
-            "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            "memory_bytes": psutil.virtual_memory().total,
             "gpus": [],
         },
         "packages": _packages(),
@@ -76,7 +78,7 @@ def _cpu_name() -> str:
         for line in lines:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
-    return platform.machine()
+    return platform.processor() or platform.machine()
 
 
 def _packages() -> dict[str, str]:

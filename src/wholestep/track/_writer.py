@@ -185,9 +185,8 @@ class Writer:
             undo.callback(shutil.rmtree, partial, ignore_errors=True)
             lock = undo.enter_context(_store.lock_run(partial))
             _database.create(partial, {key: json.dumps(value) for key, value in info.items()})
-            partial.rename(self.folder)
+            lock.move_folder(self.folder)
             undo.pop_all()
-        lock.path = self.folder / _store.LOCK
         self._lock = lock
         self._saved_info = dict(info)
 

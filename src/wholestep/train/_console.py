@@ -1,33 +1,31 @@
 """Standard output during a fit: plain lines, and on a terminal one status line below them."""
 
-import os
-import shutil
 import sys
 
-_ERASE_LINE = "\r\x1b[K"
+from wholestep._base.status import StatusLine, is_terminal
 
 
 class Console:
     def __init__(self, *, silent: bool) -> None:
         self._silent = silent
         self._shows_status = False
-        self.is_terminal = not silent and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        self.is_terminal = not silent and is_terminal(sys.stdout)
+        self._status = StatusLine(sys.stdout) if self.is_terminal else None
 
     def print(self, text: str) -> None:
         if not self._silent:
             self.clear_status()
             print(text, flush=True)
 
-    def show_status(self, text: str) -> None:
-        if self.is_terminal:
-            # A line that wrapped could not be erased.
-            print(_ERASE_LINE + text[: shutil.get_terminal_size().columns - 1], end="", flush=True)
+    def show_status(self, text: str, bar: tuple[int, int] | None = None, after: str = "") -> None:
+        if self._status:
+            self._status.show(text, bar, after)
             self._shows_status = True
 
     def clear_status(self) -> None:
-        if self._shows_status:
+        if self._status and self._shows_status:
             self._shows_status = False
-            print(_ERASE_LINE, end="", flush=True)
+            self._status.clear()
 
 
 def duration(seconds: float) -> str:

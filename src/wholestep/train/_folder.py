@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wholestep._base.errors import Error, FormatError, StorageError
-from wholestep._base.files import sync_descriptor, sync_folder
+from wholestep._base.system import rename, sync_descriptor, sync_folder
 from wholestep._weights import decode, encode
 from wholestep.train._plain import from_json, to_json
 from wholestep.train._state import flat_tensors
@@ -107,7 +107,7 @@ def write(directory: Path, step: int, contents: Contents, details: Mapping[str, 
                 file.flush()
                 sync_descriptor(file.fileno())
         sync_folder(hidden)
-        os.rename(hidden, path)
+        rename(hidden, path)
     except OSError:
         with contextlib.suppress(OSError):
             _unlink_ours(hidden)
@@ -124,7 +124,7 @@ def supersede(new: Folder) -> Folder:
     plain = _name(new.path.parent, new.step, 0)
     if os.path.lexists(plain):
         return new
-    os.rename(new.path, plain)
+    rename(new.path, plain)
     return Folder(new.step, 0, plain)
 
 
@@ -135,7 +135,7 @@ def remove(folder: Folder) -> None:
     elif set(os.listdir(folder.path)) <= set(_OUR_FILES):
         # Hidden first, so that a crash cannot leave half of it looking like a damaged checkpoint.
         hidden = _hidden_name(folder.path.parent, folder.step)
-        os.rename(folder.path, hidden)
+        rename(folder.path, hidden)
         _unlink_ours(hidden)
     else:
         _unlink_ours(folder.path)

@@ -11,7 +11,6 @@ from wholestep.train._loop import Loop
 from wholestep.train._totals import Totals
 
 _REDRAW_SECONDS = 0.1
-_BAR_WIDTH = 20
 _LEAST_RATE_STEP = 0.01  # in float32 a slow, smooth schedule also moves in steps, but in far smaller ones
 
 
@@ -105,8 +104,8 @@ class Reporter(Callback):
             title = f"step {done:,}/{total:,}"
         elif total == 1:
             done, total = loop.epoch, loop.epochs
-        bar = f"[{'#' * min(_BAR_WIDTH, _BAR_WIDTH * done // total):-<{_BAR_WIDTH}}]" if total else f"batch {done:,}"
-        loop._console.show_status("  ".join([title, bar, f"loss {loop.loss:.4f}", *self._pace(loop)]))
+        after = "  ".join(["" if total else f"batch {done:,}", f"loss {loop.loss:.4f}", *self._pace(loop)])
+        loop._console.show_status(f"{title}  ", (done, total) if total else None, after)
         self._drawn = time.perf_counter()
 
     def _pace(self, loop: Loop) -> list[str]:

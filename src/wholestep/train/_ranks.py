@@ -16,7 +16,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from wholestep._base import launcher, settings
+from wholestep._base.cores import usable_cores
 from wholestep._base.errors import DeviceError, StateError
+from wholestep._base.system import allowed_processors
 from wholestep._graph.core import Host
 from wholestep.train._sentinel import watched
 
@@ -83,10 +85,10 @@ class MpiRanks(Ranks):
         self._pid = os.getpid()
         host = self._world.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank = host.rank
-        cores = os.sched_getaffinity(0) if sys.platform == "linux" else {0}
+        cores = allowed_processors()
         neighbours = sum(not cores.isdisjoint(theirs) for theirs in host.allgather(cores))
-        if settings.threads_from_environment() is None and settings.get_num_threads() == settings.usable_cores():
-            settings.set_num_threads(max(1, settings.usable_cores() // neighbours))
+        if settings.threads_from_environment() is None and settings.get_num_threads() == usable_cores():
+            settings.set_num_threads(usable_cores(neighbours))
         atexit.register(self._leave)
         launcher.joined(self._was_reported)
 

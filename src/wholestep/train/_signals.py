@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until the step is done."""
+"""Putting off Ctrl-C, SIGTERM and Windows's Ctrl-Break until the step is done."""
 
 import os
 import signal
@@ -6,9 +6,11 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn, Self
 
+from wholestep._base.system import signals_named
+
 
 class Interrupts:
-    """Within its block, the first SIGINT or SIGTERM is only noted in `received`. A second Ctrl-C is raised."""
+    """Within its block, the first signal to stop is only noted in `received`. A second Ctrl-C is raised."""
 
     def __init__(self) -> None:
         self.received = 0
@@ -17,7 +19,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in signals_named("SIGINT", "SIGTERM", "SIGBREAK"):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._earlier[number] = signal.signal(number, self._handle)
         return self

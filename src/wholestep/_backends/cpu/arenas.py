@@ -6,11 +6,11 @@ a callback, therefore never use the same one.
 """
 
 import itertools
-import os
 import threading
 
 from wholestep._base import memory
 from wholestep._base.errors import DeviceMemoryError
+from wholestep._base.system import at_fork
 
 # A thread takes over another's arena only if that is at most this many times too large. Otherwise a data loader's
 # small program could take the arena of the training step, which would then need a second one.
@@ -56,4 +56,4 @@ def release(program: int) -> None:
 
 
 # What programs have prepared for these arenas names the parent's thread pool.
-os.register_at_fork(after_in_child=idle.clear)
+at_fork(after_in_child=idle.clear)

@@ -1,11 +1,12 @@
 """The sizes of a core's data caches, as the operating system reports them."""
 
 import contextlib
-import ctypes
 import dataclasses
 import sys
 from collections.abc import Callable
 from pathlib import Path
+
+from wholestep._base.system import sysctl
 
 # The first core is asked, whichever core this thread is on, so that every process on a machine makes the same plans.
 _FIRST_CORE = Path("/sys/devices/system/cpu/cpu0/cache")
@@ -38,7 +39,7 @@ class Caches:
 
 
 def host_caches() -> Caches:
-    return from_sysctl(_sysctl) if sys.platform == "darwin" else from_sysfs(_FIRST_CORE)
+    return from_sysctl(sysctl) if sys.platform == "darwin" else from_sysfs(_FIRST_CORE)
 
 
 def from_sysfs(folder: Path) -> Caches:
@@ -76,11 +77,3 @@ def _per_core(l1_bytes: int, l2_bytes: int, cores_per_l2: int, l1_ways: int = 0)
     if not _MIN_PLAUSIBLE_BYTES <= l1_bytes <= l2_bytes:
         return Caches()
     return Caches(l1_bytes, l2_bytes, l1_ways or Caches.l1_ways)
-
-
-def _sysctl(name: str) -> int:
-    # A 32-bit value fills the low half, since every Mac is little-endian. A failed call leaves the zero.
-    value = ctypes.c_uint64(0)
-    size = ctypes.c_size_t(ctypes.sizeof(value))
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return value.value

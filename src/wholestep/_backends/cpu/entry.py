@@ -8,25 +8,9 @@ the two words before `addresses`. `program` needs no Python, and cannot make hos
 in the addresses of a tuple of NumPy arrays, and takes everything else from a `CallTable`.
 """
 
-import time
-
 from wholestep._backends.cpu.image import ARRAY_DATA, TUPLE_ITEMS
 
 PARAMETERS = "ptr %addresses, ptr %pool, ptr %local, i64 %bytes"
-
-CLOCK_SOURCE = f"""
-declare i32 @clock_gettime(i32, ptr)
-define internal i64 @now() nounwind {{
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 {time.CLOCK_MONOTONIC}, ptr %time)
-  %seconds = load i64, ptr %time
-  %nanoseconds.at = getelementptr i64, ptr %time, i64 1
-  %nanoseconds = load i64, ptr %nanoseconds.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %nanoseconds
-  ret i64 %now
-}}
-"""
 
 TIMER_SOURCE = """
 define internal void @clock(ptr %total, i64 %sign) nounwind {

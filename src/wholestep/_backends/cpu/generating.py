@@ -19,6 +19,7 @@ from wholestep._backends.cpu.processor import Processor
 from wholestep._base import progress
 from wholestep._base.forks import delay_forks, new_lock
 from wholestep._base.settings import get_num_threads
+from wholestep._base.system import return_freed_memory
 
 # A part has about this many lines. LLVM takes a tenth of a second for them, and a few milliseconds to begin a part.
 _LINES_PER_PART = 1000
@@ -129,4 +130,4 @@ def generating(processor: Processor) -> Iterator[Generator]:
             yield generator
         finally:
             generator.stop()
-    native.return_freed_memory()
+    return_freed_memory()  # LLVM has freed megabytes

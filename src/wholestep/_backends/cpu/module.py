@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from wholestep._backends.cpu import entry, pool, printer, reentry
+from wholestep._backends.cpu import entry, printer, reentry, system
 from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scalars import scalar_type
@@ -92,7 +92,7 @@ class LlvmModule:
         self.timers = [step for step in all_steps(plan.steps) if timed and isinstance(step, Kernel | Stage)]
         self._variants: dict[Kernel, _Variant] = {}
         self._kernels: dict[str, printer.Function] = {}
-        self._parts = [pool.mode_functions(processor), *([] if standalone else [entry.source(len(external))])]
+        self._parts = [system.mode_functions(processor), *([] if standalone else [entry.source(len(external))])]
         if timed:
             self._parts.append(entry.TIMER_SOURCE)
             self._parts.append(f"@times = global [{len(self.timers) + 1} x i64] zeroinitializer")
@@ -100,7 +100,7 @@ class LlvmModule:
         self._names = 0
         self._steps(plan.steps, None)
         self._define(f"i64 @steps({entry.PARAMETERS}, ptr %host)", [*self._lines, "  ret i64 0"])
-        self._parts += [reentry.SOURCE] * self.reenters + [entry.CLOCK_SOURCE] * (self.reenters or timed)
+        self._parts += [reentry.SOURCE] * self.reenters + [system.clock_function(processor)] * (self.reenters or timed)
 
     @functools.cached_property
     def scheduled(self) -> dict[Kernel, ScheduledKernel]:

@@ -57,12 +57,6 @@ def linked_object_code(sources: Sequence[str], processor: Processor, exported: C
         return bytes(_machine(processor).emit_object(module))
 
 
-def return_freed_memory() -> None:
-    """glibc would keep the megabytes that LLVM has freed."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def assembly(source: str, processor: Processor) -> str:
     with _parsed(source, processor) as module, _skipping_passes():
         return str(_machine(processor).emit_assembly(module))
@@ -72,19 +66,41 @@ class Library:
     """Object files, linked together in this process's memory, for as long as this object lives."""
 
     def __init__(self, objects: Sequence[bytes], *symbols: str) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for code in objects:
-            builder.add_object_img(code)
-        for symbol in symbols:
-            builder.export_symbol(symbol)
-        self._tracker = builder.link(_linker(), f"wholestep{next(_serials)}")
+        link = _link_with_mcjit if host().uses_mcjit else _link_with_orc
+        self._owner, self._addresses = link(objects, symbols)
 
     def __getitem__(self, symbol: str) -> int:
-        return int(self._tracker[symbol])
+        return self._addresses[symbol]
 
     def keep_for_ever(self) -> None:
         """For code that threads are still running when Python exits."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+
+def _link_with_orc(objects: Sequence[bytes], symbols: Sequence[str]) -> tuple[object, dict[str, int]]:
+    """The object that owns the linked code, and the address of each symbol."""
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    tracker = builder.link(_orc(), f"wholestep{next(_serials)}")
+    return tracker, {symbol: int(tracker[symbol]) for symbol in symbols}
+
+
+@functools.cache
+def _orc() -> Any:
+    linker = llvm.create_lljit_compiler(_machine(host()), use_jit_link=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # it must outlive every library
+    return linker
+
+
+def _link_with_mcjit(objects: Sequence[bytes], symbols: Sequence[str]) -> tuple[object, dict[str, int]]:
+    engine = llvm.create_mcjit_compiler(_parsed("", host()), _new_machine(host()))  # it owns both of these
+    for code in objects:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine, {symbol: int(engine.get_global_value_address(symbol)) for symbol in symbols}
 
 
 @contextlib.contextmanager
@@ -123,13 +139,8 @@ def _machine(processor: Processor) -> Any:
 
 
 def _new_machine(processor: Processor) -> Any:
+    # MCJIT may place the sections of a program too far apart for relative addresses.
+    reloc, codemodel = ("static", "large") if processor.uses_mcjit else ("pic", "small")
     return llvm.Target.from_triple(processor.triple).create_target_machine(
-        cpu=processor.cpu, features=processor.features, opt=2, reloc="pic", codemodel="small"
+        cpu=processor.cpu, features=processor.features, opt=2, reloc=reloc, codemodel=codemodel
     )
-
-
-@functools.cache
-def _linker() -> Any:
-    linker = llvm.create_lljit_compiler(_machine(host()), use_jit_link=True)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # it must outlive every library
-    return linker

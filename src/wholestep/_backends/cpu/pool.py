@@ -5,20 +5,19 @@ asleep or has lost its core delays nobody. Each thread starts on its own contigu
 same rows on the same core from kernel to kernel, and then takes from the far end of the others' ranges.
 
 The word `state` holds the job's number in its high half, a bit that says the job is open, and the count of workers
-inside it. An idle worker spins on it, then offers its core to other processes for a while, and then sleeps.
+inside it. An idle worker spins on it, now and then offers its core to other processes, and soon sleeps.
 """
 
 import ctypes
 import functools
-import os
-import signal
 
 import numpy as np
 
 from wholestep._backends import cache
-from wholestep._backends.cpu import native
+from wholestep._backends.cpu import native, system
 from wholestep._backends.cpu.processor import Processor, host
 from wholestep._base.forks import new_lock
+from wholestep._base.system import at_fork, signals_blocked
 
 # The offsets of a pool's fields, in bytes. Whatever different threads write lies on different cache lines.
 _RUN, _THREADS, _STARTED = 0, 8, 16
@@ -29,69 +28,22 @@ _MUTEX, _CONDITION = 512, 640
 _RANGES = 768
 _RANGE_BYTES = 128
 _OPEN = 1 << 31
-# A waiting thread spins for some microseconds. It then yields for about a millisecond, which covers the gap between
-# two steps.
-_SPINS = 200
-_YIELDS = 1500
+# A waiting thread offers its core to other processes after this many spins, which take a few microseconds. On macOS
+# that lowers its priority for many milliseconds, so there it does so only once a wait has become long.
+_SPINS_PER_YIELD = {"linux": 2**7, "windows": 2**7, "darwin": 2**15}
+# A worker with nothing to do sleeps after this long. A millisecond covers the gap between two steps. On macOS it
+# sleeps before it would first yield.
+_IDLE_NANOSECONDS = {"linux": 1_000_000, "windows": 1_000_000, "darwin": 200_000}
+_SPINS_PER_CLOCK_READ = 2**7
 
 _pools: dict[int, np.ndarray] = {}
 _lock = new_lock()
 
 
-def mode_functions(processor: Processor) -> str:
-    """`@flush()` makes subnormal numbers count as zero, and returns the mode for `@restore` to bring back."""
-    if processor.is_x86:
-        return """
-declare void @llvm.x86.sse.stmxcsr(ptr)
-declare void @llvm.x86.sse.ldmxcsr(ptr)
-define internal void @restore(i64 %mode) nounwind {
-  %cell = alloca i64
-  store i64 %mode, ptr %cell
-  call void @llvm.x86.sse.ldmxcsr(ptr %cell)
-  ret void
-}
-define internal i64 @flush() nounwind {
-  %cell = alloca i64
-  store i64 0, ptr %cell
-  call void @llvm.x86.sse.stmxcsr(ptr %cell)
-  %mode = load i64, ptr %cell
-  call void @restore(i64 40896) ; 0x9FC0: flush to zero, round to nearest, no traps
-  ret i64 %mode
-}
-define internal void @relax() nounwind {
-  call void @llvm.x86.sse2.pause()
-  ret void
-}
-declare void @llvm.x86.sse2.pause()
-"""
-    return """
-declare i64 @llvm.aarch64.get.fpcr()
-declare void @llvm.aarch64.set.fpcr(i64)
-declare void @llvm.aarch64.isb(i32)
-define internal void @restore(i64 %mode) nounwind {
-  call void @llvm.aarch64.set.fpcr(i64 %mode)
-  ret void
-}
-define internal i64 @flush() nounwind {
-  %mode = call i64 @llvm.aarch64.get.fpcr()
-  call void @restore(i64 16777216) ; bit 24: flush to zero, round to nearest, no traps
-  ret i64 %mode
-}
-define internal void @relax() nounwind {
-  call void @llvm.aarch64.isb(i32 15)
-  ret void
-}
-"""
-
-
 def source(processor: Processor) -> str:
-    """`@run` and `@worker`. A job is (function, addresses, slots, local memory, its bytes for each thread)."""
-    return f"""{mode_functions(processor)}
-declare i32 @sched_yield()
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
+    """`@prepare`, `@add_worker` and `@run`. A job is (function, addresses, slots, local memory, its bytes a thread)."""
+    spins, idle_nanoseconds = _SPINS_PER_YIELD[processor.system], _IDLE_NANOSECONDS[processor.system]
+    return f"""{system.mode_functions(processor)}{system.clock_function(processor)}{system.thread_functions(processor)}
 %Job = type {{ ptr, ptr, ptr, ptr, i64 }}
 
 ; Run tasks until none is left. A range is one word: its next task in the low half, and its end in the high half.
@@ -150,13 +102,28 @@ done:
 
 define internal void @pause(i64 %attempts) nounwind {{
 entry:
-  %early = icmp ult i64 %attempts, {_SPINS}
-  br i1 %early, label %spin, label %yield
+  %phase = urem i64 %attempts, {spins}
+  %due = icmp eq i64 %phase, {spins - 1}
+  br i1 %due, label %yield, label %spin
 spin:
   call void @relax()
   ret void
 yield:
-  call i32 @sched_yield()
+  call void @offer.core()
+  ret void
+}}
+
+define void @prepare(ptr %pool) nounwind {{
+  %mutex = getelementptr i8, ptr %pool, i64 {_MUTEX}
+  %condition = getelementptr i8, ptr %pool, i64 {_CONDITION}
+  call void @new.mutex(ptr %mutex)
+  call void @new.condition(ptr %condition)
+  ret void
+}}
+
+define void @add_worker(ptr %pool) nounwind {{
+  %handle = alloca ptr
+  call void @new.thread(ptr %handle, ptr @worker, ptr %pool)
   ret void
 }}
 
@@ -205,10 +172,10 @@ open:
 wake:
   %mutex = getelementptr i8, ptr %pool, i64 {_MUTEX}
   %condition = getelementptr i8, ptr %pool, i64 {_CONDITION}
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   store atomic i64 0, ptr %sleepers.at seq_cst, align 8
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %condition)
+  call void @unlock(ptr %mutex)
+  call void @wake.all(ptr %condition)
   br label %help
 help:
   call void @work(ptr %pool, i64 0)
@@ -229,8 +196,9 @@ done:
   ret void
 }}
 
-define ptr @worker(ptr %pool) nounwind {{
+define internal ptr @worker(ptr %pool) nounwind {{
 entry:
+  %idle.since = alloca i64
   call i64 @flush()
   %started = getelementptr i8, ptr %pool, i64 {_STARTED}
   %earlier = atomicrmw add ptr %started, i64 1 monotonic
@@ -263,24 +231,34 @@ perform:
   atomicrmw sub ptr %state, i64 1 release
   br label %look
 idle:
-  %patient = icmp ult i64 %attempts, {_SPINS + _YIELDS}
+  %phase = urem i64 %attempts, {_SPINS_PER_CLOCK_READ}
+  %due = icmp eq i64 %phase, {_SPINS_PER_CLOCK_READ - 1}
+  br i1 %due, label %time, label %wait
+time:
+  %clock = call i64 @now()
+  %first = icmp ult i64 %attempts, {_SPINS_PER_CLOCK_READ}
+  %stored = load i64, ptr %idle.since
+  %since = select i1 %first, i64 %clock, i64 %stored
+  store i64 %since, ptr %idle.since
+  %waited = sub i64 %clock, %since
+  %patient = icmp ult i64 %waited, {idle_nanoseconds}
   br i1 %patient, label %wait, label %doze
 wait:
   call void @pause(i64 %attempts)
   %later = add i64 %attempts, 1
   br label %look
 doze: ; either this thread sees the new job, or the caller sees this thread among the sleepers
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   atomicrmw add ptr %sleepers, i64 1 seq_cst
   %latest = load atomic i64, ptr %state seq_cst, align 8
   %latest.job = lshr i64 %latest, 32
   %same = icmp eq i64 %latest.job, %seen
   br i1 %same, label %sleep, label %woken
 sleep:
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  call void @wait(ptr %condition, ptr %mutex)
   br label %woken
 woken:
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %mutex)
   br label %look
 }}
 """
@@ -297,24 +275,16 @@ def pool_address(threads: int) -> int:
 
 
 def _start(threads: int) -> np.ndarray:
-    libc, size = ctypes.CDLL(None), _RANGES + threads * _RANGE_BYTES
+    words = np.zeros((_RANGES + (threads + 1) * _RANGE_BYTES) // 8, np.int64)
+    words = words[-words.ctypes.data % _RANGE_BYTES // 8 :]
     # The workers never stop, so this memory is never freed, not even when Python exits.
-    libc.calloc.restype = ctypes.c_void_p
-    address = -(-libc.calloc(ctypes.c_size_t(size + 128), ctypes.c_size_t(1)) // 128) * 128
-    words = np.ctypeslib.as_array((ctypes.c_int64 * (size // 8)).from_address(address))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(words))
     words[_RUN // 8], words[_THREADS // 8] = _library()["run"], threads
-    libc.pthread_mutex_init(ctypes.c_void_p(address + _MUTEX), None)
-    libc.pthread_cond_init(ctypes.c_void_p(address + _CONDITION), None)
-    # Signals are for Python's threads. If a worker cannot be started, the others take its tasks.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
+    prepare, add_worker = (ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_library()[x]) for x in ("prepare", "add_worker"))
+    prepare(words.ctypes.data)
+    with signals_blocked():  # signals are for Python's threads
         for _ in range(threads - 1):
-            handle = ctypes.c_void_p()
-            libc.pthread_create(
-                ctypes.byref(handle), None, ctypes.c_void_p(_library()["worker"]), ctypes.c_void_p(address)
-            )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            add_worker(words.ctypes.data)
     return words
 
 
@@ -324,7 +294,7 @@ def _library() -> native.Library:
     code = cache.fetch(
         ["pool", repr(processor), native.VERSION], lambda: native.object_code(source(processor), processor)
     )
-    library = native.Library([code], "run", "worker")
+    library = native.Library([code], "prepare", "add_worker", "run")
     library.keep_for_ever()
     return library
 
@@ -334,4 +304,4 @@ def _forget_workers() -> None:
     _pools.clear()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+at_fork(after_in_child=_forget_workers)

@@ -8,6 +8,9 @@ import llvmlite.binding as llvm
 from wholestep._backends.cpu.caches import Caches, host_caches
 from wholestep._graph.core import DType
 
+# On Windows llvmlite can link only with MCJIT, and that loads only objects of this format.
+MCJIT_FORMAT = "-elf"
+
 
 @dataclasses.dataclass(frozen=True)
 class Processor:
@@ -19,6 +22,15 @@ class Processor:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def system(self) -> str:
+        """The operating system: "linux", "darwin" or "windows"."""
+        return "windows" if "windows" in self.triple else "darwin" if "apple" in self.triple else "linux"
+
+    @property
+    def uses_mcjit(self) -> bool:
+        return self.system == "windows" and self.triple.endswith(MCJIT_FORMAT)
 
     @functools.cached_property
     def vector_bytes(self) -> int:
@@ -49,4 +61,6 @@ def host() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, host_caches())
+    triple = llvm.get_process_triple()
+    triple += MCJIT_FORMAT * ("windows" in triple)
+    return Processor(triple, llvm.get_host_cpu_name(), features, host_caches())

@@ -4,6 +4,7 @@ The file exports a function that takes a pointer for each input and output, and 
 are read-only data. The file may hold code for two processors, and the function then chooses by what the processor has.
 """
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from wholestep._backends.cpu import native
 from wholestep._backends.cpu.build import scratch_places
 from wholestep._backends.cpu.executable import extents
 from wholestep._backends.cpu.module import LlvmModule
-from wholestep._backends.cpu.processor import Processor, host
+from wholestep._backends.cpu.processor import MCJIT_FORMAT, Processor, host
 from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._backends.cpu.sites import Sites
 from wholestep._base.errors import ArgumentError
@@ -70,9 +71,10 @@ class ObjectFile(NamedTuple):
 
 def processors_for(target: str | None) -> list[Processor]:
     """The processors to generate code for. The first runs everywhere, and a second is chosen where AVX2 is there."""
+    here = dataclasses.replace(host(), triple=host().triple.removesuffix(MCJIT_FORMAT))
     if target == "native":
-        return [host()]
-    own, _, system = host().triple.partition("-")
+        return [here]
+    own, _, system = here.triple.partition("-")
     architecture = _ARCHITECTURES.get(own if target is None else str(target))
     if architecture is None and (triple := re.fullmatch(r"(\w+)-([\w.]+(-[\w.]+){1,2})", str(target), re.ASCII)):
         architecture, system = _ARCHITECTURES.get(triple[1]), triple[2]

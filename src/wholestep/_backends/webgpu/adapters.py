@@ -52,7 +52,9 @@ def memory_of(adapter: Any) -> int | None:
     """The most that an adapter that shares the host's memory can hold. Its driver would promise more than that."""
     if adapter.info["adapter_type"] == "DiscreteGPU":
         return None
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return psutil.virtual_memory().total
 
 
 @contextlib.contextmanager

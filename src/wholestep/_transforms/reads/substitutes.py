@@ -7,7 +7,6 @@ with a copy before each call would be slow.
 import functools
 import math
 import operator
-import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from wholestep._array import standins
 from wholestep._array.array import Array
 from wholestep._array.conversion import convert
 from wholestep._array.standins import SCALARS, Readable, Recorder, StandIn, as_input, derive, peek, plain, scrubbed
+from wholestep._base.system import at_fork
 from wholestep._graph.core import Host, Value
 from wholestep._transforms.reads.watch import MISSING, Location, current_value
 
@@ -133,7 +133,7 @@ def _restore_in_child() -> None:
             substitutes.restore()
 
 
-os.register_at_fork(after_in_child=_restore_in_child)
+at_fork(after_in_child=_restore_in_child)
 
 
 def can_vary(value: Any) -> bool:

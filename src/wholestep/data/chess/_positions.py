@@ -16,13 +16,12 @@ import numpy as np
 
 from wholestep._base.errors import ArgumentError, FormatError, StorageError
 from wholestep._base.files import reading
+from wholestep._base.system import map_for_reading
 from wholestep.data.chess._records import RECORD, WORDS, Records, first_fault
 from wholestep.data.chess._text import read_text, text_encoding
 
 # Few enough for the check to work in the processor's cache, and enough to hide NumPy's cost per call.
 _RECORDS_PER_READ = 8192
-# Where it exists, this maps a range in one go instead of one fault at a time.
-_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 # Removing the record would move all that follow it, and no checkpoint would fit the file any more.
 _BAD_RECORD = "Copy the file again, or write a valid record over that one, which lets training resume."
 _WRONG_FORMAT = "If the file is compressed or in another format, convert it to bulletformat or text."
@@ -154,7 +153,7 @@ def _read(run: _Run, out: Records) -> None:
             raise FormatError(
                 f"{run.path} has shrunk to {size:,} bytes since it was opened. Restore it and start again."
             )
-        with mmap.mmap(file.fileno(), stop - page, _MAP_FLAGS, mmap.PROT_READ, offset=page) as mapped:
+        with map_for_reading(file.fileno(), page, stop - page) as mapped:
             out[:] = np.frombuffer(mapped, np.uint32, offset=start - page).reshape(-1, WORDS)
     if fault := first_fault(out):
         row, reason = fault
