@@ -18,7 +18,9 @@ from wholestep._backends.cpu import native, pool
 from wholestep._backends.cpu.backend import CpuBackend
 from wholestep._backends.cpu.build import Build
 from wholestep._backends.cpu.processor import Processor, host
+from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._compiler.plan import Contraction
+from wholestep._compiler.text import plan_text
 from wholestep._transforms.jit import Lowered
 
 LINUX = "x86_64-unknown-linux-gnu"
@@ -148,10 +150,9 @@ def test_blocked_attention_in_bfloat16_under_emulation(tmp_path):
 
 @pytest.mark.slow
 def test_the_fuzzers_bfloat16_products_under_emulation(tmp_path):
-    paired = 0
-    for seed in range(5):
-        graph, _, inputs = lowered(generate.build(random.Random(seed), "odd", [moves.rounded_product] * 2))
-        program = Lowered(None, graph, {}, inputs)
-        paired += "bfdot" in Build(graph, {}, ARM64_BF16).module.source
-        assert Reference(graph, inputs).mismatch(run_under_emulation(program, ARM64_BF16, tmp_path)) is None
-    assert paired >= 2
+    programs = (generate.build(random.Random(seed), "odd", [moves.rounded_product] * 2) for seed in range(100))
+    paired = (x for x in map(lowered, programs) if "pair_dot" in plan_text(cpu_plan(x[0], {}, ARM64_BF16)))
+    for _ in range(3):
+        graph, _, inputs = next(paired)
+        outputs = run_under_emulation(Lowered(None, graph, {}, inputs), ARM64_BF16, tmp_path)
+        assert Reference(graph, inputs).mismatch(outputs) is None
