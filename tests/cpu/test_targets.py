@@ -156,3 +156,10 @@ def test_the_fuzzers_bfloat16_products_under_emulation(tmp_path):
         graph, _, inputs = next(paired)
         outputs = run_under_emulation(Lowered(None, graph, {}, inputs), ARM64_BF16, tmp_path)
         assert Reference(graph, inputs).mismatch(outputs) is None
+
+
+@pytest.mark.parametrize("capabilities, has_it", [(0x7FFF, True), (0x3FFF, False)])
+def test_linux_says_whether_an_arm64_host_has_bfloat16_instructions(capabilities, has_it, monkeypatch):
+    monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: ARM64.triple)
+    monkeypatch.setattr("wholestep._backends.cpu.processor._linux_capabilities", lambda: capabilities)
+    assert host.__wrapped__().has("bf16") == has_it

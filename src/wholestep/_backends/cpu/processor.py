@@ -1,5 +1,6 @@
 """The processor that code is generated for. It is part of the disk cache's key, so it imports no compiler."""
 
+import ctypes
 import dataclasses
 import functools
 
@@ -10,6 +11,10 @@ from wholestep._graph.core import DType
 
 # On Windows llvmlite can link only with MCJIT, and that loads only objects of this format.
 MCJIT_FORMAT = "-elf"
+
+# These are from <sys/auxv.h> for Linux on arm64.
+_AT_HWCAP2 = 26
+_HWCAP2_BF16 = 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,4 +68,10 @@ def host() -> Processor:
         features = ""
     triple = llvm.get_process_triple()
     triple += MCJIT_FORMAT * ("windows" in triple)
+    if triple.startswith("aarch64") and "linux" in triple and _linux_capabilities() & _HWCAP2_BF16:
+        features = ",".join(filter(None, [features, "+bf16"]))  # LLVM does not look for this one
     return Processor(triple, llvm.get_host_cpu_name(), features, host_caches())
+
+
+def _linux_capabilities() -> int:
+    return int(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP2)))
