@@ -5,7 +5,7 @@ import gc
 from collections.abc import Iterator
 
 # The collector runs when this many more containers have been made than freed. Python's own figure is 2,000 at most.
-_CONTAINERS_BETWEEN_COLLECTIONS = 100_000
+_CONTAINERS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 @contextlib.contextmanager

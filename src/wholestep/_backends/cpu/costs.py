@@ -51,6 +51,7 @@ def instructions(item: Expr | Store, vector: Axis | None, width: int) -> int:
 def cycles(items: Iterable[Expr | Store], vectors: Collection[Axis], width: int) -> float:
     """The cycles to run each item over the axes that it depends on, vectorised along an axis in `vectors`."""
     total = 0.0
+    loops: dict[frozenset[Axis], tuple[Axis | None, int]] = {}  # Many items have the same axes.
     for item in items:
         axes = item.index.axes.union(item.inner) if isinstance(item, Store) else item.axes
         if isinstance(item, Reduction):
@@ -58,8 +59,11 @@ def cycles(items: Iterable[Expr | Store], vectors: Collection[Axis], width: int)
                 _HORIZONTAL_INSTRUCTIONS * _iterations(axes, None, width) * any(axis in vectors for axis in item.over)
             )
             axes = axes.union(item.over)
-        vector = next((axis for axis in vectors if axis in axes), None)
-        total += _iterations(axes, vector, width) * instructions(item, vector, width)
+        if axes not in loops:
+            vector = next((axis for axis in vectors if axis in axes), None)
+            loops[axes] = vector, _iterations(axes, vector, width)
+        vector, iterations = loops[axes]
+        total += iterations * instructions(item, vector, width)
     return total / _INSTRUCTIONS_PER_CYCLE
 
 

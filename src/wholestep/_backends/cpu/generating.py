@@ -8,6 +8,7 @@ serve a script that is run again after an edit. A small program has just one par
 import collections
 import contextlib
 import functools
+import sys
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ from wholestep._base.system import return_freed_memory
 _LINES_PER_PART = 1000
 # Python cannot print parts fast enough for more threads than this.
 _MAX_THREADS = 8
+# A thread needs the GIL dozens of times for one part. Python's usual 5 ms would keep it waiting more than it works.
+_SWITCH_INTERVAL_SECONDS = 0.0002
 # `_generated` is cleared when it has more kernels than this. Each takes a few kilobytes.
 _MAX_REMEMBERED_KERNELS = 4096
 
@@ -125,9 +128,11 @@ def generating(processor: Processor) -> Iterator[Generator]:
     with _generating:
         if len(_generated) > _MAX_REMEMBERED_KERNELS:
             _generated.clear()
-        generator = Generator(processor)
+        generator, usual_interval = Generator(processor), sys.getswitchinterval()
+        sys.setswitchinterval(min(usual_interval, _SWITCH_INTERVAL_SECONDS))
         try:
             yield generator
         finally:
+            sys.setswitchinterval(usual_interval)
             generator.stop()
     return_freed_memory()  # LLVM has freed megabytes

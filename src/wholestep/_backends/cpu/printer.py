@@ -28,6 +28,7 @@ from wholestep._graph.scalar import BOOL
 PARAMETERS = "ptr %addresses, ptr %slots, i64 %begin, i64 %end, i64 %block, ptr %local"
 _NAME_HEX_DIGITS = 24
 _BYTE = np.dtype(np.uint8)
+_Terms = tuple[tuple[Index, int], ...]
 
 
 class Function(NamedTuple):
@@ -67,7 +68,7 @@ class _InnermostLoop(NamedTuple):
     axis: Axis
     name: str
     invariants: Collection[object]  # what was computed before the loop
-    pointers: dict[tuple[Buffer, Index], str]  # for each index that is made only of the axis and of invariants
+    pointers: dict[tuple[Buffer, _Terms], str]  # for each index that is made only of the axis and of invariants
 
 
 class _Induction(NamedTuple):
@@ -107,9 +108,8 @@ class _Printer(ElementaryInstructions):
                     self._write(buffer, index, value)
                 case Prefetch(buffer, index):
                     self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-                    self.lines.append(
-                        f"  call void @llvm.prefetch.p0(ptr {self._address(buffer, index)}, i32 0, i32 2, i32 1)"
-                    )
+                    place = self._address(buffer, index.terms, index.offset)
+                    self.lines.append(f"  call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 2, i32 1)")
                 case For():
                     self._loop(statement)
                 case If(condition, then, otherwise):
@@ -139,7 +139,7 @@ class _Printer(ElementaryInstructions):
             return
         firsts = [start, *(self._as_wide(carry.first, _width(carry.variable)) for carry in loop.carries)]
         before, name, top = self.label, f"for{len(self.lines)}", len(self.lines)
-        pointers: dict[tuple[Buffer, Index], str] = {}
+        pointers: dict[tuple[Buffer, _Terms], str] = {}
         self._innermost = None if _has_loop(loop.body) else _InnermostLoop(loop.axis, name, set(self._known), pointers)
         self.lines.append(f"  br label %{name}")
         self.start(name)
@@ -168,16 +168,16 @@ class _Printer(ElementaryInstructions):
         self._known.update(zip((carry.variable for carry in loop.carries), lasts, strict=True))
 
     def _inductions(
-        self, pointers: Mapping[tuple[Buffer, Index], str], axis: Axis, start: Operand, stop: Operand
+        self, pointers: Mapping[tuple[Buffer, _Terms], str], axis: Axis, start: Operand, stop: Operand
     ) -> tuple[list[str], list[_Induction]]:
         """Print what a loop's pointers start from. Returns the lines that define them inside it, and what it steps.
 
         Pointers with the same stride share one offset. A pointer with a stride of its own is stepped itself.
         """
         by_stride = collections.defaultdict(list)
-        for (buffer, index), pointer in pointers.items():
-            stride = index.coefficient(axis)
-            by_stride[stride * buffer.dtype.itemsize].append((pointer, self._address(buffer, index - axis * stride)))
+        for (buffer, terms), pointer in pointers.items():
+            base = self._address(buffer, tuple([term for term in terms if term[0] is not axis]))
+            by_stride[dict(terms).get(axis, 0) * buffer.dtype.itemsize].append((pointer, base))
         places = [f"  {pointer} = {_beyond(base, 0)}" for pointer, base in by_stride.pop(0, ())]
         inductions = []
         for stride, group in by_stride.items():
@@ -312,41 +312,38 @@ class _Printer(ElementaryInstructions):
         """The addresses to access, the lanes at each (0 for a scalar), and their order if it is reversed."""
         lane = lane_of(index)
         if lane is None:
-            return [self._address(buffer, index)], 0, ()
+            return [self._address(buffer, index.terms, index.offset)], 0, ()
         stride = index.stride(lane)
+        scalar = tuple([term for term in index.terms if lane not in term[0].axes])
         if stride is None:
             varying = combine(term for term in index.terms if lane in term[0].axes)
-            base, offsets = self._address(buffer, index - varying), self._value(varying)
-            return [self._offset(buffer, base, self.lane(offsets, n)) for n in range(lane.size)], 0, ()
-        first = index - lane * stride
+            base, offsets = self._address(buffer, scalar, index.offset), self._value(varying)
+            return [self._offset(buffer, base, self.lane(offsets, n).name) for n in range(lane.size)], 0, ()
         if stride == 1:
-            return [self._address(buffer, first)], lane.size, ()
+            return [self._address(buffer, scalar, index.offset)], lane.size, ()
         if stride == -1:
-            return [self._address(buffer, first - (lane.size - 1))], lane.size, range(lane.size)[::-1]
-        return [self._address(buffer, first + n * stride) for n in range(lane.size)], 0, ()
+            return [self._address(buffer, scalar, index.offset - (lane.size - 1))], lane.size, range(lane.size)[::-1]
+        return [self._address(buffer, scalar, index.offset + n * stride) for n in range(lane.size)], 0, ()
 
-    def _address(self, buffer: Buffer, index: Index) -> str:
+    def _address(self, buffer: Buffer, terms: _Terms, offset: int = 0) -> str:
         """The constant part is added last, where it becomes the displacement of an instruction."""
-        key = buffer, index.terms
-        if key not in self._known:
-            self._known[key] = Operand(self._pointer(buffer, index - index.offset), I64)
-        place = self._known[key].name
-        return self._offset(buffer, place, literal(index.offset, I64)) if index.offset else place
+        if (place := self._known.get((buffer, terms))) is None:
+            place = self._known[buffer, terms] = Operand(self._pointer(buffer, terms), I64)
+        return self._offset(buffer, place.name, offset) if offset else place.name
 
-    def _pointer(self, buffer: Buffer, index: Index) -> str:
+    def _pointer(self, buffer: Buffer, terms: _Terms) -> str:
         if buffer not in self._pointers:
             self._pointers[buffer] = f"%stack{len(self.stack)}"
             self.stack.append(f"  {self._pointers[buffer]} = alloca [{buffer.bytes} x i8], align 64")
         place = self._pointers[buffer]
-        if loop := self._innermost:
-            even = combine(term for term in index.terms if term[0] is loop.axis or term[0] in loop.invariants)
-            if even.terms:
-                place = loop.pointers.setdefault((buffer, even), f"%{loop.name}.at{len(loop.pointers)}")
-                index -= even
-        return self._offset(buffer, place, self._value(index)) if index.terms else place
+        loop = self._innermost
+        if loop and (even := tuple([term for term in terms if term[0] is loop.axis or term[0] in loop.invariants])):
+            place = loop.pointers.setdefault((buffer, even), f"%{loop.name}.at{len(loop.pointers)}")
+            terms = tuple([term for term in terms if term not in even])
+        return self._offset(buffer, place, self._value(combine(terms)).name) if terms else place
 
-    def _offset(self, buffer: Buffer, place: str, count: Operand) -> str:
-        return self.emit(f"getelementptr i{buffer.dtype.itemsize * 8}, ptr {place}, {count}", I64).name
+    def _offset(self, buffer: Buffer, place: str, elements: str | int) -> str:
+        return self.emit(f"getelementptr i{buffer.dtype.itemsize * 8}, ptr {place}, i64 {elements}", I64).name
 
 
 def _beyond(place: str, offset_bytes: str | int) -> str:

@@ -22,7 +22,7 @@ from wholestep._backends.cpu.steps import Local, Stage, block_counter
 from wholestep._compiler import chunking
 from wholestep._compiler.axes import coalesce
 from wholestep._compiler.dependencies import Dependencies
-from wholestep._compiler.expr import Buffer, Expr, op, walk
+from wholestep._compiler.expr import Buffer, op, walk
 from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.fuse import preliminaries
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, constant, counter, position, volume
@@ -297,8 +297,8 @@ def _localised(kernel: Kernel, first: Index, rows: int, *buffers: Buffer) -> Ker
         own = local.get(access.buffer)
         return (own, access.index - first * (access.buffer.size // rows)) if own else (access.buffer, access.index)
 
-    # The loads are replaced one at a time, innermost first, since the index of one load may hold another.
-    while load := next((load for load in kernel.loads if load.buffer in local), None):
-        replacement: dict[Expr, Expr] = {load: Load(*moved(load))}
-        kernel = kernel.substitute(replacement)
+    # The index of one load may hold another, so the innermost loads are replaced first.
+    while loads := {load for load in kernel.loads if load.buffer in local}:
+        innermost = (load for load in kernel.loads if load in loads and loads.isdisjoint(walk([load.index])))
+        kernel = kernel.substitute({load: Load(*moved(load)) for load in innermost})
     return dataclasses.replace(kernel, stores=tuple(Store(*moved(s), s.value, s.inner) for s in kernel.stores))
