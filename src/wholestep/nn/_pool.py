@@ -1,10 +1,8 @@
 """Pooling over the last one to three axes of `[batch, channels, *space]`. The batch axis may be left out.
 
-Windows that tile the input are a reshape and one reduction. Others are pooled an axis at a time, from the last, so a
-k x k window costs 2k steps and a tie still goes to the first maximum in row-major order, as in PyTorch.
+Windows that tile the input are a reshape and one reduction. Others are combined from strided views of it.
 """
 
-import dataclasses
 import functools
 import math
 import operator
@@ -19,6 +17,7 @@ from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._base.options import check_bools
 from wholestep.nn import _arguments
 from wholestep.nn._arguments import Sizes, cast
+from wholestep.nn._pool_windows import Windows, along, maxima, views
 from wholestep.nn._whole import kept_whole
 
 OutputSize: TypeAlias = int | Sequence[int | None]
@@ -142,54 +141,6 @@ def adaptive_avg_pool3d(input: ArrayLike, output_size: OutputSize) -> ws.Array:
     return adaptive_pool("adaptive_avg_pool3d", 3, input, output_size, is_max=False)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Windows:
-    """The windows along one axis."""
-
-    axis: int
-    size: int  # of the input
-    taps: int
-    stride: int
-    padding: int
-    dilation: int
-    ceil_mode: bool
-
-    @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    @property
-    def count(self) -> int:
-        room = self.size + 2 * self.padding - self.span
-        if not self.ceil_mode:
-            return room // self.stride + 1
-        # A last window that would start in the padding is left out.
-        return min(-(-room // self.stride) + 1, -(-(self.size + self.padding) // self.stride))
-
-    @property
-    def overhang(self) -> int:
-        return max(0, (self.count - 1) * self.stride + self.span - self.padding - self.size)
-
-    @property
-    def is_tiling(self) -> bool:
-        return self.stride == self.taps == self.span and not (self.padding or self.overhang)
-
-    def views(self, x: ws.Array, fill: float) -> list[ws.Array]:
-        """For each place in the window, what every window has there."""
-        if self.padding or self.overhang:
-            widths = [(self.padding, self.overhang) if axis == self.axis else (0, 0) for axis in range(x.ndim)]
-            x = ws.pad(x, widths, constant_values=fill)
-        before, length = (slice(None),) * self.axis, (self.count - 1) * self.stride + 1
-        starts = range(0, self.span, self.dilation)
-        return [x[(*before, slice(start, start + length, self.stride), ...)] for start in starts]
-
-    def divisors(self, x: ws.Array, include_padding: bool) -> ws.Array | int:
-        edge = self.padding if include_padding else 0
-        starts = np.arange(self.count) * self.stride - self.padding
-        counts = np.minimum(starts + self.taps, self.size + edge) - np.maximum(starts, -edge)
-        return self.taps if (counts == self.taps).all() else _along(counts.astype(x.dtype), self.axis, x.ndim)
-
-
 @kept_whole
 def max_pool(
     name: str,
@@ -205,9 +156,7 @@ def max_pool(
     axes = _windows(name, rank, x, kernel, stride, padding, dilation, ceil)
     if all(windows.is_tiling for windows in axes):
         return cast(_first_max(*_tiles(x, [(windows.count, windows.taps) for windows in axes])), dtype)
-    for windows in reversed(axes):
-        x = functools.reduce(_larger, windows.views(x, -math.inf))
-    return cast(x, dtype)
+    return cast(maxima(x, axes), dtype)
 
 
 @kept_whole
@@ -229,7 +178,8 @@ def avg_pool(
         return cast(_tile_means(tiles, inner), dtype)
     for windows in reversed(axes):
         unit = _unit(windows.taps)
-        x = functools.reduce(operator.add, windows.views(x * unit, 0.0)) / (windows.divisors(x, padded) * unit)
+        totals = functools.reduce(operator.add, (view for _, view in views(x * unit, [windows])))
+        x = totals / (_divisors(windows, x, padded) * unit)
     return cast(x, dtype)
 
 
@@ -254,8 +204,8 @@ def adaptive_pool(name: str, rank: int, input: ArrayLike, output_size: OutputSiz
             x = _first_max(tiles, (axis + 1,))
         else:
             unit = _unit(lengths.max())
-            totals = ws.where(_along(offsets < lengths, axis, tiles.ndim), tiles * unit, 0).sum(axis=axis + 1)
-            x = totals / _along((lengths[:, 0] * unit).astype(x.dtype), axis, x.ndim)
+            totals = ws.where(along(offsets < lengths, axis, tiles.ndim), tiles * unit, 0).sum(axis=axis + 1)
+            x = totals / along((lengths[:, 0] * unit).astype(x.dtype), axis, x.ndim)
     return cast(x, dtype)
 
 
@@ -268,14 +218,14 @@ def _spatial(name: str, rank: int, input: ArrayLike) -> tuple[ws.Array, np.dtype
 
 def _windows(
     name: str, rank: int, x: ws.Array, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
-) -> list[_Windows]:
+) -> list[Windows]:
     check_bools(name, ceil_mode=ceil)
     kernel = _arguments.sizes(name, "kernel_size", kernel, rank)
     stride = kernel if stride is None else _arguments.sizes(name, "stride", stride, rank)
     padding = _arguments.sizes(name, "padding", padding, rank, 0)
     dilation = _arguments.sizes(name, "dilation", dilation, rank)
     settings = enumerate(zip(kernel, stride, padding, dilation, strict=True), x.ndim - rank)
-    axes = [_Windows(axis, x.shape[axis], *setting, ceil) for axis, setting in settings]
+    axes = [Windows(axis, x.shape[axis], *setting, ceil) for axis, setting in settings]
     if any(2 * windows.padding > windows.span for windows in axes):
         raise ArgumentError(f"{name} pads by at most half a window, got padding {padding} for a window of {kernel}.")
     if any(windows.count < 1 for windows in axes):
@@ -302,13 +252,11 @@ def _unit(count: int) -> float:
     return 2.0 ** -(int(count) - 1).bit_length()
 
 
-def _along(table: np.ndarray, axis: int, ndim: int) -> ws.Array:
-    """A constant whose first axis lines up with `axis` of an array of `ndim` axes."""
-    return ws.asarray(table.reshape(*table.shape, *(1,) * (ndim - axis - table.ndim)))
-
-
-def _larger(first: ws.Array, second: ws.Array) -> ws.Array:
-    return ws.where((second > first) | ws.isnan(second), second, first)
+def _divisors(windows: Windows, x: ws.Array, include_padding: bool) -> ws.Array | int:
+    edge = windows.padding if include_padding else 0
+    starts = np.arange(windows.count) * windows.stride - windows.padding
+    counts = np.minimum(starts + windows.taps, windows.size + edge) - np.maximum(starts, -edge)
+    return windows.taps if (counts == windows.taps).all() else along(counts.astype(x.dtype), windows.axis, x.ndim)
 
 
 @functools.partial(ws.custom_jvp, nondiff_argnums=(1,))

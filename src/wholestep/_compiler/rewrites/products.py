@@ -39,7 +39,9 @@ def direct(c: Correlation) -> Value:
         return channels_first(
             contract(*operands, [c.batch, *places, c.groups, c.features], [*taps, c.channels]), c.shape
         )
-    return channels_first(contract(*operands, [c.groups, c.features, *taps, c.channels], [c.batch, *pixels]), c.shape)
+    kept = [*taps, c.groups, c.features, c.channels]
+    filters = contract(*operands, kept, [c.batch, *pixels])
+    return build.reshape(window(filters, [*kept[-3:], *taps], kept), c.shape)
 
 
 def contract(a: _Operand, b: _Operand, kept: Sequence[Axis], summed: Sequence[Axis], *, tiled: bool = True) -> Value:

@@ -31,13 +31,15 @@ _MAX_SHARE_OF_DIRECT_CYCLES = 0.85
 # The terms of the cost model.
 _VECTOR_PRODUCTS_PER_CYCLE = 1.8
 _OVERHEAD_TERMS_PER_SUM = 8
-_CYCLES_PER_TRANSFORMED_ELEMENT = 0.6
-_CYCLES_PER_TRANSFORMED_WEIGHT = 1.0
+_CYCLES_PER_TRANSFORMED_ELEMENT = 0.8
+_CYCLES_PER_TRANSFORMED_WEIGHT = 0.7
+# Summed over pixels, the direct form reads its operands in short runs.
+_DIRECT_FILTERS_SLOWDOWN = 1.3
 
 # Transformed values lie in panels that are two vectors wide, and at least this many elements.
 _MIN_PANEL_COLUMNS = 16
 # With fewer blocks than this, threads are better off sharing each kernel.
-_MIN_BLOCKS = 16
+_MIN_BLOCKS = 8
 _MIN_BLOCKS_IN_STAGE = 32
 _FLOAT32_BYTES = 4
 # Every block of images reads all the transformed filters, so it needs this many rows, and more if they are many.
@@ -75,11 +77,9 @@ class Winograd:
         rows_per_image, depth = _rows_and_depth(c, cuts)
         panel = max(_MIN_PANEL_COLUMNS, 2 * self.lanes)
         whole = Block(batch, tiles, features, panel)
-        if batch * rows_per_image <= features:
-            is_large = features % panel == 0 and features // panel >= _MIN_BLOCKS
-            return whole._replace(features=panel) if is_large else whole
-        # So many values for each point, and each group, fill the cache.
-        room = self.cache_bytes // (math.prod(cut.tile.points for cut in cuts) * c.groups.size * _FLOAT32_BYTES)
+        # So many values for each point, group and member fill the cache.
+        copies = math.prod(cut.tile.points for cut in cuts) * volume([c.groups, *(slide.member for slide in c.slides)])
+        room = self.cache_bytes // (copies * _FLOAT32_BYTES)
         images = next((n for n in _divisors(batch) if n * rows_per_image >= _MIN_ROWS_PER_BLOCK), batch)
         fits = max(depth * features, images * rows_per_image * (depth + features)) <= room
         if fits and batch // images >= _MIN_BLOCKS_IN_STAGE:
@@ -88,7 +88,8 @@ class Winograd:
         if c.gives_filters:
             rows = max(rows, _MIN_ROWS_PER_CHANNEL * 2 * depth * features // (depth + features))
         if batch * rows_per_image < _MIN_BLOCKS * rows:
-            return whole
+            has_blocks = features % panel == 0 and features // panel >= _MIN_BLOCKS and depth * features > room
+            return whole._replace(features=panel) if has_blocks else whole
         if rows_per_image < 2 * rows:
             return whole._replace(images=max(n for n in _divisors(batch) if n * rows_per_image < 2 * rows))
         least = -(-rows * tiles // rows_per_image)
@@ -106,7 +107,8 @@ class Winograd:
         terms = rows if c.gives_filters else depth
         vectors = members * rows * depth * columns / self.lanes * (1 + _OVERHEAD_TERMS_PER_SUM / terms)
         if points == 1:
-            return padding.share_left(c) * vectors / _VECTOR_PRODUCTS_PER_CYCLE
+            slowdown = _DIRECT_FILTERS_SLOWDOWN if c.gives_filters else 1
+            return slowdown * padding.share_left(c) * vectors / _VECTOR_PRODUCTS_PER_CYCLE
         image = c.batch.size * c.channels.size
         for cut, slide, index in zip(cuts, c.slides, c.image.point[2:], strict=True):
             copies = slide.member.size if slide.member in index.axes else 1
