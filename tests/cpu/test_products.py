@@ -6,7 +6,17 @@ from tests.cpu.programs import assert_exact, small_integers, with_gradients
 from wholestep import nn
 from wholestep._compiler.rewrites.winograd import Winograd
 
-ODD_SIZES = [(2, 2, 2), (5, 7, 3), (7, 1, 17), (13, 31, 25), (61, 64, 10), (6, 304, 7), (127, 67, 101)]
+ODD_SIZES = [
+    (2, 2, 2),
+    (5, 7, 3),
+    (7, 1, 17),
+    (13, 31, 25),
+    (61, 64, 10),
+    (6, 304, 7),
+    (3, 301, 7),
+    (2, 129, 33),
+    (127, 67, 101),
+]
 
 
 @pytest.mark.parametrize("m, k, n", ODD_SIZES)
@@ -24,6 +34,7 @@ def test_matmul_writes_every_edge_tile_in_each_transposition(m, k, n):
         pytest.param(9, 20011, 5, id="a prime sum in parallel chunks"),
         pytest.param(97, 4999, 70, id="chunks that take turns"),
         pytest.param(31, 700, 421, id="blocks of columns"),
+        pytest.param(7, 1027, 1031, id="a large matrix that streams past few rows"),
     ],
 )
 def test_large_matmul_and_its_gradients(m, k, n):

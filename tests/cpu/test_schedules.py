@@ -120,3 +120,12 @@ def test_subnormals_are_flushed_inside_a_step_and_not_after():
     tiny = np.full(9, 1e-30, np.float32)
     assert not np.asarray(ws.jit(lambda x: x * 1e-10, device="cpu")(tiny)).any()
     assert (tiny * np.float32(1e-10)).all()
+
+
+@pytest.mark.parametrize("shape, axis", [((1001,), 0), ((2,), 0), ((7, 300), 1), ((3, 50, 2), 1), ((1030, 33), 1)])
+def test_running_totals_add_in_order_in_both_directions(shape, axis):
+    def function(x):
+        total, pull_back = ws.vjp(lambda x: ws.cumulative_sum(x, axis=axis), x)
+        return total, pull_back(x), ws.cumulative_prod(1 + x / 64, axis=axis)
+
+    assert_exact(function, np.random.default_rng(0).standard_normal(shape, np.float32))

@@ -63,7 +63,7 @@ class _MapSchedule:
         self._axes = kernel.axes
         self._scatters = isinstance(kernel, Scatter)
         self._width = costs.lanes_for(kernel, processor)
-        self._registers = processor.registers
+        self._registers, self._vector_bytes = processor.registers, processor.vector_bytes
         values = substitute([store.value for store in kernel.stores], {}, _unrolled)
         if isinstance(kernel, Scatter) and kernel.op:
             values = [op(kernel.op, Load(kernel.stores[0].buffer, kernel.stores[0].index), values[0])]
@@ -117,12 +117,13 @@ class _MapSchedule:
         along = [item for item in self._items if axis in (item.index if isinstance(item, Store) else item).axes]
         size = sum(costs.instructions(item, axis, self._width) for item in along)
         indexed = any(isinstance(expr, Clamp) and axis not in expr.axes for expr in self._exprs)
+        accumulators = sum(-(-total.dtype.itemsize * self._width // self._vector_bytes) for total in sums)
         most = _MAX_REGISTERS_PER_MAP
         if sums or self._scatters:
             most = _MAX_REGISTERS_PER_INDEXED_SUM if indexed else _MAX_REGISTERS_PER_SUM
         most = min(
             most,
-            (self._registers - _TEMPORARY_REGISTERS) // max(len(sums), 1),
+            (self._registers - _TEMPORARY_REGISTERS) // max(accumulators, 1),
             _MAX_UNROLLED_INSTRUCTIONS // max(size, 1),
         )
         for factor in _REGISTERS_PER_WIDE_VECTOR:

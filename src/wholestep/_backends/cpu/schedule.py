@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-from wholestep._backends.cpu import maps, sums, tiles, tiling
+from wholestep._backends.cpu import maps, running, sums, tiles, tiling
 from wholestep._backends.cpu.packing import pack
 from wholestep._backends.cpu.parallel import share_loops
 from wholestep._backends.cpu.prefetching import prefetch
@@ -30,6 +30,7 @@ def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> 
     steps = split_sums(steps, processor)
     steps = pack(steps, processor)
     steps = split_scatters(steps)
+    steps = running.read_terms_in_place(steps)
     steps = hoist_invariants(steps, (Repetition, Stage))
     steps = prefetch(steps, processor.caches)
     return share_loops(dataclasses.replace(plan, steps=tuple(steps)))
@@ -47,6 +48,8 @@ def schedule(
         tile = tiling.best_tile(kernel, processor)
         has_edge_tile = any(len(level.runs) > 1 for level in tile.levels)
         tasks = tiles.schedule(kernel, tile, processor, read_only, threaded=block is None)
+    elif previous := running.previous_total(kernel):
+        tasks = running.schedule(kernel, previous, threaded=block is None)
     else:
         tasks = maps.schedule(kernel, processor, threaded=block is None)
     given = tasks.given | ({"block": block} if block else {})

@@ -17,7 +17,7 @@ from wholestep._compiler.chunking import PartialSums, cut_into_chunks, in_parall
 from wholestep._compiler.expr import Buffer, op, walk
 from wholestep._compiler.forms import once_per_form
 from wholestep._compiler.index import Load, Reduction, clamp, constant, unflatten, volume
-from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Repeat, Step
+from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Repeat, Repetition, Step
 
 # A chunk with less work than this does not repay handing it to a thread.
 _MIN_CYCLES_PER_CHUNK = 8000
@@ -31,33 +31,54 @@ _MIN_TERMS_PER_SEQUENTIAL_CHUNK = 512
 _OUTPUTS_PER_TASK = 96
 # A chunk should read at least this many times the bytes that its totals take.
 _MIN_BYTES_READ_PER_BYTE_STORED = 8
+# The hardware prefetches along only so many rows at once. A matrix that is read from memory is summed in chunks of
+# that many rows, if it is this wide, if it fills this many L2 caches, and if each element has no more uses than this.
+_STREAMED_ROWS_PER_CHUNK = 8
+_MIN_STREAMED_ROW_BYTES = 2048
+_MIN_STREAMED_L2_CACHES = 8
+_MAX_STREAMED_USES = 18
 
 
-def split_sums(steps: Sequence[Step], processor: Processor) -> list[Step]:
+def split_sums(steps: Sequence[Step], processor: Processor, in_loop: bool = False) -> list[Step]:
     split: list[Step] = []
     for step in steps:
         if isinstance(step, MapReduce | Contraction):
-            split += _split(step, processor)
+            split += _split(step, processor, in_loop)
         elif isinstance(step, Stage):
             split.append(step)
         else:
-            split.append(step.with_bodies([split_sums(body, processor) for body in step.bodies]))
+            repeats = in_loop or isinstance(step, Repetition)
+            split.append(step.with_bodies([split_sums(body, processor, repeats) for body in step.bodies]))
     return split
 
 
 @once_per_form
-def _split(kernel: Kernel, processor: Processor) -> list[Step]:
+def _split(kernel: Kernel, processor: Processor, in_loop: bool) -> list[Step]:
     # If there are outputs enough for every thread, the chunks run one after another and share one set of totals.
     is_sequential = isinstance(kernel, Contraction) and volume(kernel.axes) >= costs.MAX_THREADS * _OUTPUTS_PER_TASK
     for group in sums.long_sums(kernel, 2 * _MIN_TERMS_PER_CHUNK):
         first = group[0]
         wanted = _sequential_count(first, processor) if is_sequential else _parallel_count(kernel, first, processor)
         wanted = min(wanted, first.count // _MIN_TERMS_PER_CHUNK)
+        # In a loop, it is better to pack such an operand once.
+        if not in_loop and isinstance(kernel, Contraction) and _streams_across_rows(kernel, processor):
+            wanted = first.count // _STREAMED_ROWS_PER_CHUNK
         if wanted > 1:
             parts, combining = (_in_sequential_chunks if is_sequential else in_parallel_chunks)(kernel, group, wanted)
             coalesced = [coalesce(part) if isinstance(part, Kernel) else part for part in parts]
-            return [*coalesced, *_split(coalesce(combining), processor)]
+            return [*coalesced, *_split(coalesce(combining), processor, in_loop)]
     return [kernel]
+
+
+def _streams_across_rows(kernel: Contraction, processor: Processor) -> bool:
+    """Whether each tile would walk down the columns of a large matrix that is used too little to repay packing it."""
+    return bool(kernel.axes) and any(
+        operand.index.coefficient(kernel.axes[-1]) == 1
+        and operand.stride_bytes(kernel.total.over[-1]) >= _MIN_STREAMED_ROW_BYTES
+        and volume(operand.index.axes) * operand.dtype.itemsize > _MIN_STREAMED_L2_CACHES * processor.caches.l2_bytes
+        and volume(axis for axis in kernel.axes if axis not in operand.index.axes) <= _MAX_STREAMED_USES
+        for operand in kernel.operands
+    )
 
 
 def _sequential_count(reduction: Reduction, processor: Processor) -> int:

@@ -14,6 +14,7 @@ from wholestep._backends.cpu.nests import (
     Level,
     Piece,
     Pieces,
+    Run,
     Tasks,
     as_tasks,
     iterations_per_task,
@@ -148,34 +149,41 @@ class _MicroKernel:
 
     def _outer_sums(self, places: Sequence[_AccumulatorPosition]) -> tuple[list[Statement], list[Expr]]:
         over = self._kernel.total.over
-        return self._sums([_vectors(place) for place in places], [(axis, 1) for axis in over])
+        return self._sums([_vectors(place) for place in places], [(axis, Run(0, 1, axis.size)) for axis in over])
 
     def _inner_sums(self, places: Sequence[_AccumulatorPosition]) -> tuple[list[Statement], list[Expr]]:
         *outer, along = self._kernel.total.over
         count = places[0][self._columns].extent
         points = [_vectors({**p, self._columns: one}) for p in places for one in p[self._columns].vectors(1)]
-        statements, sums = self._sums(points, [*((axis, 1) for axis in outer), (along, self._width)])
+        runs, (vectors, left) = [(axis, Run(0, 1, axis.size)) for axis in outer], divmod(along.size, self._width)
+        statements, sums = self._sums(points, [*runs, (along, Run(0, self._width, vectors))])
         whole = max(2, 1 << (count - 1).bit_length())
         rows = [totals((sums[at : at + count] * 2)[:whole], self._width) for at in range(0, len(sums), count)]
-        return statements, [row if count == whole else Shuffle(row, row, tuple(range(count))) for row in rows]
+        rows = [row if count == whole else Shuffle(row, row, tuple(range(count))) for row in rows]
+        if not left:
+            return statements, rows
+        # The terms that do not fill a vector are added in the outer form.
+        more, rows = self._sums([*map(_vectors, places)], [*runs, (along, Run(along.size - left, 1, left))], rows)
+        return [*statements, *more], rows
 
     def _sums(
-        self, points: Sequence[dict[Axis, Index]], over: Sequence[tuple[Axis, int]]
+        self, points: Sequence[dict[Axis, Index]], over: Sequence[tuple[Axis, Run]], firsts: Sequence[Expr] = ()
     ) -> tuple[list[Statement], list[Expr]]:
-        """A sum for each point, over axes that are each taken some number of elements at a time."""
-        iterations = [new_axis(axis.size // step) for axis, step in over]
+        """A sum for each point, over a run of each of some axes. The sums start from `firsts`, or else from zero."""
+        iterations = [new_axis(run.count) for _, run in over]
         summed = {
-            axis: Piece(iteration * step, step).vector for (axis, step), iteration in zip(over, iterations, strict=True)
+            axis: Piece(iteration * run.extent + run.start, run.extent).vector
+            for (axis, run), iteration in zip(over, iterations, strict=True)
         }
         pairs = [substitute(self._kernel.operands, {**point, **summed}) for point in points]
         # The operand with fewer distinct loads stays in registers while the other streams past.
         streamed = max((0, 1), key=lambda side: len({pair[side] for pair in pairs}))
         first_use = {load: n for n, load in enumerate(dict.fromkeys(pair[streamed] for pair in pairs))}
         order = sorted(range(len(pairs)), key=lambda n: first_use[pairs[n][streamed]])
-        zeros: list[Expr] = [const(0, self._kernel.total.dtype)] * len(pairs)
+        starts = [firsts[n] if firsts else const(0, self._kernel.total.dtype) for n in order]
         product = self._kernel.total.body
         multiply_add = product.name if isinstance(product, Op) and product.name != "mul" else "fma"
-        statements, sums = _accumulated(multiply_add, [pairs[n] for n in order], iterations, zeros)
+        statements, sums = _accumulated(multiply_add, [pairs[n] for n in order], iterations, starts)
         return statements, [total for _, total in sorted(zip(order, sums, strict=True))]
 
     def _epilogue(self, place: Pieces, total: Expr) -> list[Statement]:

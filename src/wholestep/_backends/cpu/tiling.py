@@ -43,6 +43,8 @@ _MAX_ROW_AXES = 3
 _MAX_WHOLE_AXIS_SIZE = 7
 _OPERAND_REGISTERS = 2
 _INNER_FORM_COLUMN_COUNTS = (2, 4)
+# In the inner form, terms that do not fill a vector are added one at a time, which only a long sum makes up for.
+_MIN_VECTORS_BEFORE_A_REMAINDER = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +102,9 @@ def outer_tile(kernel: Contraction, processor: Processor, *, packed: bool = Fals
 
 def inner_tile(kernel: Contraction, processor: Processor) -> Tile | None:
     width, along = processor.lanes(kernel.total.dtype), kernel.total.over[-1]
-    if along.size % width or any(operand.index.stride(along) != 1 for operand in kernel.operands):
+    if along.size < width or (along.size % width and along.size < _MIN_VECTORS_BEFORE_A_REMAINDER * width):
+        return None
+    if any(operand.index.stride(along) != 1 for operand in kernel.operands):
         return None
     return _best(kernel, processor, is_inner=True, packed=True)
 
@@ -122,7 +126,7 @@ def _best(kernel: Contraction, processor: Processor, *, is_inner: bool, packed: 
 def _search(geometry: _Geometry, processor: Processor, *, is_inner: bool, packed: bool) -> Tile:
     """The fastest tile that fits in the registers."""
     width, columns, operands = processor.lanes(geometry.dtype), geometry.axes[-1], geometry.operands
-    iterations = geometry.terms // (width if is_inner else 1)
+    iterations = sum(divmod(geometry.terms, width)) if is_inner else geometry.terms
     gathers = [1 if packed or operand.is_contiguous else width for operand in operands]
     broadcast = [] if is_inner else [operand for operand in operands if columns not in operand.axes]
 
