@@ -28,20 +28,6 @@ def source(arrays: int) -> str:
 %Host = type {{ ptr, i64, i64, i64 }}
 %Table = type {{ ptr, ptr, ptr, i64, ptr, i64 }}
 
-define internal void @distribute(
-  ptr %pool, ptr %function, ptr %addresses, ptr %slots, i64 %tasks, ptr %local, i64 %bytes
-) nounwind {{
-  %alone = icmp eq ptr %pool, null
-  br i1 %alone, label %here, label %everywhere
-here:
-  call void %function(ptr %addresses, ptr %slots, i64 0, i64 %tasks, i64 0, ptr %local)
-  ret void
-everywhere:
-  %run = load ptr, ptr %pool
-  call void %run(ptr %pool, ptr %function, ptr %addresses, ptr %slots, i64 %tasks, ptr %local, i64 %bytes)
-  ret void
-}}
-
 define internal i64 @start({PARAMETERS}, ptr %python) nounwind {{
   %host = alloca %Host
   %mode = call i64 @flush()

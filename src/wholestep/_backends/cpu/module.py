@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from wholestep._backends.cpu import entry, printer, reentry, system
+from wholestep._backends.cpu.calls import Calls
 from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scalars import scalar_type
@@ -96,10 +97,12 @@ class LlvmModule:
         if timed:
             self._parts.append(entry.TIMER_SOURCE)
             self._parts.append(f"@times = global [{len(self.timers) + 1} x i64] zeroinitializer")
+        self._calls = Calls()
         self._lines: list[str] = []
         self._names = 0
         self._steps(plan.steps, None)
         self._define(f"i64 @steps({entry.PARAMETERS}, ptr %host)", [*self._lines, "  ret i64 0"])
+        self._parts.append(self._calls.source)
         self._parts += [reentry.SOURCE] * self.reenters + [system.clock_function(processor)] * (self.reenters or timed)
 
     @functools.cached_property
@@ -198,24 +201,11 @@ class LlvmModule:
             self._kernels[name] = function
             progress.report(f"printing kernel {len(self._kernels)}")
             self._printed(function)
-        slots, buffers = self._name("@slots"), kernel.buffers
-        numbers = ", ".join(f"i32 {self.slots[buffer]}" for buffer in buffers)
-        self._parts.append(f"{slots} = private constant [{len(buffers)} x i32] [{numbers}]")
-        if block or tasks == 1:
-            rest = f"i64 0, i64 {tasks}, i64 {'%row_block' if block else 0}, ptr %local"
-            self._lines.append(f"  call void {name}(ptr %addresses, ptr {slots}, {rest})")
-        else:
-            self._distribute(name, slots, tasks)
+        self._call(name, [self.slots[buffer] for buffer in kernel.buffers], tasks, block)
 
-    def _distribute(self, function: str, slots: str, tasks: int) -> None:
-        if self._standalone:
-            self._lines.append(
-                f"  call void {function}(ptr %addresses, ptr {slots}, i64 0, i64 {tasks}, i64 0, ptr %local)"
-            )
-            return
-        self.uses_pool = True
-        job = f"ptr {function}, ptr %addresses, ptr {slots}, i64 {tasks}"
-        self._lines.append(f"  call void @distribute(ptr %pool, {job}, ptr %local, i64 %bytes)")
+    def _call(self, function: str, slots: Sequence[int], tasks: int, block: Parameter | None) -> None:
+        self.uses_pool |= tasks > 1 and not self._standalone
+        self._calls.add(self._lines, function, slots, tasks, in_stage=block is not None)
 
     def _stage(self, stage: Stage) -> None:
         outer, self._lines = self._lines, []
@@ -235,7 +225,7 @@ class LlvmModule:
         ]
         self._define(f"void {name}({printer.PARAMETERS})", [*start, *self._lines, *end])
         self._lines = outer
-        self._distribute(name, "null", stage.chunks)
+        self._call(name, (), stage.chunks, None)
 
     def _pointer(self, buffer: Buffer) -> str:
         name = self._name("%p")
