@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector from repeating its work while a graph or a plan grows."""
+"""Keeping Python's cycle collector from repeating its work while modules load, or a graph or a plan grows."""
 
 import contextlib
 import gc

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import lazy_loader
 
+from wholestep._base.collecting import collecting_rarely
 from wholestep._base.errors import DTypeError, Error
 
 P = ParamSpec("P")
@@ -44,7 +45,8 @@ def attach(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], 
     def find(name: str) -> Any:
         if name not in names:
             raise missing(package, name) or AttributeError(f"module {package!r} has no attribute {name!r}")
-        found = load(name)
+        with collecting_rarely():
+            found = load(name)
         if isinstance(found, types.FunctionType) and not _SPELT_OTHERWISE.isdisjoint(_parameters(found)):
             found = explained(found)
             found.__module__, found.__qualname__ = package, name  # where pickle looks for it

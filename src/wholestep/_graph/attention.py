@@ -53,7 +53,6 @@ class AttentionCall(Call):
         return bind(dataclasses.replace(self, body=trace(run, [x.type for x in lifted])[0]), lifted)
 
 
-@dataclasses.dataclass(frozen=True)
 class Attention(AttentionCall):
     """The results are the mixed values [*batch, L, width], and a `peak` and a `factor` [*batch, L, 1].
 
@@ -82,7 +81,6 @@ class Attention(AttentionCall):
         return outputs, pullback
 
 
-@dataclasses.dataclass(frozen=True)
 class AttentionGradient(AttentionCall):
     """The cotangents of the queries, keys and values, from an `Attention`'s inputs, its results and one cotangent.
 

@@ -47,7 +47,6 @@ class Product(Bilinear):
         raise NotImplementedError
 
 
-@dataclasses.dataclass(frozen=True)
 class Dot(Product):
     """[*batch, m, k] times [*batch, k, n], with the same batch shape and numeric dtype on both sides."""
 

@@ -87,7 +87,8 @@ class Donated:
 class Primitive:
     """An operation with its parameters. Equal primitives compute the same function.
 
-    Most get their rules for the transforms from their algebraic kind: see `kinds`.
+    Most get their rules for the transforms from their algebraic kind: see `kinds`. Only a subclass that adds
+    parameters is declared a dataclass, since each declaration costs most of a millisecond at import.
     """
 
     differentiable: ClassVar[bool] = True
@@ -145,7 +146,6 @@ class Primitive:
         return output
 
 
-@dataclasses.dataclass(frozen=True)
 class Alias(Primitive):
     """A second identity for a value, so that a derivative can tell an argument from other uses of the same array.
 
@@ -171,7 +171,6 @@ class Alias(Primitive):
         return self(*inputs)
 
 
-@dataclasses.dataclass(frozen=True)
 class StopGradient(Alias):
     """The input, as a constant to every derivative. Unlike a plain alias, it stays in graphs."""
 

@@ -12,7 +12,6 @@ from wholestep._graph.core import Flags, Host, Primitive, Tangents, Type, Value,
 from wholestep._graph.kinds import Nested
 
 
-@dataclasses.dataclass(frozen=True)
 class HostCall(Primitive):
     """A primitive that is never compiled: on every device, the running program stops while Python calls `evaluate`.
 
@@ -62,7 +61,6 @@ class Callback(HostCall):
         return tuple(Type((size, *shape), dtype) for shape, dtype in self.results)
 
 
-@dataclasses.dataclass(frozen=True)
 class Effect(Callback):
     """A callback that is made for what it does, such as printing, and that has no results."""
 

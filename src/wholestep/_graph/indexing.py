@@ -15,7 +15,6 @@ from wholestep._graph.core import Flags, Host, Origin, Shape, Tangents, Type, Va
 from wholestep._graph.kinds import Elementwise, Linear
 
 
-@dataclasses.dataclass(frozen=True)
 class Gather(Linear):
     """`x[i0, i1, ...]`: one integer array, all of one shape, for each of some leading axes of x."""
 

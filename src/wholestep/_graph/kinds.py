@@ -1,6 +1,5 @@
 """The algebraic kinds of primitive, each with the rules that follow from it."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -11,7 +10,6 @@ T = TypeVar("T")
 Pullback: TypeAlias = Callable[[Tangents], Tangents]
 
 
-@dataclasses.dataclass(frozen=True)
 class Elementwise(Primitive):
     """It treats every position alike, so a batch is only a larger array."""
 
@@ -19,7 +17,6 @@ class Elementwise(Primitive):
         return self(*build.all_batched(inputs, batched, size))
 
 
-@dataclasses.dataclass(frozen=True)
 class Linear(Primitive):
     """It is linear in its floating inputs together, and so it is its own derivative."""
 
@@ -34,7 +31,6 @@ class Linear(Primitive):
         return [self.transpose(cotangent, position, inputs) if want else None for position, want in enumerate(wanted)]
 
 
-@dataclasses.dataclass(frozen=True)
 class Bilinear(Linear):
     """It is linear in each of two inputs alone, and so it follows the product rule."""
 
@@ -43,7 +39,6 @@ class Bilinear(Linear):
         return build.total([a_dot and self(a_dot, b), b_dot and self(a, b_dot)])
 
 
-@dataclasses.dataclass(frozen=True)
 class Nested(Primitive):
     """It holds a function, whose derivative needs values from inside it.
 

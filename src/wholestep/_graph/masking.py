@@ -64,7 +64,6 @@ def choose(which: Value, if_true: Value, if_false: Value) -> Value:
     return build.apply("select", build.spread(which, if_true.shape, range(which.ndim)), if_true, if_false)
 
 
-@dataclasses.dataclass(frozen=True)
 class _Borrow(Primitive):
     """`x` in an example that is `taken`, and otherwise the `x` of the last one that is. It exists only to be batched.
 

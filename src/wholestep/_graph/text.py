@@ -17,16 +17,17 @@ def graph_text(graph: Graph, *, origins: bool = False, indent: str = "") -> str:
     spell_type = functools.cache(lambda shape, dtype: str(Type(shape, dtype)))
     spell_primitive = functools.cache(primitive_text)
 
-    def define(values: tuple[Value, ...]) -> str:
-        return ", ".join([f"{names.setdefault(x, f'v{len(names)}')}: {spell_type(x.shape, x.dtype)}" for x in values])
+    def define(value: Value) -> str:
+        return f"{names.setdefault(value, f'v{len(names)}')}: {spell_type(value.shape, value.dtype)}"
 
-    lines = [f"{indent}graph({define(graph.inputs)}):"]
+    lines = [f"{indent}graph({', '.join(map(define, graph.inputs))}):"]
     for node in graph.nodes:
-        operands = ", ".join([names[value] for value in node.inputs])
-        file, line, phase = node.origin
-        note = f"  # {os.path.basename(file)}:{line} {phase}" if origins else ""
-        lines.append(f"{indent}  {define(node.outputs)} = {spell_primitive(node.primitive)}({operands}){note}")
-        lines += [graph_text(inner, origins=origins, indent=indent + "    ") for inner in node.primitive.graphs]
+        operands, results = ", ".join(map(names.__getitem__, node.inputs)), ", ".join(map(define, node.outputs))
+        lines.append(f"{indent}  {results} = {spell_primitive(node.primitive)}({operands})")
+        if origins:
+            lines[-1] += f"  # {os.path.basename(node.origin.file)}:{node.origin.line} {node.origin.phase}"
+        for inner in node.primitive.graphs:
+            lines.append(graph_text(inner, origins=origins, indent=indent + "    "))
     lines.append(f"{indent}  return {', '.join(names[value] for value in graph.outputs)}")
     return "\n".join(lines)
 

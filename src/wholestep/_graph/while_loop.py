@@ -1,6 +1,5 @@
 """The loop whose number of iterations is known only when it ends."""
 
-import dataclasses
 from collections.abc import Callable
 
 from wholestep._base.errors import TraceError
@@ -13,7 +12,6 @@ from wholestep._graph.masking import batch_where, choose, updated_inputs
 from wholestep._graph.scalar import BOOL
 
 
-@dataclasses.dataclass(frozen=True)
 class While(Loop):
     """A loop that runs for as long as its first carry, a boolean scalar, is true. It has no xs and no ys.
 
@@ -62,7 +60,6 @@ class While(Loop):
         return while_loop(lambda values: step(values, [])[0], carries), []
 
 
-@dataclasses.dataclass(frozen=True)
 class ForwardOnly(Alias):
     """Marks a result of a `while_loop` that ran in Python, so that reverse mode refuses it as it refuses a `While`."""
 

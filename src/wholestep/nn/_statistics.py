@@ -6,6 +6,7 @@ turn up beside trained weights. In a traced function that is judged at the end, 
 one there is no end, so it is judged when the weights are updated.
 """
 
+import collections
 import dataclasses
 import functools
 import weakref
@@ -57,12 +58,16 @@ def stateful(model: Any) -> list[Stateful]:
     if not layers:
         return []
     pairs = zip(ws.tree.leaves_with_path(model), record.roles(model), strict=True)
-    weights = {path: x for (path, x), role in pairs if role != "buffer" and _is_floating(x)}
+    weights_within: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for (path, x), role in pairs:
+        if role != "buffer" and _is_floating(x):
+            for scope in _scopes(path.rpartition(".")[0]):
+                weights_within[scope][path] = x
     found = []
     for path, layer in layers:
         buffers = ws.tree.leaves([getattr(layer, name) for name in sorted(layer._layout.buffers)])
         if buffers and all(isinstance(x, ws.Array) for x in buffers):
-            own = next(filter(None, ({p: x for p, x in weights.items() if p.startswith(s)} for s in _scopes(path))), {})
+            own = next(filter(None, map(weights_within.get, _scopes(path))), {})
             found.append(Stateful(type(layer).__name__ + (path and f" at {path}"), buffers, own))
     return found
 
