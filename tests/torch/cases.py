@@ -7,6 +7,40 @@ from torch import nn
 from torch.nn import functional as F
 
 aten = torch.ops.aten
+
+
+def _of_symmetric_matrices(x, b):
+    """The signs of eigenvectors are arbitrary. Only one triangle is read."""
+    a = x @ x.mT + torch.eye(3)
+    factor, (values, vectors) = torch.linalg.cholesky(a.triu(), upper=True), torch.linalg.eigh(a.tril())
+    solutions = torch.cholesky_solve(b, factor, upper=True), torch.cholesky_inverse(factor.mT)
+    density = torch.distributions.MultivariateNormal(b[:, 0], a, validate_args=False).log_prob(b[:, 1])
+    return *solutions, density, values, vectors**2, torch.linalg.eigvalsh(a.detach()), a.logdet()
+
+
+def _of_square_matrices(x, b):
+    a = x + 3 * torch.eye(3)
+    solutions = [torch.linalg.solve(*system) for system in ((a, b), (a.mT, b.T), (a, b[0]))]
+    solutions += [
+        torch.linalg.solve(a, b[None], left=False),
+        torch.linalg.lu_solve(*torch.linalg.lu_factor(a.detach()), b.T.detach()),
+    ]
+    solutions += [torch.linalg.solve_triangular(a, b, upper=True, left=False, unitriangular=True)]
+    determinants = torch.linalg.det(a), a.mT.det(), *torch.linalg.slogdet(-a), torch.slogdet(a.mT).logabsdet
+    return *solutions, *determinants, torch.linalg.inv(a), a[0].trace(), torch.linalg.cross(a, x, dim=1)
+
+
+def _of_tall_matrices(x):
+    factors = [part**2 for part in (*torch.linalg.qr(x), *torch.linalg.svd(x, full_matrices=False))]
+    inverses = torch.linalg.pinv(x), torch.linalg.pinv(x.detach(), atol=1.0)
+    return *factors, *inverses, torch.linalg.matrix_norm(x, "nuc"), torch.linalg.matrix_rank(x.detach())
+
+
+def _slopes_of_draws(family, like, *parameters):
+    first, *others = [(like + value).requires_grad_() for value in parameters]
+    return torch.autograd.grad(family(first, *others, validate_args=False).rsample().sum(), first)[0]
+
+
 CASES = {}  # each gives a function and then its arguments
 
 
@@ -93,6 +127,9 @@ CASES |= {
         lambda x: (x.lgamma(), x.digamma()),
         torch.tensor([1e-3, 0.3, 1.5, 7, 30, -0.5, -3.3], dtype=torch.float64, requires_grad=True),
     ),
+    "symmetric_matrices": lambda: (_of_symmetric_matrices, tensor(2, 3, 3).double(), tensor(3, 2).double()),
+    "square_matrices": lambda: (_of_square_matrices, tensor(2, 3, 3).double(), tensor(2, 3).double()),
+    "tall_matrices": lambda: (_of_tall_matrices, tensor(2, 4, 3).double()),
     "distances": lambda: (lambda a, b: [torch.cdist(a, b, p) for p in (1, 2, 3, math.inf)], tensor(3, 2), tensor(4, 2)),
     "warping_a_volume": lambda: (
         lambda x, grid: [F.grid_sample(x, grid, mode, align_corners=True) for mode in ("bilinear", "nearest")],
@@ -262,6 +299,11 @@ DISTRIBUTIONS = {
     "randperm": lambda x: torch.randperm(len(x)) - torch.arange(len(x)),
     "multinomial": lambda x: torch.multinomial(torch.arange(4.0), len(x), replacement=True),
     "multinomial_without_replacement": lambda x: torch.multinomial(x[:, None] + torch.arange(4.0) ** 2, 2)[:, 1],
+    "poisson": lambda x: torch.poisson(x + torch.tensor([2.0, 40.0]).repeat(len(x) // 2)),
+    "gamma": lambda x: torch.distributions.Gamma(x + 0.7, 2.0).sample(),
+    "gamma_slope": lambda x: _slopes_of_draws(torch.distributions.Gamma, x, 1.5, 2),
+    "dirichlet": lambda x: torch.distributions.Dirichlet(x[:, None] + torch.tensor([0.5, 1, 3])).sample()[:, 0],
+    "beta_slope": lambda x: _slopes_of_draws(torch.distributions.Beta, x, 2.5, 0.8),
     "categorical": lambda x: torch.distributions.Categorical(logits=x[:, None] + torch.arange(3.0)).sample(),
 }
 
@@ -283,5 +325,7 @@ ERRORS = {
     "probability": (lambda p: F.binary_cross_entropy(p, torch.ones(1)), [0.5], [1.5]),
     "ctc_length": (lambda n: F.ctc_loss(_TABLE[:, None], torch.tensor([[1]]), n, torch.tensor([1])), [3], [4]),
     "multinomial": (lambda p: torch.multinomial(p, 1), [0.5, 1], [0.5, math.nan]),
+    "cholesky": (torch.linalg.cholesky, [[1.0, 0], [0, 1]], [[1.0, 2], [2, 1]]),
+    "inverse": (torch.linalg.inv, [[1.0, 0], [0, 1]], [[1.0, 2], [2, 4]]),
     "assertion": (lambda x: torch._assert_async(x > 0), 1, 0),
 }

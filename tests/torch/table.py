@@ -14,6 +14,7 @@ SUBJECTS = {
     "activations": "Activations and softmax",
     "reductions": "Reductions and sorting",
     "products": "Products, distances and convolutions",
+    "linalg": "Linear algebra",
     "pooling": "Pooling",
     "resizing": "Resizing",
     "warping": "Sampling at a grid",

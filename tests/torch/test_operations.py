@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import scipy.special
 import torch
 from torch.nn import functional as F
 
@@ -33,6 +34,7 @@ OTHERS = """__getitem__ _native_batch_norm_legit _unsafe_masked_index _upsample_
     masked_fill masked_scatter matmul max.reduction_no_dim max.reduction_with_dim mean median min.reduction_with_dim mm
     mv nansum native_batch_norm new_full new_ones new_zeros norm ones ones_like polygamma.polygamma_n_0 prod put repeat
     roll round.decimals_3 scalar_tensor scatter scatter_add scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
+    scatter_reduce.prod
     scatter_reduce.sum searchsorted select select_scatter slice slice_scatter softmax sort stack std std_mean sum take
     topk torch.ops.aten._safe_softmax.default tril triu unfold var var_mean vdot where zero_ zeros zeros_like
     F.adaptive_avg_pool2d F.adaptive_avg_pool3d F.adaptive_max_pool2d F.adaptive_max_pool3d F.avg_pool1d F.avg_pool2d
@@ -49,7 +51,7 @@ OPERATIONS = UNARY + BINARY + OTHERS
 
 # The only reasons for which a sample may be left to PyTorch.
 REFUSALS = re.compile(
-    r"indexes with a mask that may change|scatters with a product|without num_classes|mode='bicubic'"
+    r"indexes with a mask that may change|without num_classes|mode='bicubic'"
     r"|on integers|interpolates integers|scale_grad_by_freq|aten._unique|sparse|negative eps"
     r"|polygamma of order|recompute_scale_factor"
 )
@@ -208,3 +210,11 @@ def test_it_agrees_at_zeros_infinities_and_nan(name):
 @pytest.mark.parametrize("name", OTHERS[::4])
 def test_machine_code_agrees_on_a_sample(name):
     check_samples(name, limit=1, device="cpu")
+
+
+def test_a_beta_draw_moves_with_its_quantile():
+    grid = torch.tensor([0.2, 1, 7, 3000], dtype=torch.float64)
+    a, b, share = (x.numpy() for x in torch.meshgrid(grid, grid, grid.new_tensor([0.1, 0.5, 0.8]), indexing="ij"))
+    x, higher, lower = (scipy.special.betaincinv(a * factor, b, share) for factor in (1, 1 + 1e-5, 1 - 1e-5))
+    slope, _ = compiled_call(torch._dirichlet_grad, [torch.tensor(part) for part in (x, a, a + b)])
+    torch.testing.assert_close(slope, torch.tensor((higher - lower) / (2e-5 * a) / (1 - x)), rtol=1e-4, atol=0)

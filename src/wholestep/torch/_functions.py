@@ -126,8 +126,11 @@ def _whole(recording: Recording, function: Callable[..., Any], args: tuple[Any, 
     if not recording.accepts(tensors):
         return function(*args, **kwargs)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return _Whole.apply(recording, function, (args, kwargs), *tensors)
-    return _run_whole(recording, function, (args, kwargs), tensors)[0]
+        results = _Whole.apply(recording, function, (args, kwargs), *tensors)
+    else:
+        results = _run_whole(recording, function, (args, kwargs), tensors)[0]
+    named = getattr(torch.return_types, function.__name__, None)  # as the results of `slogdet` are
+    return results if named is None else named(results)
 
 
 def _run_whole(recording: Recording, function: Any, given: Any, tensors: list[torch.Tensor]) -> tuple[Any, Recorded]:
@@ -138,6 +141,7 @@ def _run_whole(recording: Recording, function: Any, given: Any, tensors: list[to
         recording.save(tensors if is_in_place else ())
         refs = recording.refs(given)
         results, draw = recording.draws.run(lambda: function(*args, **kwargs), None)
+        results = tuple(results) if isinstance(results, tuple) else results
         outputs = recording.refs(() if is_in_place else results, is_new=True)
     recorded = Recorded(FUNCTIONS[function], refs[0], refs[1], outputs, recording.origin(), draw=draw)
     recording.operations.append(recorded)

@@ -7,7 +7,7 @@ import torch
 import wholestep as ws
 from wholestep import nn
 from wholestep._array import dtypes
-from wholestep.torch._rules.indexing import checked, greatest_at
+from wholestep.torch._rules.indexing import checked
 from wholestep.torch._rules.operands import cast, widened
 from wholestep.torch._rules.reductions import norm
 from wholestep.torch._rules.registry import Operation, function_rule, rule
@@ -90,10 +90,11 @@ def embedding_bag(
     if mode != _MAX:
         totals = zeros.at[bag].add(ws.where(counts, rows if factors is None else rows * factors[:, None], 0))
         return totals if mode == _SUM else totals / ws.maximum(sizes, 1)[:, None], 0, 0, 0
-    places = (bag[:, None], ws.arange(shape[1]))
-    peaks = greatest_at(zeros, places, ws.where(counts, rows, -ws.inf))
-    earliness = ws.where(counts & (rows == peaks[bag]), -ws.arange(len(indices))[:, None], 1 - len(indices))
-    first = -greatest_at(ws.zeros(shape, dtype=earliness.dtype), places, earliness)
+    peaks = (zeros - ws.inf).at[bag].max(ws.where(counts, rows, -ws.inf))
+    last = len(indices) - 1
+    first = (
+        ws.full(shape, last).at[bag].min(ws.where(counts & (rows == peaks[bag]), ws.arange(last + 1)[:, None], last))
+    )
     return (
         ws.where(sizes[:, None] > 0, peaks, 0),
         0,

@@ -193,13 +193,10 @@ def scatter_reduce(
         return x
     x, key = _elements(x, dim, index)
     source = _corner(source, key[0].shape, x.dtype)
-    if reduce in ("amax", "amin"):
-        # The least is the greatest in the opposite order.
-        turn = (lambda x: x) if reduce == "amax" else ws.negative if is_float(x) else ws.bitwise_invert
-        peaks = greatest_at(turn(x), key, turn(source))
-        return turn(ws.maximum(peaks, turn(x)) if include_self else peaks)
-    if reduce == "prod":
-        raise Unsupported("scatters with a product")
+    if reduce in ("amax", "amin", "prod"):
+        combine = "max" if reduce == "amax" else "min" if reduce == "amin" or x.dtype == ws.bool else "multiply"
+        start = x if include_self else x.at[key].set(cast(1, x.dtype) if reduce == "prod" else source)
+        return getattr(start.at[key], combine)(source)
     totals = _added(x if include_self else x.at[key].set(cast(0, x.dtype)), key, source)
     if reduce == "sum":
         return totals
@@ -214,10 +211,3 @@ def index_reduce(
     source, axis = along(source, dim)
     index = ws.broadcast_to(index.reshape(index.size, *(1,) * (source.ndim - axis - 1)), source.shape)
     return scatter_reduce(op, x, dim, index, source, *args, **options)
-
-
-def greatest_at(x: ws.Array, key: tuple[ws.Array, ...], values: ws.Array) -> ws.Array:
-    """x with the greatest of the values that go to each place. They are set in ascending order, and the last stays."""
-    order = ws.argsort(values.reshape(-1))
-    places = tuple(ws.broadcast_to(part, values.shape).reshape(-1)[order] for part in key)
-    return x.at[places].set(values.reshape(-1)[order])

@@ -12,12 +12,11 @@ from wholestep.torch._rules.registry import Operation, rule
 from wholestep.torch._tensors import Unsupported
 
 _SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp expm1 floor hypot log log10
-    log1p log2 logaddexp maximum minimum reciprocal sin sinh sqrt tan tanh trunc"""
+    log1p log2 logaddexp maximum minimum reciprocal rsqrt sin sinh sqrt tan tanh trunc"""
 _FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: getattr(ws, name) for name in _SAME_NAME.split()},
     "mul": ws.multiply,
     "neg": ws.negative,
-    "rsqrt": lambda x: 1 / ws.sqrt(x),
     "exp2": lambda x: ws.pow(2.0, x),
     "frac": lambda x: x - ws.trunc(x),
     "clamp_min": ws.maximum,
@@ -188,13 +187,7 @@ def masked_fill(op: Operation, x: ws.Array, mask: ws.Array, value: Any) -> Any:
 
 @rule("nan_to_num")
 def nan_to_num(op: Operation, x: ws.Array, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
-    if not is_float(x):
-        return x
-    largest, result = float(ws.finfo(x.dtype).max), x
-    cases = (x != x, nan, 0), (x == math.inf, posinf, largest), (x == -math.inf, neginf, -largest)
-    for is_special, given, default in cases:
-        result = ws.where(is_special, default if given is None else given, result)
-    return result
+    return ws.nan_to_num(x, nan=0 if nan is None else nan, posinf=posinf, neginf=neginf)
 
 
 @rule("_assert_async")

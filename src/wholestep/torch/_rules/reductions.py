@@ -8,6 +8,7 @@ import wholestep as ws
 from wholestep._array import dtypes
 from wholestep._array.creation import positions
 from wholestep._array.sorting import sorting_order
+from wholestep.linalg._norms import unscaled_norm
 from wholestep.torch._rules.operands import along, arithmetic, at_axis, axes_of, cast, is_float, promoted, widened
 from wholestep.torch._rules.registry import Operation, rule
 from wholestep.torch._tensors import Unsupported
@@ -81,12 +82,7 @@ def running_extreme(op: Operation, x: ws.Array, dim: int) -> Any:
 @rule("logsumexp")
 @arithmetic
 def logsumexp(op: Operation, x: ws.Array, dims: Any, keepdim: bool = False) -> Any:
-    if not x.size:
-        return -math.inf
-    axes = axes_of(x, dims)
-    peak = x.max(axis=axes, keepdims=True)
-    peak = ws.where(ws.isinf(peak), 0, peak)
-    return ws.log(ws.exp(x - peak).sum(axis=axes, keepdims=True)) + peak
+    return ws.logsumexp(x, axes_of(x, dims), keepdims=True)
 
 
 @rule("all", "_is_all_true")
@@ -144,13 +140,7 @@ def norm(x: ws.Array, order: Any, axes: tuple[int, ...]) -> ws.Array:
     """The vector norm of any order."""
     if isinstance(order, ws.Array):
         raise Unsupported("takes a norm whose order changes between calls")
-    if order == 2:
-        return ws.sqrt(ws.square(x).sum(axis=axes))
-    if order == 0:
-        return cast(x != 0, x.dtype).sum(axis=axes)
-    if math.isinf(order):
-        return ws.abs(x).max(axis=axes) if order > 0 else ws.abs(x).min(axis=axes)
-    return ws.asarray((ws.abs(x) ** order).sum(axis=axes) ** (1 / order))
+    return unscaled_norm(x, order, axes).squeeze(axes)
 
 
 @rule("linalg_vector_norm", "norm")

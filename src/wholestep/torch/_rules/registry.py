@@ -89,7 +89,7 @@ def function_rule(*functions: Callable[..., Any], when: Callable[..., bool] | No
     def enter(function: F) -> F:
         FUNCTIONS.update({whole: f"torch.{whole.__name__}" for whole in functions})
         CONDITIONS.update(dict.fromkeys(functions, when) if when else {})
-        return rule(*(FUNCTIONS[whole] for whole in functions))(function)
+        return rule(*dict.fromkeys(FUNCTIONS[whole] for whole in functions))(function)
 
     return enter
 

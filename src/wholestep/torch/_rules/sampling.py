@@ -1,18 +1,27 @@
 """Random numbers. They have PyTorch's distributions and follow its generators' seeds, but the bits are wholestep's."""
 
+import functools
 import math
 from typing import Any
 
 import wholestep as ws
 from wholestep._array import dtypes
+from wholestep.random._discrete import weighted_choices
+from wholestep.random._gamma import log_slope
+from wholestep.random._poisson import poisson_draws
 from wholestep.torch._rules.operands import cast, widened
 from wholestep.torch._rules.registry import Operation, rule
 
+_GREATEST_RATE = 2.0**30  # Its counts fit int32.
+# The continued fraction of the beta distribution takes this many rounds, and the square root of the concentration more.
+_LEAST_ROUNDS = 30
+_GREATEST_CONCENTRATION = 1e10
 
-def _unit(op: Operation, shape: tuple[int, ...] | None = None) -> ws.Array:
+
+def _unit(op: Operation) -> ws.Array:
     """Uniform in the open interval from 0 to 1, so that its logarithm is finite and negative."""
     dtype = ws.float64 if op.result.dtype == ws.float64 else ws.float32
-    return ws.random.uniform(op.key(), shape or op.result.shape, dtype) + float(ws.finfo(dtype).eps) / 2
+    return ws.random.uniform(op.key(), op.result.shape, dtype) + float(ws.finfo(dtype).eps) / 2
 
 
 def _standard_normal(op: Operation) -> ws.Array:
@@ -124,9 +133,61 @@ def randperm(op: Operation, count: int, **options: Any) -> Any:
 @widened
 def multinomial(op: Operation, weights: ws.Array, count: int, replacement: bool = False) -> Any:
     op.require(((weights >= 0) & (weights < math.inf)).all(axis=-1) & (weights > 0).any(axis=-1))
-    if count == 1 or not replacement:
-        # Each class arrives after an exponential wait, at the rate of its weight. The first to arrive are the sample.
-        speeds = weights / -ws.log(_unit(op, weights.shape))
-        return speeds.argmax(axis=-1) if count == 1 else ws.top_k(speeds, count).indices
-    totals = ws.cumulative_sum(weights.reshape(-1, weights.shape[-1]), axis=-1)
-    return ws.vmap(ws.searchsorted)(totals, _unit(op, (len(totals), count)) * totals[:, -1:])
+    rows = weights.reshape(-1, weights.shape[-1])
+    draw = functools.partial(weighted_choices, count=count, replace=replacement)
+    return ws.vmap(draw)(ws.random.split(op.key(), len(rows)), rows)
+
+
+@rule("poisson")
+@widened
+def poisson(op: Operation, rate: ws.Array) -> Any:
+    op.require(is_sound := (rate >= 0) & (rate < _GREATEST_RATE))
+    return poisson_draws(op.key(), ws.where(is_sound, rate, 0), ws.int32)
+
+
+@rule("_standard_gamma")
+@widened
+def standard_gamma(op: Operation, concentration: ws.Array) -> Any:
+    op.require((concentration > 0) & (concentration < math.inf))
+    drawn = ws.random.gamma(op.key(), concentration, dtype=concentration.dtype)
+    return ws.maximum(drawn, ws.finfo(op.result.dtype).smallest_normal)
+
+
+@rule("_standard_gamma_grad")
+@widened
+def standard_gamma_slope(op: Operation, concentration: ws.Array, x: ws.Array) -> Any:
+    return x * log_slope(concentration, x, ws.log(x))
+
+
+@rule("_sample_dirichlet")
+@widened
+def dirichlet(op: Operation, concentration: ws.Array) -> Any:
+    op.require((concentration > 0) & (concentration < math.inf))
+    limits, shares = ws.finfo(op.result.dtype), ws.random.dirichlet(op.key(), concentration, dtype=concentration.dtype)
+    return ws.clip(shares, limits.smallest_normal, 1 - limits.eps / 2)
+
+
+@rule("_dirichlet_grad")
+def dirichlet_slope(op: Operation, x: ws.Array, a: ws.Array, total: ws.Array) -> Any:
+    """The slope in a of a draw x from Beta(a, total - a), at a fixed quantile, over 1 - x.
+
+    The distribution function is a product of powers and a continued fraction, which converges fast below the mean.
+    Above it, the mirror image serves.
+    """
+    x, a, total = (cast(part, ws.float64) for part in (x, a, total))
+    is_mirrored = x > (a + 1) / (total + 2)
+    p, z = ws.where(is_mirrored, total - a, a), ws.where(is_mirrored, 1 - x, x)
+    op.require((p > 0) & (total < _GREATEST_CONCENTRATION))
+    rounds = _LEAST_ROUNDS + ws.astype(ws.sqrt(ws.minimum(total.max(), _GREATEST_CONCENTRATION)), ws.int32)
+
+    def fraction(p: ws.Array, total: ws.Array) -> ws.Array:
+        def two_more_terms(i: ws.Array, tail: ws.Array) -> ws.Array:
+            m = cast(rounds - 1 - i, ws.float64)
+            even = (m + 1) * (total - p - m - 1) * z / ((p + 2 * m + 1) * (p + 2 * m + 2))
+            return 1 - (p + m) * (total + m) * z / ((p + 2 * m) * (p + 2 * m + 1)) / (1 + even / tail)
+
+        return 1 / ws.fori_loop(0, rounds, two_more_terms, ws.ones_like(z))
+
+    value, slope = ws.jvp(fraction, (p, total), (cast(~is_mirrored, ws.float64), ws.ones_like(total)))
+    of_powers = ws.log(x) - ws.digamma(ws.where(is_mirrored, a, a + 1)) + ws.digamma(total)
+    return ws.where(is_mirrored, x, -x) / p * (value * of_powers + slope)
