@@ -14,13 +14,17 @@ def select(operation: str, paths: Sequence[str], patterns: Iterable[str]) -> set
     """
     selected: set[str] = set()
     for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise ArgumentError(f"{operation} takes dotted paths such as 'blocks.0.weight', got {pattern!r}.")
-        found = [path for path in paths if fnmatch.fnmatchcase(path + ".", pattern + ".*")]
-        if not found:
+        if not (found := matching(operation, paths, pattern)):
             raise not_found(operation, pattern, paths)
         selected.update(found)
     return selected
+
+
+def matching(operation: str, paths: Sequence[str], pattern: str) -> list[str]:
+    """`select` for one pattern, which may select nothing."""
+    if not isinstance(pattern, str):
+        raise ArgumentError(f"{operation} takes dotted paths such as 'blocks.0.weight', got {pattern!r}.")
+    return [path for path in paths if fnmatch.fnmatchcase(path + ".", pattern + ".*")]
 
 
 def not_found(operation: str, wanted: str, paths: Sequence[str]) -> NotFoundError:

@@ -8,7 +8,7 @@ import wholestep as ws
 from wholestep._base.errors import ArgumentError
 from wholestep.nn import _arguments, _hyperparameters
 from wholestep.nn._hyperparameters import Count, Real, as_input
-from wholestep.optim._core import Optimizer, flat, matching, merged, only, require_optimizer, trained, zeros_for
+from wholestep.optim._core import Optimizer, flat, matching, merged, only, require_no_search, trained, zeros_for
 from wholestep.optim._rate import Wrapper
 from wholestep.optim._tunable import Tunable
 
@@ -28,7 +28,7 @@ def accumulate(optimizer: Optimizer, every: int) -> Optimizer:
     The inner optimiser's count and schedule advance only when it is applied. A trainer weights each gradient by its
     loss's denominator, so that the update is that of one large batch.
     """
-    require_optimizer("accumulate", optimizer)
+    require_no_search("accumulate", optimizer)
     return Accumulate(optimizer, _arguments.count("accumulate", "every", every))
 
 

@@ -1,13 +1,14 @@
 """Optimisers in a row."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from wholestep._array.upgrades import MASTERS
 from wholestep.nn._arguments import cast
-from wholestep.optim._core import Optimizer, flat, foreign_state, gives_updates, merged, require_optimizer
+from wholestep.optim._core import Optimizer, flat, foreign_state, gives_updates, merged, needs_loss, require_optimizer
 from wholestep.optim._masters import halves, in_float32, masters_for, update_masters
+from wholestep.optim._rate import Composite
 from wholestep.optim._tunable import Tunable
 
 
@@ -22,24 +23,33 @@ def chain(*optimizers: Optimizer) -> Optimizer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Chain(Tunable):
+class Chain(Tunable, Composite):
     """If it `gives_updates`, its state ends with any master copies. If not, it passes on gradients in their dtype."""
 
     links: tuple[Optimizer, ...]
     gives_updates: bool
 
+    @property
+    def needs_loss(self) -> bool:
+        return any(map(needs_loss, self.links))
+
+    def parts(self, state: Any) -> Iterator[tuple[Optimizer, Any]]:
+        return zip(self.links, state, strict=False)
+
     def init(self, params: Any) -> tuple[Any, ...]:
         states = tuple(link.init(in_float32(params)) for link in self.links)
         return (*states, masters) if self.gives_updates and (masters := masters_for(params)) else states
 
-    def update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(self, grads: Any, state: Any, params: Any = None, **loss: Any) -> tuple[Any, Any]:
         if not isinstance(state, tuple | list) or len(state) != len(self.links) + _has_masters(state, len(self.links)):
             raise foreign_state("chain")
 
         def through_links(values: Any, weights: Any) -> tuple[Any, tuple[Any, ...]]:
             states = []
             for link, part in zip(self.links, state, strict=False):
-                values, part = link.update(values, part, weights)
+                values, part = link.update(
+                    values, part, weights, **({"grad": grads} | loss if needs_loss(link) else {})
+                )
                 states.append(part)
             return values, tuple(states)
 

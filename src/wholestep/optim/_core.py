@@ -73,6 +73,20 @@ def require_optimizer(operation: str, value: Any) -> None:
         raise ArgumentError(f"{operation} takes an optimiser, such as optim.sgd(0.1), got {value!r}.")
 
 
+def needs_loss(optimizer: Optimizer) -> bool:
+    """Whether an optimiser's `update` takes the keywords `value`, `grad` and `value_fn`, for a line search."""
+    return bool(getattr(optimizer, "needs_loss", False))
+
+
+def require_no_search(operation: str, value: Any) -> None:
+    require_optimizer(operation, value)
+    if needs_loss(value):
+        raise ArgumentError(
+            f"{operation} cannot hold an optimiser with a line search, which needs the whole loss and all the "
+            "parameters at each update. Use that optimiser by itself, with nn.freeze for what is not to be trained."
+        )
+
+
 def foreign_state(operation: str) -> ArgumentError:
     return ArgumentError(
         f"{operation} was given a state that its init did not make. "

@@ -31,7 +31,8 @@ def as_mask(operation: str, mask: Any) -> Mask:
 
 
 def selected(operation: str, mask: Mask, params: Any) -> set[str]:
-    paths = [path for path, _ in ws.tree.flatten_with_path(params)[0]]
+    # In a group of a partition, the other groups' parameters are None. One mask may name those of several groups.
+    paths = [path for path, _ in ws.tree.leaves_with_path(params, is_leaf=lambda node: node is None)]
     if callable(mask):
         return selected(operation, as_mask(operation, mask(params)), params)
     return set(paths) if mask is None else _paths.select(f"The mask of {operation}", paths, mask)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import wholestep as ws
@@ -14,7 +14,6 @@ from wholestep._base.errors import ArgumentError, ShapeError
 from wholestep._graph.core import tape
 from wholestep.nn._hyperparameters import as_input
 from wholestep.nn._module import Module
-from wholestep.optim._chain import Chain
 from wholestep.optim._core import (
     Flat,
     Optimizer,
@@ -34,7 +33,8 @@ Rate: TypeAlias = float | ws.Array | Schedule
 _State = TypeVar("_State")
 
 _OVERRIDE = "rate_override"
-_UNSET = -1.0  # no rate is negative, and NaN would trip a search of the state for values that are not finite
+# No rate is negative, so an override of -x stands for x times the optimiser's own rate.
+_UNSET = -1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +98,23 @@ class Descent(Tunable):
         own, override = ws.asarray(own, dtype=dtype), ws.asarray(state[_OVERRIDE], dtype=dtype)
         if own.shape != ():
             raise ShapeError(f"{self.name} needs a scalar learning rate, got shape {own.shape}.")
-        return ws.where(override < 0, own, override)
+        return ws.where(override < 0, own * -override, override)
+
+
+class Composite:
+    """An optimiser that is made of others."""
+
+    def parts(self, state: Any) -> Iterator[tuple[Optimizer, Any]]:
+        """Each of those with its state."""
+        raise NotImplementedError
+
+    def rate(self, state: Any) -> ws.Array | None:
+        rates = (learning_rate(*part) for part in self.parts(state))
+        return next((rate for rate in rates if rate is not None), None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Wrapper(Tunable):
+class Wrapper(Tunable, Composite):
     """An optimiser round another, whose state it keeps under "inner"."""
 
     inner: Optimizer
@@ -111,6 +123,9 @@ class Wrapper(Tunable):
     def gives_updates(self) -> bool:
         return gives_updates(self.inner)
 
+    def parts(self, state: Any) -> Iterator[tuple[Optimizer, Any]]:
+        yield self.inner, state["inner"]
+
 
 def scale_by_learning_rate(learning_rate: Rate) -> Optimizer:
     """Multiplies by `-learning_rate`. At the end of a chain of your own, it gives the chain a rate to read and set."""
@@ -118,33 +133,54 @@ def scale_by_learning_rate(learning_rate: Rate) -> Optimizer:
 
 
 def learning_rate(optimizer: Optimizer, state: Any) -> ws.Array | None:
-    """The rate that the next update will use, as a float32 scalar; in a chain, the first. None if there is none."""
+    """The rate that the next update will use, as a float32 scalar, or None if there is none.
+
+    In a chain it is the first link's that has one, and in a partition the highest of the groups'.
+    """
     if isinstance(optimizer, Descent):
         return optimizer.rate(state, ws.float32)
-    if isinstance(optimizer, Wrapper):
-        return learning_rate(optimizer.inner, state["inner"])
-    if isinstance(optimizer, Chain):
-        rates = (learning_rate(link, part) for link, part in zip(optimizer.links, state, strict=False))
-        return next((rate for rate in rates if rate is not None), None)
-    return None
+    return optimizer.rate(state) if isinstance(optimizer, Composite) else None
 
 
 def with_learning_rate(state: _State, rate: ArrayLike | None) -> _State:
     """An optimiser's state in which `rate` takes the place of its number or schedule, until None brings that back.
 
     The rate is an array in the state, so nothing is compiled again and a checkpoint keeps it. It replaces the rate
-    of every optimiser in a chain. Raises `ArgumentError` if there is none.
+    of every optimiser in a chain, and keeps the ratios between the groups of a partition. Raises `ArgumentError`
+    if there is none.
     """
-    paths = [path for path, _ in ws.tree.flatten_with_path(state)[0] if path.rpartition(".")[2] == _OVERRIDE]
-    if not paths:
+    if not _overrides(state):
         raise ArgumentError(
             "This optimiser has no learning rate to set. End its chain with optim.scale_by_learning_rate(rate)."
         )
-    if not isinstance(rate, ws.Array):
-        rate = _UNSET if rate is None else _as_rate("with_learning_rate", rate)
-    elif rate.shape != ():
+    if rate is not None and not isinstance(rate, ws.Array):
+        rate = _as_rate("with_learning_rate", rate)
+    elif rate is not None and rate.shape != ():
         raise ShapeError(f"with_learning_rate needs a scalar, got shape {rate.shape}.")
-    return merged(state, {path: ws.asarray(rate, dtype=ws.float32, copy=True) for path in paths})
+    return overridden(state, rate)
+
+
+def with_scaled_rate(state: _State, factor: float) -> _State:
+    """The state whose rates are `factor` times what they were. A schedule keeps its shape."""
+    return merged(state, {path: ws.asarray(x) * factor for path, x in _overrides(state).items()})
+
+
+def overridden(state: _State, override: ArrayLike | None) -> _State:
+    value = _UNSET if override is None else override
+    return merged(state, {path: ws.asarray(value, dtype=ws.float32, copy=True) for path in _overrides(state)})
+
+
+def override_of(state: Any) -> ws.Array | None:
+    """The first override in a state, or None if it has no place for one."""
+    return next(map(ws.asarray, _overrides(state).values()), None)
+
+
+def with_overrides_of(earlier: Any, state: _State) -> _State:
+    return merged(state, _overrides(earlier))
+
+
+def _overrides(state: Any) -> dict[str, Any]:
+    return {path: x for path, x in ws.tree.leaves_with_path(state) if path.rpartition(".")[2] == _OVERRIDE}
 
 
 def _as_rate(operation: str, rate: Any) -> float:

@@ -48,12 +48,29 @@ class SGD(Descent):
 
 
 def adam(
-    learning_rate: Rate, b1: Real = 0.9, b2: Real = 0.999, eps: Real = 1e-8, *, bias_correction: bool = True
+    learning_rate: Rate,
+    b1: Real = 0.9,
+    b2: Real = 0.999,
+    eps: Real = 1e-8,
+    *,
+    eps_root: Real = 0.0,
+    nesterov: bool = False,
+    bias_correction: bool = True,
 ) -> Optimizer:
     """`adamw` without weight decay."""
-    check_bools("adam", bias_correction=bias_correction)
-    b1, b2 = _decay("adam", "b1", b1), _decay("adam", "b2", b2)
-    return Adam(learning_rate, b1, b2, real("adam", "eps", eps), 0.0, None, bias_correction)
+    check_bools("adam", nesterov=nesterov, bias_correction=bias_correction)
+    b1, b2 = decay_rate("adam", "b1", b1), decay_rate("adam", "b2", b2)
+    return Adam(
+        learning_rate,
+        b1,
+        b2,
+        real("adam", "eps", eps),
+        0.0,
+        None,
+        bias_correction,
+        real("adam", "eps_root", eps_root),
+        nesterov,
+    )
 
 
 def adamw(
@@ -62,22 +79,25 @@ def adamw(
     b2: Real = 0.999,
     eps: Real = 1e-8,
     *,
+    eps_root: Real = 0.0,
     weight_decay: Real = 1e-4,
     mask: Any = None,
+    nesterov: bool = False,
     bias_correction: bool = True,
 ) -> Optimizer:
     """Adam with decoupled weight decay, which applies to the parameters that `mask` picks (all, by default).
 
     mu = b1 * mu + (1 - b1) * g
     nu = b2 * nu + (1 - b2) * g**2
-    p -= rate * ((mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t)) + eps) + weight_decay * p)
+    p -= rate * ((mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps) + weight_decay * p)
 
-    Without `bias_correction`, mu and nu are not divided.
+    Without `bias_correction`, mu and nu are not divided. An `eps_root` above 0 keeps the derivative of the update
+    finite at a gradient of 0, as differentiating through training needs. With `nesterov`, mu looks one step ahead.
     """
-    check_bools("adamw", bias_correction=bias_correction)
-    b1, b2, eps = _decay("adamw", "b1", b1), _decay("adamw", "b2", b2), real("adamw", "eps", eps)
-    weight_decay = real("adamw", "weight_decay", weight_decay)
-    return AdamW(learning_rate, b1, b2, eps, weight_decay, as_mask("adamw", mask), bias_correction)
+    check_bools("adamw", nesterov=nesterov, bias_correction=bias_correction)
+    b1, b2, eps = decay_rate("adamw", "b1", b1), decay_rate("adamw", "b2", b2), real("adamw", "eps", eps)
+    weight_decay, eps_root = real("adamw", "weight_decay", weight_decay), real("adamw", "eps_root", eps_root)
+    return AdamW(learning_rate, b1, b2, eps, weight_decay, as_mask("adamw", mask), bias_correction, eps_root, nesterov)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,16 +109,21 @@ class Adam(Descent):
     weight_decay: Real
     mask: Mask
     bias_correction: bool
+    eps_root: Real = 0.0
+    nesterov: bool = False
 
     @property
     def moments(self) -> tuple[str, ...]:
         return ("mu", "nu")
 
     def directions(self, grads: Flat, moments: dict[str, Flat], count: ws.Array, params: Any) -> Flat:
-        mu = moments["mu"] = _blend(moments["mu"], grads, self.b1)
+        mu = first_moments(grads, moments, self.b1, count, nesterov=self.nesterov, corrects=self.bias_correction)
         nu = moments["nu"] = _blend(moments["nu"], _squares(grads), self.b2)
         if self.bias_correction:
-            mu, nu = _corrected(mu, self.b1, count), _corrected(nu, self.b2, count)
+            nu = _corrected(nu, self.b2, count)
+        if is_on(self.eps_root):
+            eps_root = as_input(self.eps_root)
+            nu = {path: x + eps_root for path, x in nu.items()}
         eps = as_input(self.eps)
         steps = {path: mu[path] / (ws.sqrt(nu[path]) + eps) for path in mu}
         return decayed(self.name, steps, params, self.weight_decay, self.mask)
@@ -126,7 +151,7 @@ def rmsprop(
     With `centered`, the square of the like average of g is taken from nu under the root.
     """
     check_bools("rmsprop", eps_in_sqrt=eps_in_sqrt, centered=centered)
-    decay, eps = _decay("rmsprop", "decay", decay), real("rmsprop", "eps", eps)
+    decay, eps = decay_rate("rmsprop", "decay", decay), real("rmsprop", "eps", eps)
     momentum = real("rmsprop", "momentum", momentum if is_on(momentum) else 0.0, high=1)
     return RMSprop(learning_rate, decay, eps, eps_in_sqrt, centered, momentum)
 
@@ -151,13 +176,84 @@ class RMSprop(Descent):
             # Rounding can take the variance of a steady gradient below zero.
             spread = {path: ws.maximum(nu - ws.square(mu[path]), 0) for path, nu in spread.items()}
         eps = as_input(self.eps)
-        steps = {
-            path: g / (ws.sqrt(spread[path] + eps) if self.eps_in_sqrt else ws.sqrt(spread[path]) + eps)
-            for path, g in grads.items()
-        }
+        steps = {path: g / _root(spread[path], eps, self.eps_in_sqrt) for path, g in grads.items()}
         if is_on(self.momentum):
             momentum = as_input(self.momentum)
             steps = moments["trace"] = {path: x + momentum * moments["trace"][path] for path, x in steps.items()}
+        return steps
+
+
+def adagrad(
+    learning_rate: Rate, initial_accumulator_value: Real = 0.1, eps: Real = 1e-7, *, eps_in_sqrt: bool = True
+) -> Optimizer:
+    """Adagrad. PyTorch's has `initial_accumulator_value=0`, `eps=1e-10` and `eps_in_sqrt=False`.
+
+    nu += g**2
+    p -= rate * g / sqrt(initial_accumulator_value + nu + eps)
+
+    >>> optimizer = optim.adagrad(1.0, 9.0, 0.0)
+    >>> round(float(optimizer.update(4.0, optimizer.init(0.0))[0]), 4)
+    -0.8
+    """
+    check_bools("adagrad", eps_in_sqrt=eps_in_sqrt)
+    start = real("adagrad", "initial_accumulator_value", initial_accumulator_value)
+    return Adagrad(learning_rate, start, real("adagrad", "eps", eps), eps_in_sqrt)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adagrad(Descent):
+    name: ClassVar[str] = "adagrad"
+    initial_accumulator_value: Real
+    eps: Real
+    eps_in_sqrt: bool
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("nu",)
+
+    def directions(self, grads: Flat, moments: dict[str, Flat], count: ws.Array, params: Any) -> Flat:
+        nu = moments["nu"] = {path: moments["nu"][path] + x for path, x in _squares(grads).items()}
+        start, eps = as_input(self.initial_accumulator_value), as_input(self.eps)
+        roots = {path: _root(x + start, eps, self.eps_in_sqrt) for path, x in nu.items()}
+        return {path: g / ws.where(roots[path] == 0, 1, roots[path]) for path, g in grads.items()}
+
+
+def adadelta(
+    learning_rate: Rate = 1.0, rho: Real = 0.9, eps: Real = 1e-6, *, weight_decay: Real = 0.0, mask: Any = None
+) -> Optimizer:
+    """Adadelta, whose steps have the size of its earlier ones. `weight_decay * p` is added to the gradient first.
+
+    nu = rho * nu + (1 - rho) * g**2
+    step = g * sqrt(steps + eps) / sqrt(nu + eps)
+    steps = rho * steps + (1 - rho) * step**2
+    p -= rate * step
+
+    >>> optimizer = optim.adadelta()
+    >>> round(float(optimizer.update(4.0, optimizer.init(0.0))[0]), 4)
+    -0.0032
+    """
+    rho, eps = decay_rate("adadelta", "rho", rho), real("adadelta", "eps", eps)
+    return Adadelta(learning_rate, rho, eps, real("adadelta", "weight_decay", weight_decay), as_mask("adadelta", mask))
+
+
+@dataclasses.dataclass(frozen=True)
+class Adadelta(Descent):
+    name: ClassVar[str] = "adadelta"
+    rho: Real
+    eps: Real
+    weight_decay: Real
+    mask: Mask
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("nu", "steps")
+
+    def directions(self, grads: Flat, moments: dict[str, Flat], count: ws.Array, params: Any) -> Flat:
+        grads = decayed(self.name, grads, params, self.weight_decay, self.mask)
+        nu = moments["nu"] = _blend(moments["nu"], _squares(grads), self.rho)
+        eps = as_input(self.eps)
+        steps = {path: g * ws.sqrt(moments["steps"][path] + eps) / ws.sqrt(nu[path] + eps) for path, g in grads.items()}
+        moments["steps"] = _blend(moments["steps"], _squares(steps), self.rho)
         return steps
 
 
@@ -169,7 +265,7 @@ def lion(
     p -= rate * (sign(b1 * mu + (1 - b1) * g) + weight_decay * p)
     mu = b2 * mu + (1 - b2) * g
     """
-    b1, b2 = _decay("lion", "b1", b1), _decay("lion", "b2", b2)
+    b1, b2 = decay_rate("lion", "b1", b1), decay_rate("lion", "b2", b2)
     return Lion(learning_rate, b1, b2, real("lion", "weight_decay", weight_decay), as_mask("lion", mask))
 
 
@@ -189,6 +285,22 @@ class Lion(Descent):
         signs = {path: ws.sign(x) for path, x in _blend(moments["mu"], grads, self.b1).items()}
         moments["mu"] = _blend(moments["mu"], grads, self.b2)
         return decayed(self.name, signs, params, self.weight_decay, self.mask)
+
+
+def first_moments(
+    grads: Flat, moments: dict[str, Flat], decay: Real, count: ws.Array, *, nesterov: bool, corrects: bool
+) -> Flat:
+    """Advance the average of the gradients in `moments["mu"]`, and return Adam's estimate from it."""
+    mu = moments["mu"] = _blend(moments["mu"], grads, decay)
+    if not nesterov:
+        return _corrected(mu, decay, count) if corrects else mu
+    if corrects:
+        mu, grads = _corrected(mu, decay, count + 1), _corrected(grads, decay, count)
+    return _blend(mu, grads, decay)
+
+
+def _root(x: ws.Array, eps: Real, eps_in_sqrt: bool) -> ws.Array:
+    return ws.sqrt(x + eps) if eps_in_sqrt else ws.sqrt(x) + eps
 
 
 @unobserved_if_plain
@@ -212,7 +324,7 @@ def _squares(values: Flat) -> Flat:
     return {path: ws.square(x) for path, x in values.items()}
 
 
-def _decay(operation: str, name: str, value: Real) -> Real:
+def decay_rate(operation: str, name: str, value: Real) -> Real:
     decay = real(operation, name, value, high=1)
     message = f"{operation} needs {name} to be less than 1, or its average would never leave zero."
     return required(decay, exact(decay) < 1, message)

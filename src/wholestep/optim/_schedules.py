@@ -58,7 +58,7 @@ def piecewise_constant_schedule(init_value: Real, boundaries_and_scales: Mapping
 
 
 def step_decay(init_value: Real, step_size: Count, gamma: Real = 0.1) -> Schedule:
-    """`init_value`, multiplied by `gamma` every `step_size` steps."""
+    """`init_value`, multiplied by `gamma` every `step_size` steps. For PyTorch's `StepLR`, see `by_epoch`."""
     return exponential_decay(init_value, count("step_decay", "step_size", step_size), gamma, staircase=True)
 
 
@@ -143,6 +143,20 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[Count]) -
     return _Formula(_joined, (tuple(schedules), steps))
 
 
+def by_epoch(schedule: Schedule, steps_per_epoch: Count) -> Schedule:
+    """A schedule whose steps are epochs, as those of a PyTorch scheduler that is stepped after each epoch.
+
+    `steps_per_epoch` is the number of updates in an epoch: `len(batches)`, divided by `every` under `accumulate`.
+
+    >>> rate = optim.by_epoch(optim.step_decay(1.0, 2, gamma=0.5), steps_per_epoch=100)
+    >>> float(rate(199)), float(rate(200))
+    (1.0, 0.5)
+    """
+    if not callable(schedule):
+        raise ArgumentError(f"by_epoch takes a schedule, such as optim.step_decay(0.1, 30), got {schedule!r}.")
+    return _Formula(_by_epoch, (schedule, count("by_epoch", "steps_per_epoch", steps_per_epoch)))
+
+
 def _value(value: Any) -> Real:
     return real("A schedule", "each rate", value, low=-math.inf) if isinstance(value, ws.Array) else float(value)
 
@@ -189,6 +203,10 @@ def _exponential(
         return value
     last = as_input(last)
     return ws.where(as_input(rate - 1) < 0, ws.maximum(value, last), ws.minimum(value, last))
+
+
+def _by_epoch(step: ws.Array, schedule: Schedule, steps_per_epoch: Count) -> ws.Array:
+    return ws.asarray(schedule(step // as_input(steps_per_epoch)), dtype=ws.float32)
 
 
 def _joined(step: ws.Array, schedules: tuple[Schedule, ...], boundaries: tuple[Count, ...]) -> ws.Array:

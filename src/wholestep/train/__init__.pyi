@@ -1,4 +1,9 @@
-from ._callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Evaluation as Evaluation
+from ._callbacks import (
+    Callback as Callback,
+    EarlyStopping as EarlyStopping,
+    Evaluation as Evaluation,
+    ReduceLROnPlateau as ReduceLROnPlateau,
+)
 from ._checkpoints import Checkpoints as Checkpoints, ResumePoint as ResumePoint
 from ._feed import OutOfDataError as OutOfDataError
 from ._folder import CheckpointInfo as CheckpointInfo

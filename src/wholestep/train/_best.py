@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from wholestep._base.errors import NotFoundError
-from wholestep.train._callbacks import Callback, EarlyStopping, Evaluation, scalars
+from wholestep.train._callbacks import BUILT_IN, Callback, Evaluation, scalars
 from wholestep.train._checkpoints import Checkpoints, missing_score
 from wholestep.train._loop import Loop
 from wholestep.train._ranks import Ranks
@@ -32,7 +32,7 @@ class BestScores(Callback):
         self._refused = False
         self._ranks = ranks
         self._prefixes = {"train", *(c._name for c in callbacks if isinstance(c, Evaluation))}
-        self._has_own_callbacks = any(type(c) not in (Evaluation, EarlyStopping) for c in callbacks)
+        self._has_own_callbacks = any(type(c) not in BUILT_IN for c in callbacks)
 
     def on_batch_end(self, loop: Loop) -> None:
         if loop.results and (scores := scalars(loop.results)):

@@ -7,6 +7,7 @@ from typing import Any
 from wholestep.data._batches import Batches
 from wholestep.data._order import changed_settings
 from wholestep.data.chess._stream import Stream
+from wholestep.train._callbacks import BUILT_IN
 from wholestep.train._changes import Change, shortened
 from wholestep.train._checkpoints import epochs_begun
 from wholestep.train._code import CodeCheck
@@ -54,7 +55,8 @@ class Experiment:
         changes = self._settings.changes_from(before, stretched=stretched)
         if record and self._rates:
             # The function may read a callback of the user's, whose state is yet to be loaded.
-            may_have_state = any(state for name, state in saved["callbacks"].items() if name != "EarlyStopping")
+            built_in = [kind.__name__ for kind in BUILT_IN]
+            may_have_state = any(state for name, state in saved["callbacks"].items() if name not in built_in)
             if text := self._rates.change(record["rates"], stretched=stretched, may_have_state=may_have_state):
                 changes.append(Change("learning_rate", f"learning_rate{text}"))
         changes += self._source_changes(saved, is_described="data.contents" in self._settings.values)

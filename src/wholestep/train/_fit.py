@@ -18,6 +18,7 @@ from wholestep._base.errors import BoundsError, Error, NonFiniteError
 from wholestep.train import _window
 from wholestep.train._agreement import different_data, require_same_state
 from wholestep.train._batch import Batch
+from wholestep.train._blame import RecentBatches
 from wholestep.train._callbacks import Callback, scalars
 from wholestep.train._cursor import is_resumable
 from wholestep.train._evaluator import metric_values
@@ -52,6 +53,7 @@ class Fit:
         self._interrupts = Interrupts()
         self._unsaved = self._save_is_due = False
         self._idle_since = 0.0
+        self._recent = RecentBatches()
 
     def run(self) -> int:
         """Train to the end or to a stop, and save. Returns the number of the signal that stopped it, or 0."""
@@ -177,6 +179,7 @@ class Fit:
             error.state = loop.state
             error.add_note(f"This was in step {loop.step + 1:,}. The error's `state` is that before it.")
             raise error from None
+        self._recent.calls.append((batch, span, loop.step))
         if not all(map(math.isfinite, losses)):
             loss = next(loss for loss in losses if not math.isfinite(loss))
             loop.step += losses.index(loss)
@@ -217,7 +220,8 @@ class Fit:
         if self.saves:
             self._require_same_state()
         if self.saver is not None:
-            self.saver.save(loop.step, loop.state, bookmark(loop, self.ledger, self.callbacks), scalars(loop.results))
+            position = bookmark(loop, self.ledger, self.callbacks)
+            self.saver.save(loop.step, loop.state, position, scalars(loop.results), self._recent.explain)
 
     def _finish_saving(self, kind: object, error: BaseException | None, traceback: object) -> None:
         assert self.saver is not None
@@ -244,7 +248,7 @@ class Fit:
         kept = " No checkpoint was replaced." if self.saves else ""
         return NonFiniteError(
             f"The loss is {loss} at step {self.loop.step + 1:,}, so training has stopped.{kept} "
-            "Lower the learning rate, check the data, or find the first bad value with ws.debug(nans=True)."
+            + self._recent.explain(self.loop.step + 1)
         )
 
 

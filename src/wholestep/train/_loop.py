@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from wholestep import optim
 from wholestep._base.errors import ArgumentError, DTypeError
+from wholestep.optim._rate import with_scaled_rate
 from wholestep.train._console import Console
 from wholestep.train._schedule import Place, Schedule
 from wholestep.train._state import TrainState
@@ -52,6 +53,7 @@ class Loop:
         self._schedule = schedule
         self._rate_function = rate_function
         self._held_rate: float | None = None  # takes the place of the function
+        self._rate_scale = 1.0  # multiplies the function's rate
         self._rates: list[float] = []  # of each step in the latest call
         self._terms: list[tuple[Description, list[list[float]]]] = []  # of those steps' losses, as `Totals` takes them
         self._evaluate = evaluate
@@ -95,7 +97,7 @@ class Loop:
         if self._rate_function is None:
             self.state = self.state.replace(opt_state=optim.with_learning_rate(self.state.opt_state, rate))
         else:
-            self._held_rate = rate
+            self._held_rate, self._rate_scale = rate, 1.0
 
     @property
     def examples_per_second(self) -> float | None:
@@ -125,11 +127,18 @@ class Loop:
     def _place(self) -> Place:
         return Place(self.step, self.epoch, self.batch)
 
+    def _scale_rate(self, factor: float) -> None:
+        """Multiply the rate from now on. Unlike a rate that is set, this lets a schedule go on."""
+        if self._rate_function is None:
+            self.state = self.state.replace(opt_state=with_scaled_rate(self.state.opt_state, factor))
+        else:
+            self._rate_scale *= factor
+
     def _host_rate(self, batch: int, epoch: int) -> float:
         assert self._rate_function is not None
         if self._held_rate is not None:
-            return self._held_rate
-        return _checked_rate(self._rate_function(batch, epoch), f"learning_rate({batch}, {epoch})")
+            return self._rate_scale * self._held_rate
+        return self._rate_scale * _checked_rate(self._rate_function(batch, epoch), f"learning_rate({batch}, {epoch})")
 
 
 def _checked_rate(rate: Any, source: str) -> float:

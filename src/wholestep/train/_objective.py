@@ -9,6 +9,7 @@ from wholestep._base.errors import DTypeError, ShapeError
 from wholestep._graph.batching import dependents
 from wholestep._graph.core import tape
 from wholestep._transforms.parts import Parts
+from wholestep.optim._core import needs_loss
 from wholestep.train import _window
 from wholestep.train._state import TrainState, averages_loss
 from wholestep.train._weighing import Scales, Weighed, current_scales
@@ -37,6 +38,8 @@ def step_from_loss(loss_fn: Callable[..., Any]) -> Callable[..., tuple[TrainStat
         else:
             (loss, (model, predictions, targets)), grads = ws.value_and_grad(weighed, has_aux=True)(state.model)
         state = state.replace(model=model).update_metrics(predictions, targets, loss=loss)
+        if needs_loss(state.optimizer):
+            return state.apply_gradients(grads, value=loss, value_fn=lambda model: objective(model, batch)[0]), loss
         return state.apply_gradients(grads), loss
 
     return train_step

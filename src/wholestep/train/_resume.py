@@ -41,6 +41,7 @@ def bookmark(loop: Loop, ledger: Ledger, callbacks: Sequence[Callback]) -> dict[
         "batches_per_superbatch": loop._schedule.batches,
         "totals": to_json(vars(ledger.totals), "loss"),
         "held_rate": loop._held_rate,
+        "rate_scale": loop._rate_scale,
         "history": to_json(ledger.history, "history"),
         "data": to_json(None if mark else ledger.position, "The data's state_dict()"),
         "replay": to_json(mark and mark.to_record(), "The position in the data"),
@@ -98,6 +99,7 @@ def resume(
             "Use the same, or another folder."
         )
     ledger.history, loop._held_rate = saved["history"], saved["held_rate"]
+    loop._rate_scale = saved.get("rate_scale", 1.0)
     if saved["epoch"] >= loop.epoch:
         loop.epoch, loop.batch = saved["epoch"], saved["batch"]
         ledger.totals = Totals.from_bookmark(saved)

@@ -1,7 +1,7 @@
 """Writing a trainer's checkpoints in the background."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,15 +26,20 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
 
-    def save(self, step: int, state: TrainState, position: Any, scores: Mapping[str, float]) -> None:
-        """Copy the state and start to write it. Raises NonFiniteError, and writes nothing, unless it is finite."""
+    def save(
+        self, step: int, state: TrainState, position: Any, scores: Mapping[str, float], explain: Callable[[int], str]
+    ) -> None:
+        """Copy the state and start to write it. Raises NonFiniteError, and writes nothing, unless it is finite.
+
+        `explain(step)` gives the end of that error's message.
+        """
         self.wait()
         snapshot = state.to_snapshot()
         if names := [name for name in _non_finite(snapshot) if name not in self._excused]:
             raise NonFiniteError(
                 f"After step {step:,}, the state holds NaN or infinity in {names[0]}"
                 + (f" and {len(names) - 1} more arrays" if len(names) > 1 else "")
-                + ", so it was not saved. Lower the learning rate, or find the cause with ws.debug(nans=True)."
+                + f", so it was not saved. {explain(step)}"
             )
         arguments = step, Contents(snapshot, position), scores
         self._thread = threading.Thread(target=self._write, args=arguments, name="wholestep-checkpoint")

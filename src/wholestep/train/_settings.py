@@ -17,6 +17,7 @@ from wholestep._array import record
 from wholestep.data._batches import Batches
 from wholestep.nn import Module
 from wholestep.optim._chain import Chain
+from wholestep.optim._partition import Partition
 from wholestep.train import _rates
 from wholestep.train._changes import Change, changed
 from wholestep.train._checksums import checksum
@@ -90,6 +91,10 @@ def _optimizer(optimizer: Any, name: str) -> Entries:
         yield name, f"a chain of {len(optimizer.links)}"
         for number, link in enumerate(optimizer.links):
             yield from _optimizer(link, f"{name}.{number}")
+    elif isinstance(optimizer, Partition):
+        yield name, f"a partition into {', '.join(map(repr, optimizer.labels))}"
+        for number, group in enumerate(optimizer.groups):
+            yield from _optimizer(group, f"{name}.{number}")
     elif dataclasses.is_dataclass(optimizer) and _is_built_in(optimizer):
         yield name, getattr(optimizer, "name", type(optimizer).__name__)
         for field in dataclasses.fields(optimizer):

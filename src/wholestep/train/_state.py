@@ -96,11 +96,14 @@ class TrainState(record.Record):
                 changes[name] = convert(changes[name])
         return record.replace(self, **changes)
 
-    def apply_gradients(self, grads: Any) -> Self:
-        """The state after one update by the optimiser, with the step count raised by one."""
+    def apply_gradients(self, grads: Any, **extra: Any) -> Self:
+        """The state after one update by the optimiser, with the step count raised by one.
+
+        Keywords go to the optimiser's `update`, as `value` and `value_fn` must for `optim.lbfgs`.
+        """
         with phase("update"):
             grads = record.rebuild((grads,), {})[0]
-            updates, opt_state = self.optimizer.update(grads, self.opt_state, self.model)
+            updates, opt_state = self.optimizer.update(grads, self.opt_state, self.model, **extra)
             model = updated(self.model, updates, is_final=True)
             return self.replace(step=self.step + 1, model=model, opt_state=opt_state)
 

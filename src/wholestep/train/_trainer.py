@@ -21,7 +21,7 @@ from wholestep.train import _ranks
 from wholestep.train._agreement import leaders_state, require_same_settings, require_same_state
 from wholestep.train._arguments import count, optional_count
 from wholestep.train._best import BestScores
-from wholestep.train._callbacks import Callback, EarlyStopping, Evaluation
+from wholestep.train._callbacks import BUILT_IN, Callback, Evaluation
 from wholestep.train._changes import allowed_changes
 from wholestep.train._checkpoints import Checkpoints
 from wholestep.train._code import CodeCheck
@@ -252,7 +252,7 @@ class Trainer:
             result, _ = nn.apply(state.model, *batch, train=True, key=state.key, method=self._loss_fn)
             return unpack(result, batch, state)[0]
 
-        has_callbacks = any(type(callback) not in (Evaluation, EarlyStopping) for callback in self._callbacks)
+        has_callbacks = any(type(callback) not in BUILT_IN for callback in self._callbacks)
         runs_between_steps = self._prefetch == 0 and not isinstance(data, Batches | list | tuple)
         return CodeCheck(loss, may_anneal=has_callbacks or runs_between_steps, sees_step=self._has_own_step)
 
