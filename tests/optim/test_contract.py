@@ -17,6 +17,10 @@ OPTIMISERS = {
     "adamw": lambda rate: optim.adamw(rate, weight_decay=0.1, mask="*.weight"),
     "rmsprop": lambda rate: optim.rmsprop(rate, centered=True, momentum=0.1),
     "lion": optim.lion,
+    "adagrad": lambda rate: optim.adagrad(rate, 0.0),
+    "adadelta": lambda rate: optim.adadelta(rate, eps=0.1),
+    "muon": optim.muon,
+    "partition": lambda rate: optim.partition({"*.weight": optim.adam(rate), "*": optim.sgd(rate, 0.5)}),
     "accumulate": lambda rate: optim.accumulate(optim.adam(rate), 2),
     "chain": lambda rate: optim.chain(
         *(optim.clip(1), optim.clip_by_global_norm(1), optim.add_decayed_weights(0.01)),

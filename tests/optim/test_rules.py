@@ -54,6 +54,9 @@ PYTORCH = {
     "adam-l2": (optim.chain(optim.add_decayed_weights(0.3, "weight"), optim.adam(0.1)), "Adam", DECAY),
     "adamw": (optim.adamw(0.1), "AdamW", {"weight_decay": 1e-4}),
     "adamw-masked": (optim.adamw(0.1, weight_decay=0.3, mask="weight"), "AdamW", DECAY),
+    "adagrad": (optim.adagrad(0.1, 0, 1e-10, eps_in_sqrt=False), "Adagrad", {}),
+    "adadelta": (optim.adadelta(0.1, weight_decay=0.3, mask="weight"), "Adadelta", DECAY),
+    "groups": (optim.partition({"bias": optim.adam(0.3), "*": optim.adam(0.1)}), "Adam", {"bias": {"lr": 0.3}}),
     "rmsprop": (optim.rmsprop(0.1, 0.99, eps_in_sqrt=False), "RMSprop", {}),
     "rmsprop-centered": (
         optim.rmsprop(0.1, 0.8, 0.01, eps_in_sqrt=False, centered=True, momentum=0.5),
@@ -145,3 +148,50 @@ def test_adams_first_float32_step_has_the_length_of_the_rate(device):
     adam = optim.adam(0.5, b2=0.99999, eps=0)
     updates, _ = ws.jit(lambda g: adam.update(g, adam.init(g)), device=device)(np.float32([3, -1e-6]))
     assert_allclose(updates, [-0.5, 0.5], rtol=1e-6)
+
+
+def optax_muon(optax, **options):
+    """Optax's matrices are [in, out], so it is told that ours are the other way round."""
+    axes = {"bias": None, "weight": optax.contrib.MuonDimensionNumbers(1, 0)}
+    return optax.contrib.muon(0.1, muon_weight_dimension_numbers=axes, **options)
+
+
+MUON = {"weight_decay": 0.1, "consistent_rms": 0.2, "nesterov": False, "adam_learning_rate": 0.01, "ns_steps": 3}
+OPTAX = {
+    "adam": lambda m: m.adam(0.1, eps_root=0.01, nesterov=True),
+    "adamw": lambda m: m.adamw(0.1, eps_root=0.01),
+    "adagrad": lambda m: m.adagrad(0.1),
+    "adadelta": lambda m: m.adadelta(0.5, weight_decay=0.1),
+    "partition": lambda m: m.partition({"a": m.adam(0.1), "b": m.sgd(0.2, 0.9)}, {"bias": "b", "weight": "a"}),
+    "muon": lambda m: m.muon(0.1) if m is optim else optax_muon(m),
+    "muon with options": lambda m: m.muon(0.1, **MUON) if m is optim else optax_muon(m, **MUON),
+}
+
+
+@pytest.mark.slow
+@cases(OPTAX)
+def test_an_optimiser_follows_optaxs_in_float64(case, optional_import):
+    jax, optax = optional_import("jax"), optional_import("optax")
+    with jax.enable_x64():
+        theirs, params = case(optax), START
+        state, update = theirs.init(params), jax.jit(theirs.update)
+        for grads in GRADS:
+            updates, state = update(grads, state, params)
+            params = {name: x + np.asarray(updates[name]) for name, x in params.items()}
+    assert_same(trained(case(optim), "interpreter")[0], params)
+
+
+def test_muon_steps_along_a_nearly_orthogonal_matrix_and_leaves_the_rest_to_adam():
+    grads = {"filters": normal(8, 2, 2), "table": normal(4, 3), "zeros": np.zeros((2, 2), np.float32)}
+    optimizer = optim.muon(1.0, matrices=["filters", "zeros"])
+    updates = optimizer.update(grads, optimizer.init(grads))[0]
+    left, _, right = np.linalg.svd(grads["filters"].reshape(8, 4), full_matrices=False)
+    turned = left.T @ -np.asarray(updates["filters"]).reshape(8, 4) @ right.T / 2**0.5
+    assert_allclose(turned, np.eye(4) * 0.92, atol=0.25)
+    assert_allclose(turned, np.diag(np.diag(turned)), atol=1e-4)
+    assert np.ptp(np.abs(updates["table"])) < 1e-4 and not updates["zeros"].any()
+
+
+def test_eps_root_makes_an_update_differentiable_at_a_gradient_of_zero():
+    optimizer = optim.adam(1.0, eps=0, eps_root=0.25)
+    assert float(ws.grad(lambda g: optimizer.update(g, optimizer.init(0.0))[0])(0.0)) == pytest.approx(-2)

@@ -79,3 +79,13 @@ def test_a_schedule_gives_the_rates_of_pytorchs(schedule, name, options, torch):
 
 def test_a_slow_decay_stays_accurate_over_a_million_steps():
     assert_allclose(optim.exponential_decay(1, 1, 0.999999)(10**6), 0.999999 ** (10**6), rtol=1e-6)
+
+
+def test_a_schedule_by_epoch_is_pytorchs_scheduler_stepped_after_each_epoch(torch):
+    theirs = torch.optim.SGD([torch.zeros(1)], 1.0)
+    scheduler, expected = torch.optim.lr_scheduler.StepLR(theirs, 2, 0.7), []
+    for _ in range(5):
+        expected += scheduler.get_last_lr() * 3
+        theirs.step()
+        scheduler.step()
+    assert optim.by_epoch(optim.step_decay(1.0, 2, 0.7), 3)(ws.arange(15)).tolist() == pytest.approx(expected)

@@ -15,6 +15,12 @@ OPTIMIZERS = {
     "adamw": lambda a, n: optim.adamw(a / 10, a, 1 - a / 10, a / 100, weight_decay=a, mask="w"),
     "rmsprop": lambda a, n: optim.rmsprop(a / 10, a, a / 100, centered=True, momentum=a),
     "lion": lambda a, n: optim.lion(a / 10, a, a / 2, weight_decay=a),
+    "groups": lambda a, n: optim.partition(
+        {
+            "w": optim.chain(optim.adadelta(a, a, a / 10, weight_decay=a), optim.adagrad(a / 10, a, a / 100)),
+            "b": optim.adam(optim.by_epoch(optim.step_decay(a, 1), n), eps_root=a),
+        }
+    ),
     "links": lambda a, n: optim.accumulate(
         optim.chain(
             optim.clip(a),

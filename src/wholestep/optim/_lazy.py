@@ -9,7 +9,7 @@ from wholestep.nn._hyperparameters import Real, real
 from wholestep.optim._core import Flat, Optimizer, matching
 from wholestep.optim._masks import as_mask, selected
 from wholestep.optim._rate import Rate
-from wholestep.optim._rules import Adam, _decay
+from wholestep.optim._rules import Adam, decay_rate
 
 
 def lazy_adam(
@@ -45,7 +45,7 @@ def lazy_adam(
     """
     name = LazyAdam.name
     check_bools(name, bias_correction=bias_correction)
-    b1, b2, eps = _decay(name, "b1", b1), _decay(name, "b2", b2), real(name, "eps", eps)
+    b1, b2, eps = decay_rate(name, "b1", b1), decay_rate(name, "b2", b2), real(name, "eps", eps)
     return LazyAdam(learning_rate, b1, b2, eps, 0.0, as_mask(name, mask), bias_correction)
 
 
