@@ -77,7 +77,7 @@ def with_slope(w, slope):
     return w
 
 
-with_slope.defjvp(lambda primals, tangents: (primals[0], tangents[0] * primals[1]))
+with_slope.defjvp(lambda primals, tangents: (primals[0], tangents[0] * primals[1].mean()))
 
 
 def squared_error(model, x, extra):
