@@ -260,3 +260,12 @@ def test_the_summary_lists_shapes_and_counts():
     assert " ".join(rows[-1]) == "3,090 parameters (30 frozen), 61 values in buffers, 12.6 kB"
     assert nn.count_parameters(model) == 3090
     assert "0=Linear(in_features=100, out_features=30, weight=float32[30,100]" in repr(model)
+
+
+def test_a_module_of_your_own_can_be_made_inside_a_compiled_function():
+    class Pair(nn.Module):
+        def __init__(self, key):
+            self.first, self.second = (nn.Linear(2, 2, key=own) for own in ws.random.split(key))
+
+    made = ws.jit(Pair, device="interpreter")(ws.random.key(0))
+    np.testing.assert_allclose(made.second.weight, Pair(ws.random.key(0)).second.weight)

@@ -338,8 +338,8 @@ def entries(node: Any) -> dict[Any, Any]:
 
 
 def layout(node: Any) -> Layout | None:
-    """The layout of a record or a frozen container, and None for anything else."""
-    return node._layout if isinstance(node, _Frozen) else None
+    """The layout of a record or a frozen container. None for anything else, or a record still in its `__init__`."""
+    return getattr(node, "_layout", None) if isinstance(node, _Frozen) else None
 
 
 def rebuild(node: _Node, changes: Mapping[Any, Any], *, frozen: Iterable[Any] | None = None) -> _Node:
