@@ -16,7 +16,7 @@ NOT_OPERATIONS = {
     *("random.seed", "random.next_key"),
     *(f"nn.{name}" for name in ("apply", "build", "is_training", "next_key", "update_buffer")),
     *(f"nn.{name}" for name in ("count_parameters", "summary", "freeze", "unfreeze", "replace", "cast")),
-    *("nn.as_mean", "nn.as_sum"),
+    *("nn.as_mean", "nn.as_sum", "nn.weight_norm", "nn.spectral_norm"),
     *(
         f"Array.{name}"
         for name in ("device", "dtype", "nbytes", "ndim", "shape", "size", "item", "tolist", "to_device")

@@ -22,7 +22,7 @@ def normalize(input: ArrayLike, p: float = 2.0, axis: int | tuple[int, ...] = 1,
     axes = tuple(
         _arguments.axis_of("normalize", one, x) for one in (axis if isinstance(axis, tuple | list) else [axis])
     )
-    norms = vector_norm(x, axis=axes, keepdims=True, ord=_order("normalize", p))
+    norms = ws.linalg.vector_norm(x, axis=axes, keepdims=True, ord=_order("normalize", p))
     eps = factor("normalize", "eps", eps)
     return cast(x / ws.where(norms < eps, eps, norms), dtype)
 
@@ -56,7 +56,7 @@ def pairwise_distance(
     """
     name, (a, first), (b, second) = "pairwise_distance", working(x1), working(x2)
     check_bools(name, keepdims=keepdims)
-    norms = vector_norm(a - b + factor(name, "eps", eps), axis=-1, keepdims=keepdims, ord=_order(name, p))
+    norms = ws.linalg.vector_norm(a - b + factor(name, "eps", eps), axis=-1, keepdims=keepdims, ord=_order(name, p))
     return cast(norms, ws.result_type(first, second))
 
 
@@ -97,10 +97,3 @@ def triplet_margin_loss(
 
 def _order(name: str, p: float) -> float:
     return _arguments.number(name, "p", p, low=-math.inf)
-
-
-def vector_norm(x: ws.Array, *, axis: int | tuple[int, ...], keepdims: bool, ord: float = 2) -> ws.Array:
-    if math.isinf(ord):
-        return (ws.max if ord > 0 else ws.min)(ws.abs(x), axis=axis, keepdims=keepdims)
-    total = (ws.abs(x) ** ord).sum(axis=axis, keepdims=keepdims)
-    return ws.where(total == 0, 0, ws.where(total == 0, 1, total) ** (1 / ord))

@@ -15,7 +15,7 @@ from wholestep._base.errors import ArgumentError, StateError
 from wholestep.nn import _arguments
 from wholestep.nn._arguments import cast, widened
 from wholestep.nn._conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from wholestep.nn._distances import normalize, vector_norm
+from wholestep.nn._distances import normalize
 from wholestep.nn._editing import freeze
 from wholestep.nn._module import Buffer, Module, Shapes
 from wholestep.nn._scope import is_training, update_buffer
@@ -43,7 +43,7 @@ def weight_norm(layer: _Layer, name: str = "weight", axis: int | None = 0) -> _L
 
 def _norms(x: ws.Array, axis: int | None) -> ws.Array:
     others = tuple(other for other in range(x.ndim) if other != axis)
-    return vector_norm(x, axis=others, keepdims=axis is not None)
+    return ws.linalg.vector_norm(x, axis=others, keepdims=axis is not None)
 
 
 def _weight_norm_members(base: type[Module], name: str, axis: int | None) -> dict[str, Any]:
