@@ -1,4 +1,4 @@
-"""Each example runs briefly as a script, and in full among the slow tests."""
+"""Each example runs as a script: briefly where that is cheap, and for a real result among the slow tests."""
 
 import re
 import runpy
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import wholestep as ws
-from examples import cartpole, pinn, resnet
+from examples import cartpole, minilm, pinn, ppo, resnet
 from tests.cli.train.commands import write_digits
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -65,3 +65,29 @@ def test_the_physics_informed_network_is_within_1_percent(result_of):
 @pytest.mark.slow
 def test_the_pole_stays_up_for_475_steps(result_of):
     assert result_of(cartpole) >= 475
+
+
+def test_a_pendulum_that_lies_level_falls():
+    (angle, spin), reward = ppo.advance(ws.asarray(np.pi / 2), ws.zeros(()), ws.asarray(5.0))
+    np.testing.assert_allclose([angle, spin, reward], [np.pi / 2 + 0.0525, 1.05, -(np.pi**2) / 4 - 0.004], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_ppo_swings_the_pendulum_up(result_of):
+    assert result_of(ppo, "--seeds", 2) < 300  # without training an episode costs about 1,200
+
+
+@pytest.mark.slow
+def test_minilm_gives_the_embeddings_that_transformers_gives(torch, optional_import):
+    theirs = optional_import("transformers").AutoModel.from_pretrained(minilm.MODEL).eval()
+    tokens = np.array([[101, 7592, 2088, 999, 102], [101, 4937, 102, 0, 0]])
+    with torch.no_grad():
+        expected = [theirs(torch.tensor(row[None, row > 0])).last_hidden_state[0].mean(0) for row in tokens]
+    ours = minilm.pretrained(2).embed(ws.asarray(tokens), ws.asarray(tokens > 0))
+    np.testing.assert_allclose(ours, np.stack(expected), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_fine_tuned_minilm_tells_the_packages_apart(result_of, optional_import):
+    optional_import("tokenizers")
+    assert result_of(minilm, "--epochs", 1, "--texts", 320) > 65  # the commonest package has under 40%

@@ -73,7 +73,7 @@ _LOSSES = {
     "PairwiseDistance": "pairwise_distance",
 }  # fmt: skip
 
-_OPTIMISERS = ("SGD", "Adam", "AdamW", "RMSprop")
+_OPTIMISERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "LBFGS", "Muon")
 _SCHEDULE = "Give the optimiser a schedule as its rate, as in optim.adam(optim.cosine_decay_schedule(1e-3, steps))"
 
 # The members that each namespace or class lacks.
@@ -130,6 +130,9 @@ MISSING: dict[str, dict[str, str]] = {
     }
     | _rows({
         "lr_scheduler": _SCHEDULE,
+        "StepLR": "Give the optimiser optim.by_epoch(optim.step_decay(rate, epochs), len(batches)) as its rate",
+        "ReduceLROnPlateau reduce_on_plateau": "Give the trainer callbacks=[ws.train.ReduceLROnPlateau()]",
+        "multi_transform masked": "Write optim.partition",
         "MultiSteps": "Write optim.accumulate",
         "inject_hyperparams": "Write optim.with_learning_rate",
         "softmax_cross_entropy softmax_cross_entropy_with_integer_labels": "Write nn.cross_entropy",
