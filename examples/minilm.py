@@ -1,8 +1,8 @@
 """Fine-tuning all-MiniLM-L6-v2 to tell which package of Python's standard library a docstring comes from.
 
 The pretrained file is loaded into wholestep's own layers, under a new head that trains faster than the body. Texts are
-grouped by length, so two compiled steps serve them all. It needs `pip install huggingface-hub tokenizers`, and downloads
-the model (90 MB) once.
+grouped by length, so two compiled steps serve them all. It needs `pip install huggingface-hub tokenizers`, and
+downloads the model (90 MB) once.
 
 python examples/minilm.py [--epochs N] [--texts N]
 """

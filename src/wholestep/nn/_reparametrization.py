@@ -36,7 +36,7 @@ def weight_norm(layer: _Layer, name: str = "weight", axis: int | None = 0) -> _L
     ['bias', 'weight_g', 'weight_v']
     """
     weight = _weight_of("weight_norm", layer, name)
-    axis = None if axis in (None, -1) else _arguments.axis_of("weight_norm", axis, weight)  # type: ignore[arg-type]
+    axis = None if axis in (None, -1) else _arguments.axis_of("weight_norm", axis, weight)
     fields = {f"{name}_g": cast(_norms(widened(weight), axis), weight.dtype), f"{name}_v": weight}
     return _moved(layer, _subclass(type(layer), _weight_norm_members, name, axis), name, fields)
 
@@ -167,4 +167,8 @@ def _subclass(base: type[Module], members: Callable[..., dict[str, Any]], *setti
     return kind
 
 
-copyreg.pickle(_Made, lambda kind: (_subclass, kind._recipe) if "_recipe" in vars(kind) else kind.__qualname__)
+def _pickled(kind: Any) -> Any:
+    return (_subclass, kind._recipe) if "_recipe" in vars(kind) else kind.__qualname__
+
+
+copyreg.pickle(_Made, _pickled)

@@ -244,7 +244,7 @@ class Transformer(Module):
         dtype: Any = None,
         key: ws.Array | None = None,
     ) -> None:
-        def stack(kind: Any, layer_kind: type[_Layer], depth: int, key: ws.Array) -> Any:
+        def stack(kind: Any, layer_kind: Callable[..., _Layer], depth: int, key: ws.Array) -> Any:
             sizes, options = (d_model, nhead, dim_feedforward), (layer_norm_eps, batch_first, norm_first, bias)
             layers = [
                 layer_kind(*sizes, dropout, _copied(activation), *options, dtype=dtype, key=own)

@@ -10,6 +10,7 @@ from wholestep._base.errors import ArgumentError
 from wholestep._base.weight_names import listed
 from wholestep.nn import _paths
 from wholestep.optim._core import (
+    Flat,
     Optimizer,
     flat,
     foreign_state,
@@ -95,7 +96,8 @@ class Partition(Tunable, Composite):
             raise foreign_state("partition")
         given, weights = trained(grads), flat(params)
         members = self._members(grads if params is None else params, list(given))
-        updates, states = {}, []
+        updates: Flat = {}
+        states = []
         for group, paths, before, start in zip(self.groups, members, state, self._shared_out(state), strict=True):
             own_weights = None if params is None else only(params, {path: weights.get(path) for path in paths})
             own, after = group.update(only(grads, {path: given[path] for path in paths}), start, own_weights)
