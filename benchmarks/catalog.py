@@ -22,7 +22,7 @@ WEIGHT_DECAY = 0.01
 class Workload:
     batch_size: int
     rate: float = 0.05
-    optimizer: Literal["sgd", "momentum", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "momentum", "adamw"] | None = "sgd"  # With none, a step only computes the loss.
     loss: Literal["cross_entropy", "squared_error"] = "cross_entropy"
 
     @property
@@ -291,4 +291,12 @@ DEEP: dict[str, Workload] = {
 REAL = ("resnet-cifar", "resnet-finetune", "efficientnet", "convnext", "autoencoder")
 REAL += ("minilm", "gpt-long", "lstm-lm", "siren", "ppo")
 WITH_DROPOUT = ("minilm",)
-WORKLOADS = MAIN | SWEEP | DEEP | {"gpt-40": dataclasses.replace(MAIN["gpt"], blocks=40)}
+# The time to compile each of these is compared with that for `gpt`.
+VARIANTS: dict[str, Workload] = {
+    "gpt-40": dataclasses.replace(MAIN["gpt"], blocks=40),
+    "gpt-length": dataclasses.replace(MAIN["gpt"], context=48),
+    "gpt-batch": dataclasses.replace(MAIN["gpt"], batch_size=7),
+    "gpt-head": dataclasses.replace(MAIN["gpt"], tokens=80),
+    "gpt-evaluation": dataclasses.replace(MAIN["gpt"], optimizer=None),
+}
+WORKLOADS = MAIN | SWEEP | DEEP | VARIANTS

@@ -54,9 +54,12 @@ def markdown(results: dict[str, Any]) -> str:
     for section, title in (("steps", "Step time, ms"), ("sweep", "Step time on other shapes and models, ms")):
         if rows := ordered(results.get(section, {})):
             parts += [f"### {title}", _steps(rows, results.get("peak_flops"))]
-    if rows := ordered(results.get("start", {})):
+    starts = results.get("start", {})
+    if rows := ordered({name: row for name, row in starts.items() if name not in catalog.VARIANTS}):
         parts += ["### Process start to the end of the first step, s", _start(rows)]
         parts += ["### Peak memory, MB", _memory(rows)]
+    if not catalog.VARIANTS.keys().isdisjoint(starts):
+        parts += ["### Compiling a variant of `gpt`, against compiling `gpt`", _variants(starts)]
     if rows := results.get("scaling"):
         parts += ["### Scaling", _scaling(rows)]
     if rows := ordered(results.get("pytorch", {})):
@@ -113,8 +116,23 @@ def _scaling(rows: dict[str, Row]) -> str:
         "threads": ("`cnn` step, one thread against two", "one", "two", {"least": 1.7}),
         "crowded": ("Four `cnn` processes, together against in turn", "together", "in turn", {"most": 2}),
         "epochs": ("`cnn` step, fifth epoch against first", "last", "first", {"most": 1.05}),
-        "compile": ("Compiling `gpt`, 40 blocks against 4", "40", "4", {"most": 10}),
     }
+    return _pairs(rows, kinds)
+
+
+def _variants(rows: dict[str, Row]) -> str:
+    titles: dict[str, tuple[str, dict[str, float]]] = {
+        "gpt-40": ("40 blocks in the place of 4", {"most": 2}),
+        "gpt-length": ("A second sequence length", {"most": 1 / 3}),
+        "gpt-batch": ("A short last batch", {}),
+        "gpt-head": ("Another embedding and head", {}),
+        "gpt-evaluation": ("The evaluation step", {}),
+    }
+    return _pairs(rows, {name: (title, "variant", "gpt", target) for name, (title, target) in titles.items()})
+
+
+def _pairs(rows: dict[str, Row], kinds: dict[str, tuple[str, str, str, dict[str, float]]]) -> str:
+    """Each kind has a title, the labels of two times in its row, and a target for their ratio."""
     lines = []
     for name, (title, top, bottom, target) in kinds.items():
         if times := medians(rows.get(name, {})):
@@ -175,9 +193,9 @@ def _ratio(value: float | None, *, least: float | None = None, most: float | Non
     if value is None:
         return ""
     if least is not None and value < least:
-        return f"**{value:.2f}, under the target of {least}**"
+        return f"**{value:.2f}, under the target of {least:.3g}**"
     if most is not None and value > most:
-        return f"**{value:.2f}, over the target of {most}**"
+        return f"**{value:.2f}, over the target of {most:.3g}**"
     return f"{value:.2f}"
 
 

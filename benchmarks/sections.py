@@ -51,7 +51,7 @@ class Plan:
 
 
 def start(plan: Plan) -> Rows:
-    """Process start to the end of the first step, and the peak memory after three steps."""
+    """Process start to the end of the first step, the peak memory after three, and later compiles."""
 
     def measure(workload: str) -> Row:
         row: Row = {"seconds": {}, "bytes": {}}
@@ -72,7 +72,22 @@ def start(plan: Plan) -> Rows:
                         row["bytes"].setdefault(label, []).append(contender.ask("peak_memory"))
         return row
 
-    return _each(plan.chosen([*catalog.MAIN, *catalog.DEEP]), measure)
+    def compiling(contender: Contender, workload: str) -> float:
+        return contender.ask("load", workload)["seconds"] - contender.ask("time", 0.01)
+
+    def variant(workload: str) -> Row:
+        """The deeper model is compiled from nothing. Each of the others follows `gpt` in one process."""
+        seconds: dict[str, list[float]] = {"gpt": [], "variant": []}
+        for _ in range(plan.rounds):
+            for names in [["gpt"], [workload]] if workload == "gpt-40" else [["gpt", workload]]:
+                with plan.start("wholestep", plan.empty_cache()) as contender:
+                    contender.ask("load", "tiny")  # imports the compiler, a fixed cost that would flatter the ratio
+                    for name in names:
+                        seconds["gpt" if name == "gpt" else "variant"].append(compiling(contender, name))
+        return {"seconds": seconds}
+
+    yield from _each(plan.chosen([*catalog.MAIN, *catalog.DEEP]), measure)
+    yield from _each(list(catalog.VARIANTS) if plan.chosen_for_wholestep("gpt") else [], variant)
 
 
 def steps(plan: Plan) -> Rows:
@@ -120,7 +135,7 @@ def real(plan: Plan) -> Rows:
 
 
 def scaling(plan: Plan) -> Rows:
-    """wholestep against itself: on more threads, on crowded cores, in later epochs and on a larger graph."""
+    """wholestep against itself: on more threads, on crowded cores and in later epochs."""
 
     def threads() -> Row:
         with plan.start("wholestep", threads=1) as one, plan.start("wholestep", threads=2) as two:
@@ -146,19 +161,10 @@ def scaling(plan: Plan) -> Rows:
             first, *_, last = contender.ask("epochs", 5, MNIST_STEPS_PER_EPOCH)
         return {"seconds": {"first": [first], "last": [last]}}
 
-    def compile_time() -> Row:
-        seconds = {}
-        for label, workload in (("4", "gpt"), ("40", "gpt-40")):
-            with plan.start("wholestep", plan.empty_cache()) as contender:
-                contender.ask("load", "tiny")  # imports the compiler, a fixed cost that would flatter the ratio
-                seconds[label] = [contender.ask("load", workload)["seconds"] - contender.ask("time", 0.01)]
-        return {"seconds": seconds}
-
     parts = {
         "threads": ("cnn", threads),
         "crowded": ("cnn", crowded),
         "epochs": ("cnn", epochs),
-        "compile": ("gpt", compile_time),
     }
     names = [name for name, (workload, _) in parts.items() if plan.chosen_for_wholestep(workload)]
     return _each(names, lambda name: parts[name][1]())

@@ -210,6 +210,9 @@ def build(name: str, device: str | None = None) -> tuple[Step, ws.TrainState, tu
         loss, grads = ws.value_and_grad(lambda model: criterion(model(*batch[:-1]), batch[-1]))(state.model)
         return state.apply_gradients(grads), loss
 
+    def evaluation(state: ws.TrainState, *batch: ws.Array) -> tuple[ws.TrainState, ws.Array]:
+        return state, criterion(state.model(*batch[:-1]), batch[-1])
+
     def step_in_training_mode(state: ws.TrainState, x: ws.Array, y: ws.Array) -> tuple[ws.TrainState, ws.Array]:
         key = ws.random.fold_in(ws.random.key(0), state.step) if isinstance(workload, catalog.Dilated) else None
 
@@ -224,12 +227,13 @@ def build(name: str, device: str | None = None) -> tuple[Step, ws.TrainState, tu
         lambda path, leaf: leaf if path.endswith(_STATISTICS) else ws.asarray(catalog.first_weights(path, leaf.shape)),
         _MODELS[type(workload).__name__](workload),
     )
-    state = ws.TrainState.create(model, _OPTIMIZERS[workload.optimizer](workload.rate))
+    state = ws.TrainState.create(model, _OPTIMIZERS[workload.optimizer or "sgd"](workload.rate))
     batch = tuple(map(ws.asarray, workload.batch()))
     if device is not None:
         state, batch = ws.device_put((state, batch), device)
     has_modes = isinstance(model, ResNet | MobileNet | Dilated)
-    return ws.jit(step_in_training_mode if has_modes else step, device=device, donate=0), state, batch
+    function = evaluation if workload.optimizer is None else step_in_training_mode if has_modes else step
+    return ws.jit(function, device=device, donate=0), state, batch
 
 
 def prepare(name: str, device: str | None = None) -> Callable[[], float]:
