@@ -14,6 +14,7 @@ from wholestep._compiler.expr import Buffer, Expr, Op, walk
 from wholestep._compiler.forms import form_of, once_per_form
 from wholestep._compiler.index import Axis, Load, Reduction, new_axis, volume
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Step, unique
+from wholestep._compiler.storage import MIN_MASK_ELEMENTS
 
 # Larger kernels run out of registers and take long to compile.
 _MAX_EXPRESSIONS_PER_KERNEL = 400
@@ -58,7 +59,12 @@ def fuse(steps: Sequence[Step], keep: Collection[Buffer], guarded: Collection[Bu
                 for reader in graph.readers[buffer][-_MAX_SIBLINGS_PER_BUFFER:]
                 if vertex.rank - reader.rank <= _MAX_STEPS_BETWEEN_SIBLINGS
             ]
-            graph.merge(vertex, list(vertex.before), join)
+            producers = [
+                producer
+                for producer in vertex.before
+                if vertex.rank - producer.rank <= _MAX_STEPS_BETWEEN_SIBLINGS or not _only_makes_masks(producer.item)
+            ]
+            graph.merge(vertex, producers, join)
             graph.merge(vertex, siblings, join)
     return _without_dead_stores([vertex.item for vertex in graph.ordered()], keep)
 
@@ -121,6 +127,12 @@ def _join(first: MapReduce | Contraction, second: MapReduce) -> Kernel | None:
     return dataclasses.replace(
         head, stores=stores, origins=unique(head.origins + tail.origins), barriers=head.barriers | tail.barriers
     )
+
+
+def _only_makes_masks(kernel: Step) -> bool:
+    """Such a kernel is there to free the wide array that it compares, so it must not wait for a distant user."""
+    masks = all(buffer.dtype.kind == "b" and buffer.size >= MIN_MASK_ELEMENTS for buffer in kernel.writes)
+    return masks and any(buffer.dtype.kind == "f" and buffer.size >= MIN_MASK_ELEMENTS for buffer in kernel.reads)
 
 
 def _align_with_producer(first: Kernel, second: Kernel, load: Load) -> tuple[Replacements, Replacements] | None:

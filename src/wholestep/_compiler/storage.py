@@ -41,7 +41,7 @@ _MAX_INDEX_NESTING = 16
 # If each element of a table is gathered this often, even one operation is better done on the table beforehand.
 _MIN_READS_TO_STORE_TABLE = 8
 # A smaller array stays in cache whether or not a mask replaces it.
-_MIN_MASK_ELEMENTS = 2**16
+MIN_MASK_ELEMENTS = 2**16
 
 
 def stored_values(graph: Graph, target: Target) -> set[Value]:
@@ -93,9 +93,9 @@ def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -
     """Comparisons that are needed much later than what they compare, as a ReLU's is when pooling follows it.
 
     Storing one byte for each element lets the wider array be freed while it is still in cache. Time is measured by the
-    number of contractions that have run.
+    number of contractions and loops that have run.
     """
-    times = itertools.accumulate(isinstance(node.primitive, Contract) for node in graph.nodes)
+    times = itertools.accumulate(isinstance(node.primitive, Contract | Loop) for node in graph.nodes)
     needed: dict[Value, float] = dict.fromkeys(graph.inputs + graph.outputs, math.inf)
     waiting: dict[Value, int] = {}
     for node, now in reversed(list(zip(graph.nodes, times, strict=True))):
@@ -108,7 +108,7 @@ def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -
                 needed[x] = until
 
     def frees(mask: Value, x: Value) -> bool:
-        return x.size >= mask.size >= _MIN_MASK_ELEMENTS and x.dtype.itemsize > 1 and needed[x] <= waiting[mask]
+        return x.size >= mask.size >= MIN_MASK_ELEMENTS and x.dtype.itemsize > 1 and needed[x] <= waiting[mask]
 
     return {mask for mask in waiting if any(frees(mask, x) for x in inlined[mask].loads)}
 

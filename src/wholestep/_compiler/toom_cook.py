@@ -23,7 +23,6 @@ _FINITE_POINTS: dict[int, tuple[float, ...]] = {
     4: (0, 1, -1),
     5: (3 / 8, -3 / 8, 5 / 4, -5 / 4),
     6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2),
-    8: (0, 1, -1, 1 / 2, -1 / 2, 2, -2),
 }
 POINT_COUNTS = tuple(_FINITE_POINTS)
 

@@ -37,7 +37,7 @@ from wholestep._compiler.plan import Contraction, Store
 # An epilogue with more instructions for each accumulator is a loop over a copy of the tile on the stack.
 _MAX_UNROLLED_EPILOGUE_INSTRUCTIONS = 8
 # A sum is written out with no loop if the whole tile then has no more multiplications than this.
-_MAX_UNROLLED_MULTIPLIES = 48
+_MAX_UNROLLED_MULTIPLIES = 36
 # This many tiles of rows use one panel of columns while it is in the L1 cache.
 _TILES_PER_ROW_GROUP = 10
 # A core has only so many cache misses in flight, and more prefetches than this would stall it.
