@@ -20,7 +20,7 @@ from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Primitive, Value, Values
 
 # Up to this amplification, the largest error stays within ten times that of the direct sums.
-_MAX_AMPLIFICATION = 3.6
+_MAX_AMPLIFICATION = 2.9
 # A transform is written out for a whole tile, so this bounds its code.
 _MAX_POINTS_PER_TILE = 36
 # A smaller convolution takes too little time to repay compiling three more kernels.
