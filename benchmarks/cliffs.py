@@ -8,7 +8,6 @@ import argparse
 import copy
 import functools
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +16,8 @@ import torch
 
 import wholestep as ws
 from benchmarks import catalog, torch_workloads, workloads
+from benchmarks.sizes import Run, fastest
 from wholestep import nn, optim
-
-Run = Callable[[], Any]
 
 
 class Contest(NamedTuple):
@@ -135,10 +133,15 @@ def clipping() -> Contest:
         weight.grad = torch.tensor(grad)
 
     def clipped(grads: list[ws.Array]) -> tuple[list[ws.Array], ws.Array]:
-        return optim.clip_by_global_norm(1.0).update(grads, ())[0], optim.global_norm(grads)
+        grads, _ = optim.clip_by_global_norm(1.0).update(grads, ())
+        return grads, grads[-1][0]
+
+    def peer() -> float:
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        return weights[-1].grad[0].item()
 
     step, state = ws.jit(clipped, donate=0), [ws.asarray(grad) for grad in grads]
-    return Contest(stepping(step, state), lambda: torch.nn.utils.clip_grad_norm_(weights, 1.0).item(), [step, state])
+    return Contest(stepping(step, state), peer, [step, state])
 
 
 def large_embedding(ours: optim.Optimizer, theirs: Callable[..., Any]) -> Contest:
@@ -197,18 +200,6 @@ CASES = {
     ),
     "gelu outside jit": Case("compiled", 1 / 50, gelu_outside_jit),
 }
-
-
-def fastest(runs: Sequence[Run], seconds: float, rounds: int = 3) -> list[float]:
-    """The seconds of each run's quickest call. The runs take turns, and each is given about `seconds` in all."""
-    best = [float("inf")] * len(runs)
-    for _ in range(rounds):
-        for number, run in enumerate(runs):
-            end = time.perf_counter() + seconds / rounds
-            while (start := time.perf_counter()) < end:
-                run()
-                best[number] = min(best[number], time.perf_counter() - start)
-    return best
 
 
 def main() -> None:

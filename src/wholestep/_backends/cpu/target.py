@@ -10,7 +10,7 @@ from wholestep._backends.cpu.costs import FMAS_PER_CYCLE
 from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Expr
 from wholestep._compiler.index import Axis, Load, Reduction, volume
-from wholestep._compiler.rewrites import attention, halves, padding, pairs, products, sorting, winograd
+from wholestep._compiler.rewrites import attention, halves, padding, pairs, products, recurrence, sorting, winograd
 from wholestep._compiler.target import Target
 
 # Reading a result across its layout costs about this much more than reading along it.
@@ -48,6 +48,7 @@ def cpu_target(processor: Processor) -> CpuTarget:
         *([pairs.in_pairs] if processor.has("bf16") else []),
         halves.compute_in_float32,
         blocked_attention,
+        recurrence.products_after_loop,
         sorting.as_selection,
         sorting.by_counting,
         winograd.Winograd(lanes, processor.caches.l2_bytes),
