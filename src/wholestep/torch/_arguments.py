@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import operator
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,26 @@ class Arguments:
         if torch.is_inference_mode_enabled():
             parts.append("inference")
         self.signature = tuple(parts)
+
+    @classmethod
+    def of_tensors(cls, tensors: tuple[Any, ...]) -> "Arguments":
+        """For a call that has passed a `quick_test`, so that its signature is known."""
+        self = object.__new__(cls)
+        self.args, self.tensors, self.kwargs, self.numbers = tensors, [*tensors], {}, []
+        return self
+
+    def quick_test(self) -> Callable[[tuple[Any, ...]], bool] | None:
+        """A test that other positional arguments have this signature. There is one if these are all plain tensors."""
+        count, modes = len(self.args), (torch.is_grad_enabled(), torch.get_default_dtype())
+        is_plain = all(type(x) is torch.Tensor and not x.requires_grad for x in self.args) and not self.kwargs
+        if not is_plain or len(self.tensors) != count or _private.autocast_is_on():
+            return None
+        has_forms = _private.form_check(self.tensors)
+        return lambda args: (
+            len(args) == count == len({*map(id, args)})
+            and has_forms(*args)
+            and (torch.is_grad_enabled(), torch.get_default_dtype()) == modes
+        )
 
     def _tensor_form(self, x: torch.Tensor) -> Any:
         count = len(self.tensors)

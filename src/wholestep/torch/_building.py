@@ -57,6 +57,7 @@ def build_step(name: str, captured: Capture) -> Step:
     spaces = [Value(*type_) for type_ in gradients.types]
     names = [inputs.name_of(storages[x]) if x in storages else "a number or a constant" for x in order]
     donated = [*(position[storage] for storage in updated), *range(len(order), len(order) + len(spaces))]
+    memory = [x for storage in updated if inputs.is_fixed(storage) and (x := recording.storages[storage].outside) is not None]
     return Step(
         name=name,
         graph=prune(dataclasses.replace(graph, inputs=(*(named[x] for x in order), *spaces))),
@@ -72,7 +73,7 @@ def build_step(name: str, captured: Capture) -> Step:
         movables=inputs.movables,
         read=list(movable.values()),
         written=[at for x, at in movable.items() if storages[x] in updated],
-        written_addresses=frozenset(recording.address_of(storage) for storage in updated if inputs.is_fixed(storage)),
+        written_memory=(sorted(x.data_ptr() for x in memory), sorted(x.data_ptr() + x.nbytes() for x in memory)),
         generators=[keys[x] for x in given_keys],
         gradients=gradients,
         changed=changed,

@@ -46,6 +46,7 @@ _MAX_UNPAID_UPDATES = 2
 @dataclasses.dataclass
 class _Signature:
     size: int = 1  # the number of elements in its tensors
+    quick_test: Callable[[tuple[Any, ...]], bool] | None = None
     steps: list[Step] = dataclasses.field(default_factory=list)  # the latest to be used comes first
     calls: int = 0
     unpaid: int = 0  # the calls that its steps must still serve, to repay their recordings
@@ -63,6 +64,7 @@ class TorchJitted(Wrapper[P, R]):
         self._device = None if device is None else devices.canonical_name(device)
         self._strict = as_bool("wholestep.torch.jit", "strict", strict)
         self._signatures: dict[Hashable, _Signature] = {}
+        self._latest = _Signature()
         self._executables: dict[Hashable, Executable] = {}
         self._economy = Economy()
         self._has_warned = False
@@ -74,12 +76,16 @@ class TorchJitted(Wrapper[P, R]):
         function = self.__wrapped__
         if _private.is_intercepted():  # as inside another compiled function
             return function(*args, **kwargs)
-        try:
-            arguments = Arguments(args, kwargs)
-        except Unsupported as problem:
-            self._report(problem)
-            return function(*args, **kwargs)
-        signature = self._signatures.get(arguments.signature) or self._add_signature(arguments)
+        signature = self._latest
+        if signature.quick_test is not None and not kwargs and signature.quick_test(args):
+            arguments = Arguments.of_tensors(args)
+        else:
+            try:
+                arguments = Arguments(args, kwargs)
+            except Unsupported as problem:
+                self._report(problem)
+                return function(*args, **kwargs)
+            signature = self._latest = self._signatures.get(arguments.signature) or self._add_signature(arguments)
         economy = self._economy
         signature.calls += 1
         economy.calls += 1
@@ -95,7 +101,7 @@ class TorchJitted(Wrapper[P, R]):
                 return result
         signature.missed += 1
         if self._is_due(signature):
-            return self._record(signature, arguments)
+            return self._record(signature, Arguments(args, kwargs))
         with self._around_pytorch(signature):
             return function(*args, **kwargs)
 
@@ -123,7 +129,7 @@ class TorchJitted(Wrapper[P, R]):
             self._signatures.pop(next(iter(self._signatures)), None)
         self._note_novelty(arguments.others)
         self._economy.signatures += 1
-        return self._signatures.setdefault(arguments.signature, _Signature(size_of(arguments.tensors)))
+        return self._signatures.setdefault(arguments.signature, _Signature(size_of(arguments.tensors), arguments.quick_test()))
 
     def _note_novelty(self, others: list[Any]) -> None:
         """Warn of an argument that keeps any signature from coming twice, and let go of its old values."""

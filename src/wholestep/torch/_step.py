@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +18,7 @@ from wholestep.torch import _private
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._gradients import Gradients
 from wholestep.torch._surroundings import Before
-from wholestep.torch._tensors import reader_for
+from wholestep.torch._tensors import borrower_for
 
 MISSED: Any = object()
 
@@ -47,7 +48,7 @@ class Movable(NamedTuple):
 
     @classmethod
     def like(cls, example: torch.Tensor, find: Any, *, is_checked: bool) -> "Movable":
-        return cls(find, _form(example) if is_checked else None, example.stride(), reader_for(example))
+        return cls(find, _form(example) if is_checked else None, example.stride(), borrower_for(example))
 
 
 class TensorWatch:
@@ -98,7 +99,7 @@ class Step:
     movables: list[Movable]
     read: list[int]  # the movable tensors that are inputs
     written: list[int]  # those of them that it updates
-    written_addresses: frozenset[int]  # of the fixed storages that it updates
+    written_memory: tuple[list[int], list[int]]  # where the fixed storages that it updates begin and end, in order
     generators: list[torch.Generator | None]
     # Its outputs.
     gradients: Gradients
@@ -123,19 +124,20 @@ class Step:
             if tensors[position] is not tensor:
                 return None
         movables: dict[int, torch.Tensor] = {}
-        inputs, addresses = [*self.fixed], []
+        inputs, (starts, ends) = [*self.fixed], self.written_memory
         for position in self.read:
             find, form, strides, read, _ = self.movables[position]
             movables[position] = tensor = find(tensors)
-            if form is not None and (not isinstance(tensor, torch.Tensor) or _form(tensor) != form):
+            if form and (not isinstance(tensor, torch.Tensor) or _form(tensor) != form or tensor.stride() != strides):
                 return None
-            if tensor.stride() != strides:
-                if form is not None or position in self.written:
+            if bisect(starts, address := _address(tensor)) != bisect(ends, address):
+                return None
+            if form is None and tensor.stride() != strides:  # an argument with gaps
+                if position in self.written:
                     return None
-                tensor = tensor.contiguous()  # an argument with gaps
-            addresses.append(_address(tensor) - tensor.storage_offset() * tensor.itemsize)  # that of its storage
+                tensor = tensor.contiguous()
             inputs.append(read(tensor))
-        if not self.written_addresses.isdisjoint(addresses) or (self.written and self._overlap(addresses)):
+        if self.written and self._overlap([x.untyped_storage().data_ptr() for x in movables.values()]):
             return None
         for position in self._passed_on:
             movables[position] = self.movables[position].find(tensors)

@@ -22,7 +22,7 @@ from wholestep._transforms.reads.ownership import package_of
 from wholestep._transforms.reads.substitutes import Substitutes, can_vary
 from wholestep._transforms.reads.uses import Use
 from wholestep._transforms.reads.walk import ESCAPES, Walk, item_location
-from wholestep._transforms.reads.watch import Contents, Location, current_value, length
+from wholestep._transforms.reads.watch import Contents, Location, current_value, keys, length
 from wholestep.torch import _effects, _private
 from wholestep.torch._recording import Recording, problem_with
 
@@ -113,14 +113,15 @@ class TorchWalk(Walk):
         super()._escape(thing, name)
         if not (fields := fields_of(thing)):
             return None
-        self.contents.setdefault(id(fields), length(name, fields))
         is_torchs = any(package_of(base.__module__) == "torch" for base in type(thing).__mro__)
+        # Each field of PyTorch's objects has a location, which would show that another had taken its place.
+        self.contents.setdefault(id(fields), (length if is_torchs else keys)(name, fields))
         if is_torchs and not isinstance(thing, LRScheduler):
             self._all_fields(thing, name)
         return None
 
     def _missing(self, thing: Any, attribute: str, name: str) -> None:
-        """The number of each object's fields is watched already."""
+        """Each object's set of fields is watched already."""
 
     def _guess(self, thing: Any, attribute: str, use: Use, name: str) -> None:
         is_asked = isinstance(thing, LRScheduler) and hasattr(thing, attribute)

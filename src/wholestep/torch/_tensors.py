@@ -1,5 +1,6 @@
 """Where a tensor's elements lie, and how NumPy sees the same memory."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -75,6 +76,22 @@ def reader_for(example: torch.Tensor) -> Callable[[torch.Tensor], Host]:
     if not is_bfloat16:
         return lambda tensor: tensor.detach().numpy().transpose(order)
     return lambda tensor: tensor.detach().view(torch.int16).numpy().view(dtypes.bfloat16).transpose(order)
+
+
+def borrower_for(example: torch.Tensor) -> Callable[[torch.Tensor], Host]:
+    """As `reader_for`, for an array that lasts only as long as a call.
+
+    It takes a third of the time of `Tensor.numpy`, which also forbids the tensor's storage ever to be resized.
+    """
+    shape, dtype = Geometry.of(example).memory_shape, DTYPES[example.dtype]
+    bytes_at = (ctypes.c_char * example.nbytes).from_address
+
+    def borrow(tensor: torch.Tensor) -> Host:
+        buffer: Any = bytes_at(tensor.data_ptr())
+        buffer.owner = tensor
+        return np.ndarray(shape, dtype, buffer)
+
+    return borrow if example.numel() else lambda tensor: np.empty(shape, dtype)
 
 
 def maker_for(geometry: Geometry, dtype: torch.dtype) -> Callable[[Any], torch.Tensor]:

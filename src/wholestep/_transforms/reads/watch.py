@@ -53,8 +53,11 @@ class Change(NamedTuple):
 class Watch:
     def __init__(self, values: dict[Location, Any], contents: Collection[Contents], volatile: str | None) -> None:
         """`volatile` names something that the function uses up, such as an iterator. No call is then like the last."""
-        self._locations, self._values = list(values), list(values.values())
-        self._readers = [location.read for location in values]
+        # Most locations are items of dicts. They come first, and one `map` of `dict.get` reads them all.
+        self._locations = sorted(values, key=lambda location: not _dict_item(location))
+        self._values = [values[location] for location in self._locations]
+        self._items = [*zip(*filter(None, map(_dict_item, self._locations)), strict=True)] or [(), ()]
+        self._readers = [location.read for location in self._locations if not _dict_item(location)]
         self._contents = [*contents, *([] if volatile is None else [Contents(volatile, lambda: False)])]
         self._checks = [check.holds for check in self._contents if not check.is_quick and check.members is None]
         # The containers are checked together, with no Python code for each. Most of a PyTorch module's are empty.
@@ -62,7 +65,7 @@ class Watch:
         self._empty = [check.subject for check in sized if not check.size and type(check.subject) in _FALSE_IF_EMPTY]
         sized = [check for check in sized if check.size or type(check.subject) not in _FALSE_IF_EMPTY]
         self._containers, self._lengths = [check.subject for check in sized], [check.size for check in sized]
-        self._dicts = [c.subject for c in sized if c.is_quick and isinstance(c.subject, dict) and len(c.subject) > 1]
+        self._dicts = [check.subject for check in sized if check.is_quick and len(check.members or ()) > 1]
         self._keys = [*_chain(self._dicts)]
         self._listed = [check for check in sized if not check.is_quick]
         self._collections = [check.subject for check in self._listed]
@@ -74,7 +77,8 @@ class Watch:
 
     def holds(self) -> bool:
         try:
-            if all(map(operator.is_, map(operator.call, self._readers), self._values)):
+            current = [*map(dict.get, *self._items), *map(operator.call, self._readers)]
+            if all(map(operator.is_, current, self._values)):
                 if any(self._empty) or (self._containers and not self._containers_hold()):
                     return False
                 return all(map(operator.call, self._checks))
@@ -104,6 +108,12 @@ class Watch:
                     Change(check.name)
                 ]
         return found
+
+
+def _dict_item(location: Location) -> tuple[Any, ...] | None:
+    """The arguments of `dict.get`, if that is what reads the location."""
+    read = location.read
+    return read.args if isinstance(read, functools.partial) and read.func is dict.get else None
 
 
 def current_value(location: Location) -> Any:

@@ -17,7 +17,7 @@ from wholestep.torch._backend.running import Backward, Program
 from wholestep.torch._backend.second import Rerun
 from wholestep.torch._building import output_array
 from wholestep.torch._recording import Ref
-from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, maker_for, reader_for, span_of
+from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, borrower_for, maker_for, span_of
 from wholestep.torch._translation import Translation
 
 
@@ -99,14 +99,14 @@ def build_program(module: torch.fx.GraphModule, args: Sequence[Any], rehearsal: 
 def _reader(example: torch.Tensor) -> Callable[[torch.Tensor], Host]:
     """A tensor with gaps is passed as all the memory between its first element and its last."""
     if Geometry.of(example).is_dense:
-        return reader_for(example)
-    read = reader_for(span_of(example))
+        return borrower_for(example)
+    read = borrower_for(span_of(example))
     return lambda tensor: read(span_of(tensor))
 
 
 def _cotangent_reader(ref: Ref) -> Callable[[torch.Tensor], Host]:
     """Autograd may pass a cotangent with any strides."""
-    order, read = ref.geometry.order, reader_for(torch.empty(ref.geometry.memory_shape, dtype=ref.dtype, device="meta"))
+    order, read = ref.geometry.order, borrower_for(torch.empty(ref.geometry.memory_shape, dtype=ref.dtype, device="meta"))
     if order == sorted(order):
         return lambda tensor: read(tensor.contiguous())
     return lambda tensor: read(tensor.permute(order).contiguous())
