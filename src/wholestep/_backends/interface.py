@@ -1,6 +1,7 @@
 """What every back end offers to `jit`."""
 
 import abc
+import ctypes
 import dataclasses
 import enum
 from collections.abc import Mapping
@@ -72,6 +73,9 @@ class Executable(abc.ABC):
         `Check` raises `BoundsError`, and leaves every input as it was, as does a host call that raises. A signal
         handler may raise at any point. `progress_of` tells what any exception has left of the donated inputs.
         """
+
+    def share_threads_with(self, library: ctypes.CDLL) -> None:  # noqa: B027
+        """Run on the threads of a library's OpenMP, if it has one and this device has threads."""
 
 
 class Backend(abc.ABC):

@@ -57,7 +57,9 @@ def build_step(name: str, captured: Capture) -> Step:
     spaces = [Value(*type_) for type_ in gradients.types]
     names = [inputs.name_of(storages[x]) if x in storages else "a number or a constant" for x in order]
     donated = [*(position[storage] for storage in updated), *range(len(order), len(order) + len(spaces))]
-    memory = [x for storage in updated if inputs.is_fixed(storage) and (x := recording.storages[storage].outside) is not None]
+    memory = [
+        x for storage in updated if inputs.is_fixed(storage) and (x := recording.storages[storage].outside) is not None
+    ]
     return Step(
         name=name,
         graph=prune(dataclasses.replace(graph, inputs=(*(named[x] for x in order), *spaces))),

@@ -129,7 +129,9 @@ class TorchJitted(Wrapper[P, R]):
             self._signatures.pop(next(iter(self._signatures)), None)
         self._note_novelty(arguments.others)
         self._economy.signatures += 1
-        return self._signatures.setdefault(arguments.signature, _Signature(size_of(arguments.tensors), arguments.quick_test()))
+        return self._signatures.setdefault(
+            arguments.signature, _Signature(size_of(arguments.tensors), arguments.quick_test())
+        )
 
     def _note_novelty(self, others: list[Any]) -> None:
         """Warn of an argument that keeps any signature from coming twice, and let go of its old values."""
@@ -252,6 +254,11 @@ class TorchJitted(Wrapper[P, R]):
 
 class _Update(TorchJitted[[torch.optim.Optimizer], Any]):
     """The compiled update of any optimiser. No one asked for it, so it says nothing if PyTorch must run it."""
+
+    def _keep(self, signature: _Signature, step: Step) -> None:
+        super()._keep(signature, step)
+        assert step.executable is not None
+        step.executable.share_threads_with(_private.native_library())  # PyTorch runs the rest of the step
 
     def _around_pytorch(self, signature: _Signature) -> Any:
         return contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """Every use of a name that PyTorch keeps private. A new release of PyTorch can break only this file."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 import os
@@ -166,6 +167,12 @@ def without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(stack):
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@functools.cache
+def native_library() -> ctypes.CDLL:
+    """PyTorch's extension module. Its symbols include those of the OpenMP that it uses, where the system allows."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def autocast_is_on() -> bool:

@@ -38,13 +38,21 @@ class CallTable:
 
     __slots__ = ("address", "arena_address", "reentry", "words")
 
-    def __init__(self, image: Image, places: Sequence[ScratchSpan], arrays: int, arena: Arena, threads: int) -> None:
+    def __init__(
+        self,
+        image: Image,
+        places: Sequence[ScratchSpan],
+        arrays: int,
+        arena: Arena,
+        threads: int,
+        find_pool: Callable[[int], int] = pool_address,
+    ) -> None:
         shared, local = extents(places)
         self.reentry = Reentry() if image.reenters else None
         self.words = np.zeros(_HEADER_WORDS + arrays + len(places), np.int64)
         self.address = self.words.ctypes.data
         self.arena_address = base = arena.memory.ctypes.data
-        pool = pool_address(threads if image.uses_pool else 1)
+        pool = find_pool(threads if image.uses_pool else 1)
         host = self.reentry.address if self.reentry else 0
         self.words[:_STATUS] = self.address + _HEADER_WORDS * self.words.itemsize, pool, base + shared, local, host
         self.words[_HEADER_WORDS + arrays :] = [place.offset + (0 if place.is_local else base) for place in places]
@@ -69,7 +77,15 @@ class CpuExecutable(Executable):
         sources = {**donated, **{position: n for n, position in enumerate(fresh, len(graph.inputs))}}
         self._outputs = [sources[position] for position in range(len(graph.outputs))]
         self._tables: dict[tuple[int, int], CallTable] = {}  # by the arena's serial number and the count of threads
+        self._find_pool: Callable[[int], int] = pool_address
         weakref.finalize(self, arenas.release, id(self))
+
+    def share_threads_with(self, library: ctypes.CDLL) -> None:
+        from wholestep._backends.cpu import openmp
+
+        if all(hasattr(library, name) for name in openmp.FUNCTIONS):
+            self._find_pool = functools.partial(openmp.pool_address, library)
+            self._tables.clear()
 
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:
         table = None
@@ -128,7 +144,7 @@ class CpuExecutable(Executable):
     def _table(self, arrays: int, arena: Arena, threads: int) -> CallTable:
         if len(self._tables) >= _MAX_TABLES:
             self._tables.clear()
-        table = CallTable(self._image, self._image.places, arrays, arena, threads)
+        table = CallTable(self._image, self._image.places, arrays, arena, threads, self._find_pool)
         return self._tables.setdefault((arena.serial, threads), table)
 
     def _error(self, status: int, table: CallTable, arena: Arena) -> BaseException:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 import wholestep as ws
-from wholestep._backends.interface import Backend, compile_graph
+from wholestep._backends.interface import Backend
 from wholestep._graph.core import Graph, Host, Value, tape, trace
 from wholestep._transforms.placement import dense
 from wholestep.torch._backend.halves import cut_in_two
 from wholestep.torch._backend.rehearsal import Rehearsal, autocast_state
-from wholestep.torch._backend.running import Backward, Program
+from wholestep.torch._backend.running import Backward, Program, compile_half
 from wholestep.torch._backend.second import Rerun
 from wholestep.torch._building import output_array
 from wholestep.torch._recording import Ref
@@ -81,7 +81,7 @@ def build_program(module: torch.fx.GraphModule, args: Sequence[Any], rehearsal: 
         gradients={at: maker_for(layouts[at], args[at].dtype) for at in rehearsal.gradients},
     )
     return Program(
-        executable=compile_graph(backend, halves.forward, donated),
+        executable=compile_half(backend, halves.forward, donated),
         tensors=list(rehearsal.inputs),
         readers={at: _reader(args[at]) for at in read},
         constants=[dense(x.host()) for x in constants],
@@ -106,7 +106,10 @@ def _reader(example: torch.Tensor) -> Callable[[torch.Tensor], Host]:
 
 def _cotangent_reader(ref: Ref) -> Callable[[torch.Tensor], Host]:
     """Autograd may pass a cotangent with any strides."""
-    order, read = ref.geometry.order, borrower_for(torch.empty(ref.geometry.memory_shape, dtype=ref.dtype, device="meta"))
+    order, read = (
+        ref.geometry.order,
+        borrower_for(torch.empty(ref.geometry.memory_shape, dtype=ref.dtype, device="meta")),
+    )
     if order == sorted(order):
         return lambda tensor: read(tensor.contiguous())
     return lambda tensor: read(tensor.permute(order).contiguous())
