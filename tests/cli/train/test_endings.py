@@ -1,5 +1,6 @@
 """The command in a process of its own, ended from outside."""
 
+import os
 import random
 import signal
 import subprocess
@@ -37,7 +38,7 @@ def kill_and_restart(folder, data, kills):
             finally:
                 process.kill()
             assert "warning" not in process.stdout.read()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == (-signal.SIGKILL if os.name == "posix" else 1)
         reached += checkpoints.steps()[-1:]
     assert track.get_run("latest").status == "crashed"
 

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Makes a Windows Python with wholestep's dependencies under Wine: bash tests/windows/install.sh FOLDER PYTHON
+# FOLDER/python then runs it on this checkout. It needs wine, x86_64-w64-mingw32-gcc and micromamba.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+python=$2
+rm -rf "$1/windows" "$1/prefix"
+mkdir -p "$1"
+folder=$(cd "$1" && pwd)
+
+micromamba create --yes --quiet --prefix "$folder/windows" --platform win-64 --channel conda-forge python=3.11
+
+# pip reads the markers of requirements for this system, so the packages that only Windows needs are named here.
+"$python" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$folder" "$root"
+"$python" -m pip install --quiet --disable-pip-version-check --target "$folder/windows/Lib/site-packages" \
+  --platform win_amd64 --python-version 3.11 --only-binary=:all: \
+  "$(ls -t "$folder"/wholestep-*.whl | head -1)[plot]" pytest pytest-timeout pytest-xdist colorama tzdata
+
+# Extensions that are written in Rust load this library, which Wine 8 lacks.
+x86_64-w64-mingw32-gcc -shared -x c - -o "$folder/windows/bcryptprimitives.dll" -ladvapi32 <<'SOURCE'
+#include <windows.h>
+BOOLEAN NTAPI SystemFunction036(PVOID buffer, ULONG length);
+__declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE buffer, SIZE_T length) { return SystemFunction036(buffer, length); }
+SOURCE
+
+# The overrides choose Microsoft's C runtime, which came with Python, and keep Wine from asking for Mono and Gecko.
+cat >"$folder/python" <<SCRIPT
+#!/usr/bin/env bash
+export WINEPREFIX=$(printf %q "$folder/prefix") WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml="
+export WINEPATH=$(printf %q "Z:$folder/windows/Library/bin") PYTHONPATH=$(printf %q "Z:$root/src;Z:$root")
+exec wine $(printf %q "$folder/windows/python.exe") "\$@"
+SCRIPT
+chmod +x "$folder/python"
+"$folder/python" -c "import wholestep" </dev/null
