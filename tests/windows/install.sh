@@ -24,11 +24,13 @@ __declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE buffer, SIZE_T length) { ret
 SOURCE
 
 # The overrides choose Microsoft's C runtime, which came with Python, and keep Wine from asking for Mono and Gecko.
+# The output goes through pipes, because Wine gives Python an invalid handle for a file.
 cat >"$folder/python" <<SCRIPT
 #!/usr/bin/env bash
 export WINEPREFIX=$(printf %q "$folder/prefix") WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml="
 export WINEPATH=$(printf %q "Z:$folder/windows/Library/bin") PYTHONPATH=$(printf %q "Z:$root/src;Z:$root")
-exec wine $(printf %q "$folder/windows/python.exe") "\$@"
+set -o pipefail
+wine $(printf %q "$folder/windows/python.exe") "\$@" 2> >(cat >&2) | cat
 SCRIPT
 chmod +x "$folder/python"
 "$folder/python" -c "import wholestep" </dev/null

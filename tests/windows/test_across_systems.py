@@ -42,7 +42,9 @@ def test_two_threads_learn_and_give_the_bits_of_one(train, tmp_path):
 
 def test_a_checkpoint_and_its_run_resume_on_the_other_system(train, tmp_path, monkeypatch):
     for epochs, system in enumerate(["here", "windows", "here"], 1):
-        output = train(system, "--epochs", str(epochs), "--checkpoint-dir", "checkpoints", "--save", "moved.safetensors")
+        output = train(
+            system, "--epochs", str(epochs), "--checkpoint-dir", "checkpoints", "--save", "moved.safetensors"
+        )
         assert [epoch for epoch, _, _ in epochs_in(output)] == [epochs]
     train("here", "--epochs", "3", "--no-track", "--save", "unbroken.safetensors")
     moved, unbroken = (ws.load(tmp_path / f"{name}.safetensors") for name in ("moved", "unbroken"))
