@@ -12,6 +12,7 @@ from wholestep._graph.contraction import Conv
 from wholestep._graph.core import evaluate_graph
 
 FEATURES = {"edge tile", "threaded", "row block", "convolution", "scatter", "scan", "donation", "grad", "update"}
+FEATURES |= {"shared join"}
 
 
 def test_random_graphs_agree_with_float64_and_reach_every_kind_of_kernel():

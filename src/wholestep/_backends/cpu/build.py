@@ -10,7 +10,7 @@ from wholestep._backends.cpu.module import LlvmModule
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.schedule import cpu_plan
 from wholestep._backends.cpu.sites import Sites
-from wholestep._backends.cpu.steps import Local, Stage
+from wholestep._backends.cpu.steps import Group, Local, Stage
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import compiling
 from wholestep._compiler.plan import HostArray, Kernel, Plan, Repeat, RepeatWhile, Scatter, all_steps
@@ -62,6 +62,7 @@ class Build:
         for step in all_steps(self.plan.steps):
             kinds = {
                 Stage: ("row block", "threaded"),
+                Group: ("shared join", "threaded"),
                 Scatter: ("scatter",),
                 Repeat: ("scan",),
                 RepeatWhile: ("while",),

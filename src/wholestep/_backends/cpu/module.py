@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from wholestep._backends.cpu import entry, printer, reentry, system
-from wholestep._backends.cpu.calls import Calls
+from wholestep._backends.cpu.calls import Call, Calls
 from wholestep._backends.cpu.image import STOPPED, STOPPED_AFTER_OVERWRITING
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scalars import scalar_type
 from wholestep._backends.cpu.schedule import schedule
-from wholestep._backends.cpu.steps import Local, ScheduledKernel, Stage
+from wholestep._backends.cpu.steps import Group, Local, ScheduledKernel, Stage
 from wholestep._base import progress
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.forms import form_of, once_per_form
@@ -135,10 +135,10 @@ class LlvmModule:
             self._has_overwritten |= not self._donated.isdisjoint(step.writes)
             self._clock(step, -1)
             match step:
-                case Kernel():
-                    self._kernel(step, block)
-                case Stage():
-                    self._stage(step)
+                case Group() if self.timers or self._standalone:  # its steps are timed apart, or have no join to share
+                    self._steps(step.body, block)
+                case Kernel() | Stage() | Group():
+                    self._add_call(step, block)
                 case Guard():
                     self._guard(step)
                 case CallHost():
@@ -149,7 +149,7 @@ class LlvmModule:
                 case Branch():
                     self._branch(step, block)
             self._clock(step, 1)
-            if block is None and isinstance(step, Kernel | Stage) and not self._standalone:
+            if block is None and isinstance(step, Kernel | Stage | Group) and not self._standalone:
                 self._work_since_poll += _work([step])
                 # Outside loops, a program that has begun to overwrite its inputs is left to finish.
                 if self._work_since_poll > _MAX_WORK_WITHOUT_POLL and (self._loop_depth or not self._has_overwritten):
@@ -193,7 +193,20 @@ class LlvmModule:
             total = f"getelementptr (i64, ptr @times, i64 {self.timers.index(step)})"
             self._lines.append(f"  call void @clock(ptr {total}, i64 {sign})")
 
-    def _kernel(self, kernel: Kernel, block: Parameter | None) -> None:
+    def _add_call(self, step: Step, block: Parameter | None) -> None:
+        call = self._call_of(step, block)
+        self.uses_pool |= call.tasks > 1 and not self._standalone
+        self._calls.add(self._lines, call, in_stage=block is not None)
+
+    def _call_of(self, step: Step, block: Parameter | None) -> Call:
+        if isinstance(step, Group):
+            return self._calls.group([self._call_of(member, block) for member in step.body])
+        if isinstance(step, Stage):
+            return self._stage(step)
+        assert isinstance(step, Kernel)
+        return self._kernel(step, block)
+
+    def _kernel(self, kernel: Kernel, block: Parameter | None) -> Call:
         is_read_only = tuple([buffer in self._read_only for buffer in kernel.buffers])
         self._variants[kernel] = variant = _Variant(form_of(kernel), self._processor, block, is_read_only)
         self.code[kernel] = function, tasks, _ = _code(variant)
@@ -201,13 +214,9 @@ class LlvmModule:
             self._kernels[name] = function
             progress.report(f"printing kernel {len(self._kernels)}")
             self._printed(function)
-        self._call(name, [self.slots[buffer] for buffer in kernel.buffers], tasks, block)
+        return Call(name, [self.slots[buffer] for buffer in kernel.buffers], tasks)
 
-    def _call(self, function: str, slots: Sequence[int], tasks: int, block: Parameter | None) -> None:
-        self.uses_pool |= tasks > 1 and not self._standalone
-        self._calls.add(self._lines, function, slots, tasks, in_stage=block is not None)
-
-    def _stage(self, stage: Stage) -> None:
+    def _stage(self, stage: Stage) -> Call:
         outer, self._lines = self._lines, []
         self._steps(stage.body, stage.block)
         name = self._name("@stage")
@@ -225,7 +234,7 @@ class LlvmModule:
         ]
         self._define(f"void {name}({printer.PARAMETERS})", [*start, *self._lines, *end])
         self._lines = outer
-        self._call(name, (), stage.chunks, None)
+        return Call(name, (), stage.chunks)
 
     def _pointer(self, buffer: Buffer) -> str:
         name = self._name("%p")

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from wholestep._backends.cpu import maps, running, sums, tiles, tiling
+from wholestep._backends.cpu.grouping import group_steps
 from wholestep._backends.cpu.packing import pack
 from wholestep._backends.cpu.parallel import share_loops
 from wholestep._backends.cpu.prefetching import prefetch
@@ -33,7 +34,8 @@ def cpu_plan(graph: Graph, donated: Mapping[int, int], processor: Processor) -> 
     steps = running.read_terms_in_place(steps)
     steps = hoist_invariants(steps, (Repetition, Stage))
     steps = prefetch(steps, processor.caches)
-    return share_loops(dataclasses.replace(plan, steps=tuple(steps)))
+    plan = share_loops(dataclasses.replace(plan, steps=tuple(steps)))
+    return dataclasses.replace(plan, steps=tuple(group_steps(plan.steps, processor)))
 
 
 def schedule(

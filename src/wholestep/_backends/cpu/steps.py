@@ -95,3 +95,28 @@ class Stage(Step):
 
     def __str__(self) -> str:
         return f"for each of {self.block.size} blocks of rows, in {self.chunks} parallel chunks"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group(Step):
+    """Kernels and stages of which none touches what another writes. The threads run them all before they join."""
+
+    body: tuple[Step, ...]
+
+    @functools.cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return unique(buffer for step in self.body for buffer in step.reads)
+
+    @functools.cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return unique(buffer for step in self.body for buffer in step.writes)
+
+    @property
+    def bodies(self) -> tuple[tuple[Step, ...], ...]:
+        return (self.body,)
+
+    def with_bodies(self, bodies: Sequence[Sequence[Step]]) -> Self:
+        return dataclasses.replace(self, body=tuple(bodies[0]))
+
+    def __str__(self) -> str:
+        return "under one join"
