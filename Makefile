@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow bench bench-tools lint everything
+.PHONY: run test test-slow test-windows bench bench-tools lint everything
 
 run: $(VENV)/.base
 	$(BIN)/wholestep train cnn $(ARGS)
@@ -14,11 +14,22 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
+# These run in a Windows Python under Wine. tests/windows/install.sh lists the programs that it needs.
+WINDOWS_TESTS := tests/operations/test_table.py tests/track tests/base tests/cli/train/test_endings.py \
+	tests/train/test_checkpoints.py
+test-windows: $(VENV)/.dev $(VENV)/wine/.installed
+	WHOLESTEP_TEST_WINE=$(VENV)/wine/python $(BIN)/pytest -n 2 tests/windows
+	$(VENV)/wine/python -m pytest -n 2 $(WINDOWS_TESTS) $(ARGS) </dev/null
+
+$(VENV)/wine/.installed: pyproject.toml tests/windows/install.sh | $(BIN)/python
+	bash tests/windows/install.sh $(@D) $(BIN)/python
+	@touch $@
+
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-tools: $(VENV)/.everything
-	missed=0; for part in trainer tracking chess ranks loops exported; do $(BIN)/python -m benchmarks.$$part || missed=1; done; exit $$missed
+	missed=0; for part in trainer tracking chess ranks loops exported cores; do $(BIN)/python -m benchmarks.$$part || missed=1; done; exit $$missed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

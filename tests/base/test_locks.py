@@ -1,6 +1,5 @@
 import contextlib
 import errno
-import fcntl
 import os
 import subprocess
 import sys
@@ -35,10 +34,13 @@ def refuse_locks(monkeypatch, number):
     def refuse(*arguments):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr("fcntl.flock", refuse)
 
 
-@pytest.mark.parametrize("refusal", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+REFUSALS = [pytest.param(number, marks=pytest.mark.posix) for number in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)]
+
+
+@pytest.mark.parametrize("refusal", [None, *REFUSALS])
 def test_a_lock_keeps_others_out_until_its_process_dies(tmp_path, monkeypatch, refusal):
     path = tmp_path / "lock"
     if refusal:
@@ -55,6 +57,7 @@ def test_a_lock_keeps_others_out_until_its_process_dies(tmp_path, monkeypatch, r
     assert (holder_of(path), os.listdir(tmp_path)) == (None, ["lock"])
 
 
+@pytest.mark.posix
 def test_a_holder_on_another_host_counts_until_its_lease_lapses(tmp_path, monkeypatch):
     path = tmp_path / "lock"
     with held_by_another(on_host("node2"), path):
@@ -68,6 +71,7 @@ def test_a_holder_on_another_host_counts_until_its_lease_lapses(tmp_path, monkey
         assert holder_of(path).is_local
 
 
+@pytest.mark.posix
 def test_a_holder_that_was_taken_over_knows_it_and_leaves_the_new_record(tmp_path):
     path = tmp_path / "lock"
     with Lock(path) as lock, held_by_another(on_host("node2", lease_seconds=0), path):
@@ -76,6 +80,7 @@ def test_a_holder_that_was_taken_over_knows_it_and_leaves_the_new_record(tmp_pat
         assert holder_of(path).host == "node2"
 
 
+@pytest.mark.posix
 def test_hosts_that_share_no_locks_lose_no_update(tmp_path):
     (tmp_path / "count").write_text("0")
     code = """
@@ -101,6 +106,7 @@ def test_a_claim_that_a_dead_process_left_is_cleared(tmp_path, monkeypatch):
         assert os.listdir(tmp_path) == ["lock"]
 
 
+@pytest.mark.posix
 def test_a_forked_child_neither_releases_nor_keeps_the_lock(tmp_path):
     code = """
 lock = Lock(path)

@@ -61,13 +61,12 @@ def test_a_folder_comes_back_whole_and_replaces_nothing_unasked(run, tmp_path):
     (tmp_path / "data/deep").mkdir(parents=True)
     (tmp_path / "data/a").write_text("A")
     (tmp_path / "data/deep/b").write_text("B")
-    (tmp_path / "data/link").symlink_to("deep")
     artifact = run.log_artifact(tmp_path / "data")
     out = artifact.fetch(tmp_path / "out")
     files = {path.relative_to(out).as_posix(): path.read_text() for path in out.rglob("*") if path.is_file()}
-    assert (artifact.name, files) == ("data", {"a": "A", "deep/b": "B", "link/b": "B"})
+    assert (artifact.name, files) == ("data", {"a": "A", "deep/b": "B"})
     assert artifact.file("deep/b").read_text() == "B"
-    with pytest.raises(ws.NotFoundError, match="3 files"):
+    with pytest.raises(ws.NotFoundError, match="2 files"):
         artifact.file()
     (out / "a").unlink()
     (out / "deep/b").write_text("mine")
@@ -93,16 +92,26 @@ def test_a_run_can_log_its_own_folder(run):
 
 def test_what_cannot_be_stored_is_refused(run, store, tmp_path):
     (tmp_path / "empty").mkdir()
-    (tmp_path / "loop").mkdir()
-    (tmp_path / "loop/back").symlink_to(".")
-    os.mkfifo(tmp_path / "pipe")
-    for name, message in [("absent", "not a file"), ("pipe", "not a file"), ("empty", "no files"), ("loop", "link")]:
+    for name, message in [("absent", "not a file"), ("empty", "no files")]:
         with pytest.raises(ws.Error, match=message):
             run.log_artifact(tmp_path / name)
     for options in ({"name": "a:b"}, {"name": "a\x1b"}, {"aliases": ["v2"]}):
         with pytest.raises(ws.ArgumentError):
             store(run, "one", **options)
     assert track.artifacts() == []
+
+
+@pytest.mark.posix
+def test_a_link_is_followed_but_a_loop_of_links_and_a_pipe_are_refused(run, tmp_path):
+    (tmp_path / "data/deep").mkdir(parents=True)
+    (tmp_path / "data/deep/b").write_text("B")
+    (tmp_path / "data/link").symlink_to("deep")
+    assert run.log_artifact(tmp_path / "data").file("link/b").read_text() == "B"
+    (tmp_path / "data/back").symlink_to(".")
+    os.mkfifo(tmp_path / "pipe")
+    for name, message in [("pipe", "not a file"), ("data", "link")]:
+        with pytest.raises(ws.Error, match=message):
+            run.log_artifact(tmp_path / name)
 
 
 def test_damaged_content_is_never_handed_out_and_logging_it_again_mends_it(run, store, tmp_path):

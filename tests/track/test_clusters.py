@@ -17,6 +17,8 @@ from tests.track.scripts import eventually, run_script, script
 from wholestep import track
 from wholestep._base import locks
 
+pytestmark = pytest.mark.posix
+
 # SQLite locks from C, so only the C library can refuse it. With RESULT 0, locks succeed and keep nobody out.
 LOCKLESS_LIBRARY = """
 #define _GNU_SOURCE

@@ -69,8 +69,10 @@ def test_a_run_left_open_ends_with_its_process(last_line, status):
     assert (record.status, record.summary) == (status, {"x": 1})
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
-def test_a_signal_marks_the_run_killed_and_still_kills(number):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+@pytest.mark.posix
+def test_a_signal_marks_the_run_killed_and_still_kills(name):
+    number = signal.Signals[name]
     code = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -142,6 +144,7 @@ def test_sigkill_shows_as_a_crash_that_keeps_its_points_and_can_be_resumed():
     assert_array_equal(track.get_run(run).history("key0").values, np.arange(501))
 
 
+@pytest.mark.posix
 def test_a_forked_child_neither_ends_the_run_nor_keeps_it_alive():
     code = """
         with track.start("test", monitor=False) as run:

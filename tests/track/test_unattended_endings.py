@@ -1,5 +1,6 @@
 """Runs that have no `with` block and are never finished, in every kind of process and thread."""
 
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from tests.track.scripts import eventually, run_script, script
 from wholestep import track
 
-START_METHODS = ["fork", "spawn", "forkserver"]
+START_METHODS = multiprocessing.get_all_start_methods()
 PRELUDE = """
 import multiprocessing, sys, threading, time
 from concurrent import futures
@@ -83,7 +84,7 @@ def test_a_worker_process_ends_its_run_as_it_ends_itself(tmp_path, method):
     "pool",
     [
         *(f"multiprocessing.get_context({method!r}).Pool(1)" for method in START_METHODS),
-        "multiprocessing.get_context('fork').Pool(1, maxtasksperchild=1)",
+        pytest.param("multiprocessing.get_context('fork').Pool(1, maxtasksperchild=1)", marks=pytest.mark.posix),
         "futures.ProcessPoolExecutor(1)",
         "futures.ThreadPoolExecutor(1)",
         "ThreadPool(1)",
@@ -106,6 +107,7 @@ def test_a_pools_task_ends_its_run_as_it_ends_itself(tmp_path, pool):
     assert "The task train raised an exception" in track.get_run("raises").error
 
 
+@pytest.mark.posix
 def test_a_pool_that_is_terminated_kills_only_the_run_of_its_current_task(tmp_path):
     hang = """
         began = multiprocessing.get_context("fork").Event()
@@ -140,6 +142,7 @@ def test_a_thread_ends_its_run_as_it_ends_itself(tmp_path):
     assert track.get_run("raises").error.endswith("ValueError: bad shape")
 
 
+@pytest.mark.posix
 def test_a_signal_ends_a_run_that_another_thread_started():
     code = """
         import threading
@@ -172,6 +175,7 @@ list(pool.map(train, ["first", "raises", "last"]))
     assert statuses == {"handed on": "failed", "first": "finished", "raises": "failed"}
 
 
+@pytest.mark.posix
 def test_an_idle_worker_obeys_a_sigterm_that_did_not_interrupt_its_wait(tmp_path):
     # A signal that another thread receives leaves the main thread waiting, as does one that comes just before the wait.
     stop_later = """

@@ -62,6 +62,7 @@ def test_sigkill_at_20_random_moments_changes_no_bit(tmp_path):
     kill_and_restart(tmp_path, write_digits(tmp_path / "digits.npz", train=1000, test=100, stride=1), kills=20)
 
 
+@pytest.mark.posix
 def test_a_running_command_is_monitored_keeps_out_other_writers_and_saves_on_sigterm(tmp_path, digits, train):
     options = ["--data", digits, "--device", "interpreter", "--checkpoint-dir", "ckpt", "--checkpoint-every", "1000000"]
     with start([*COMMAND, "linear", *options, "--epochs", "1000000"]) as process:
