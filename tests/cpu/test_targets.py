@@ -25,6 +25,7 @@ from wholestep._transforms.jit import Lowered
 
 LINUX = "x86_64-unknown-linux-gnu"
 AVX512 = Processor(LINUX, "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl")
+AVX512_BF16 = Processor(LINUX, "cooperlake", AVX512.features + ",+avx512bf16")
 ARM64 = Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 ARM64_BF16 = Processor(ARM64.triple, "generic", "+neon,+bf16")
 
@@ -124,14 +125,28 @@ def bfloat16_products(a, b, images, filters):
     return with_gradients(ws.matmul)(a, b), with_gradients(convolve)(images, filters), odd_length, thin
 
 
-@pytest.mark.slow
-def test_bfloat16_products_use_arms_instruction_under_emulation(tmp_path):
-    """The integers need rounding to become bfloat16, but their sums are exact, however BFDOT rounds."""
+def program_of_bfloat16_products():
+    """The integers need rounding to become bfloat16, but their sums are exact, however an instruction rounds."""
     shapes = (26, 40), (40, 18), (4, 8, 5, 6), (12, 4, 3, 3)
     arguments = [
         small_integers(*shape) * (257, 1)[n % 2] + small_integers(*shape, seed=1) for n, shape in enumerate(shapes)
     ]
-    program = ws.jit(bfloat16_products, device="interpreter", product_dtype=ws.bfloat16)._lower(*arguments)
+    return ws.jit(bfloat16_products, device="interpreter", product_dtype=ws.bfloat16)._lower(*arguments)
+
+
+@pytest.mark.slow
+def test_bfloat16_products_use_the_instruction_of_avx512():
+    program = program_of_bfloat16_products()
+    assert "vdpbf16ps" in Build(program.graph, program.donated, AVX512_BF16).describe()["assembly"]
+    if host().has("avx512bf16"):
+        outputs = CpuBackend(guard=True).compile(program.graph, program.donated).run(copies(program))
+        for found, expected in zip(outputs, reference(program), strict=True):
+            np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.slow
+def test_bfloat16_products_use_arms_instruction_under_emulation(tmp_path):
+    program = program_of_bfloat16_products()
     build = Build(program.graph, program.donated, ARM64_BF16)
     products = [kernel.total.body.name for kernel in build.plan.kernels if isinstance(kernel, Contraction)]
     assert products.count("mul") == 1 < 8 <= products.count("pair_dot")

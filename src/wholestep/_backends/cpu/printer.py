@@ -83,7 +83,7 @@ class _Induction(NamedTuple):
 
 class _Printer(ElementaryInstructions):
     def __init__(self, scheduled: ScheduledKernel) -> None:
-        super().__init__(fuses=scheduled.fuses)
+        super().__init__(scheduled.processor)
         self.stack: list[str] = []
         self._pointers: dict[Buffer, str] = {}
         self._innermost: _InnermostLoop | None = None

@@ -53,6 +53,10 @@ class Processor:
         """Whether it has fused multiply-add."""
         return not self.is_x86 or self.has("fma") or self.has("avx512f")
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.has("avx512bf16") or self.has("bf16")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 

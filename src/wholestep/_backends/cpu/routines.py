@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.scalars import Instructions, Operand, literal
 from wholestep._compiler.elementary import FUNCTIONS, FUSED_FUNCTIONS, Partial
 from wholestep._compiler.expr import Const, Expr, Op, walk
@@ -37,14 +38,10 @@ def _formula(name: str, dtype: DType) -> _Formula:
 
 
 class ElementaryInstructions(Instructions):
-    """`fuses` says whether the processor fuses a multiplication and an addition, as some formulas need."""
-
-    def __init__(self, *, fuses: bool) -> None:
-        super().__init__()
-        self._fuses = fuses
+    """Some formulas need a processor that fuses a multiplication and an addition."""
 
     def apply(self, name: str, dtype: DType, args: Sequence[Operand]) -> Operand:
-        if dtype.kind != "f" or not (name in FUNCTIONS or (self._fuses and name in FUSED_FUNCTIONS)):
+        if dtype.kind != "f" or not (name in FUNCTIONS or (self.processor.fuses and name in FUSED_FUNCTIONS)):
             return super().apply(name, dtype, args)
         if dtype.itemsize == 4 and len(_formula(name, dtype).operations) <= _MAX_INLINE_OPERATIONS:
             return self.expand(name, args)
@@ -74,15 +71,17 @@ class ElementaryInstructions(Instructions):
 
     def _call_routine(self, name: str, args: Sequence[Operand], *, from_library: bool) -> Operand:
         x = args[0]
-        symbol, declarations = _routine(name, x.dtype, x.width, from_library)
+        symbol, declarations = _routine(name, x.dtype, x.width, from_library, self.processor)
         self.declarations.update(declarations)
         return self.emit(f"call {x.type} {symbol}({', '.join(map(str, args))})", x.dtype, x.width)
 
 
 @functools.cache
-def _routine(name: str, dtype: DType, width: int, from_library: bool) -> tuple[str, frozenset[str]]:
+def _routine(
+    name: str, dtype: DType, width: int, from_library: bool, processor: Processor
+) -> tuple[str, frozenset[str]]:
     """A routine's symbol, and its definition along with all that it needs."""
-    body = ElementaryInstructions(fuses=True)
+    body = ElementaryInstructions(processor)
     args = [Operand(f"%x{n}", dtype, width) for n in range(SCALAR_OPS[name].arity)]
     result = body.call_library(name, args) if from_library else body.expand(name, args)
     symbol = f"@{'library' if from_library else 'formula'}.{name}.v{width}f{8 * dtype.itemsize}"

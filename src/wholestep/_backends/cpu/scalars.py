@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wholestep._backends.cpu.processor import Processor
 from wholestep._graph.core import DType
 from wholestep._graph.scalar import BOOL
 
@@ -23,7 +24,9 @@ _INTRINSICS = {
     "fma": "fmuladd",
 }
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
-_BFDOT_LANES = 4
+# The instructions that multiply pairs of bfloat16 numbers, by their lanes: VDPBF16PS and BFDOT.
+_X86_PAIR_DOTS = {lanes: f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}" for lanes in (4, 8, 16)}
+_ARM_PAIR_DOTS = {4: "llvm.aarch64.neon.bfdot.v4f32.v8bf16"}
 I64 = np.dtype(np.int64)
 
 
@@ -66,7 +69,8 @@ def literal(number: float, dtype: DType, width: int = 0) -> Operand:
 class Instructions:
     """The lines of one function so far, and the declarations that they need."""
 
-    def __init__(self) -> None:
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self.label = "entry"  # of the block that is being written
@@ -102,6 +106,16 @@ class Instructions:
             return literal(x.number, x.dtype, width)
         first = self.emit(f"insertelement <{width} x {x.type}> poison, {x}, i32 0", x.dtype, width)
         return self.shuffle(first, None, [0] * width)
+
+    def resized(self, x: Operand, width: int) -> Operand:
+        """The first lanes of `x`, or all of them followed by lanes that hold anything."""
+        if x.width == width:
+            return x
+        if not (x.width and width):
+            return self.spread(x, width) if width else self.lane(x, 0)
+        mask = ", ".join(f"i32 {lane if lane < x.width else 'poison'}" for lane in range(width))
+        y = self.emit(f"shufflevector {x}, {x.type} poison, <{width} x i32> <{mask}>", x.dtype, width)
+        return self.emit(f"freeze {y}", x.dtype, width) if width > x.width else y
 
     def apply(self, name: str, dtype: DType, args: Sequence[Operand]) -> Operand:
         """The operands have one width."""
@@ -175,21 +189,21 @@ class Instructions:
         return self._pair_dot(*args) if name == "pair_dot" else self.call_library(name, args)
 
     def _pair_dot(self, a: Operand, b: Operand, total: Operand | None = None) -> Operand:
-        """Arm's BFDOT. It takes four lanes, so any other number of them goes through it a few at a time."""
-        operands = [total or _like(a, 0), a, b]
-        if a.width != _BFDOT_LANES:
-            lanes = []
-            for start in range(0, a.width or 1, _BFDOT_LANES):
-                picks = range(start, min(start + _BFDOT_LANES, a.width or 1))
-                filled = [*picks, *[start] * (_BFDOT_LANES - len(picks))]
-                c, x, y = (self.shuffle(x, None, filled) if x.width else self.spread(x, len(filled)) for x in operands)
-                part = self._pair_dot(x, y, c)
-                lanes += [self.lane(part, pick - start) for pick in picks]
-            return self.joined(lanes) if a.width else lanes[0]
-        function, halves = "<4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16", "<8 x bfloat>"
-        self.declarations.add(f"declare {function}(<4 x float>, {halves}, {halves})")
-        left, right = (self.emit(f"bitcast {x} to {halves}", a.dtype).name for x in (a, b))
-        return self.emit(f"call {function}({operands[0]}, {halves} {left}, {halves} {right})", a.dtype, a.width)
+        """An instruction takes only certain numbers of lanes, so other vectors are filled up or cut to fit."""
+        functions = _X86_PAIR_DOTS if self.processor.is_x86 else _ARM_PAIR_DOTS
+        operands, lanes = [total or _like(a, 0), a, b], min((n for n in functions if n >= a.width), default=None)
+        if lanes is None:
+            picks = [range(at, min(at + max(functions), a.width)) for at in range(0, a.width, max(functions))]
+            parts = [self._pair_dot(*[self.shuffle(x, None, own) for x in (a, b, operands[0])]) for own in picks]
+            return self.joined([self.lane(part, lane) for part in parts for lane in range(part.width)])
+        c, x, y = (self.resized(operand, lanes) for operand in operands)
+        # LLVM 15 gives the x86 instruction whole words, and later versions still accept that.
+        halves = vector_type("i32", lanes) if self.processor.is_x86 else vector_type("bfloat", 2 * lanes)
+        function = f"{c.type} @{functions[lanes]}"
+        self.declarations.add(f"declare {function}({c.type}, {halves}, {halves})")
+        left, right = (self.emit(f"bitcast {words} to {halves}", a.dtype).name for words in (x, y))
+        result = self.emit(f"call {function}({c}, {halves} {left}, {halves} {right})", a.dtype, lanes)
+        return self.resized(result, a.width)
 
     def call_library(self, name: str, args: Sequence[Operand]) -> Operand:
         """Call the C library's function for each lane."""

@@ -56,7 +56,7 @@ def schedule(
         tasks = maps.schedule(kernel, processor, threaded=block is None)
     given = tasks.given | ({"block": block} if block else {})
     verify_loops(tasks.statements, set(given.values()))
-    return ScheduledKernel(tasks.count, tasks.statements, given, kernel.buffers, has_edge_tile, processor.fuses)
+    return ScheduledKernel(tasks.count, tasks.statements, given, kernel.buffers, has_edge_tile, processor)
 
 
 @once_per_form

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
+from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.index import Axis, Index, Parameter
 from wholestep._compiler.loops import Statement
@@ -23,8 +24,8 @@ class ScheduledKernel:
     statements: Sequence[Statement]
     given: Mapping[str, Axis]
     buffers: tuple[Buffer, ...]
-    has_edge_tile: bool = False
-    fuses: bool = False  # whether the processor rounds "fma" only once
+    has_edge_tile: bool
+    processor: Processor
 
 
 def block_counter(blocks: int) -> Parameter:

@@ -45,7 +45,7 @@ def cpu_target(processor: Processor) -> CpuTarget:
     lanes = processor.lanes(np.dtype(np.float32))
     blocked_attention = attention.InBlocks(_QUERIES_PER_BLOCK, _KEYS_PER_BLOCK)
     rewrites = (
-        *([pairs.in_pairs] if processor.has("bf16") else []),
+        *([pairs.in_pairs] if processor.multiplies_bfloat16 else []),
         halves.compute_in_float32,
         blocked_attention,
         recurrence.products_after_loop,
