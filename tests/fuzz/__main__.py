@@ -17,7 +17,7 @@ def main():
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--scale", choices=["small", "odd", "large"], help="only programs of this size")
+    parser.add_argument("--scale", choices=["small", "odd", "large", "special"], help="only programs of this kind")
     parser.add_argument("--ulps", type=float, default=ULPS, help="the error allowed to each operation")
     parser.add_argument("--minimise", type=int, default=5, help="how many faults of each kind to cut down")
     options = parser.parse_args()

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings, strategies as 
 
 from tests.fuzz import moves, nested
 from tests.fuzz.builder import Builder
+from tests.fuzz.openings import OPENINGS
 from tests.fuzz.program import Program
 from wholestep._graph.core import trace
 
@@ -35,7 +36,7 @@ def programs(scales):
     return st.tuples(_number(20), st.lists(_number(5), min_size=2, max_size=6)).map(filled)
 
 
-def for_each_program(action, count, number, scales=("small", "odd") * 15 + ("large",)):
+def for_each_program(action, count, number, scales=("small", "odd") * 15 + ("large", "special")):
     """Call `action` on `count` programs, which depend only on the seed `number`."""
 
     @seed(number)
@@ -49,7 +50,29 @@ def for_each_program(action, count, number, scales=("small", "odd") * 15 + ("lar
     run()
 
 
+def opened(rng, opening, chosen):
+    """A program that begins with one of the `OPENINGS`."""
+    b = Builder(rng, "odd", "float64" if rng.random() < 0.12 else "float32")
+    derivative = b.choice(OPENINGS[opening])
+    b.needs_reverse_mode = derivative != "none"
+    outputs = []
+
+    def grow():
+        b.pool.append(opening(b))
+        first = b.pool[-1]
+        for move in chosen[:2]:
+            moves.extend(b, move)
+        outputs.extend(dict.fromkeys([first, b.pool[-1]]))
+        return []
+
+    trace(grow, [])
+    donated = frozenset(x.name for x in b.inputs if derivative == "update")
+    return Program(tuple(b.inputs), tuple(b.statements), tuple(outputs), derivative, donated, frozenset()).changed()
+
+
 def build(rng, scale, chosen):
+    if scale == "special":
+        return opened(rng, rng.choice(list(OPENINGS)), chosen)
     b = Builder(rng, scale, "float64" if rng.random() < 0.12 else "float32")
     derivative = b.choice(["update", "update", "grad", "none"] if scale == "large" else _DERIVATIVES)
     b.needs_reverse_mode = derivative not in ("none", "jvp", "mapped")
