@@ -2,8 +2,9 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
+LOWEST ?= $(VENV)-lowest
 
-.PHONY: run test test-slow test-windows bench bench-tools lint everything
+.PHONY: run test test-slow test-lowest test-windows bench bench-tools lint everything
 
 run: $(VENV)/.base
 	$(BIN)/wholestep train cnn $(ARGS)
@@ -24,6 +25,10 @@ test-windows: $(VENV)/.dev $(VENV)/wine/.installed
 $(VENV)/wine/.installed: pyproject.toml tests/windows/install.sh | $(BIN)/python
 	bash tests/windows/install.sh $(@D) $(BIN)/python
 	@touch $@
+
+# The quick tests, with each package at its lower bound in pyproject.toml. PyTorch is left out, so its tests skip.
+test-lowest: $(LOWEST)/.lowest
+	env -u CI $(LOWEST)/bin/pytest -n 2 $(ARGS)
 
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -56,4 +61,13 @@ $(addprefix $(VENV)/.,base dev peers everything): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PACKAGES)
 	$(if $(BARE),$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps $(BARE))
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+# uv finds the oldest release that each bound allows. The tools of the tests have no bounds, and stay recent.
+$(LOWEST)/.lowest: EXTRAS := pictures,plot,onnx,cuda12,webgpu
+$(LOWEST)/.lowest: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps --extra $(EXTRAS) $< > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/pins.txt -e ".[dev,$(EXTRAS)]" onnxruntime
 	@touch $@

@@ -118,6 +118,8 @@ class Cast(Elementwise, Linear):
         return Type(x.shape, self.dtype)
 
     def evaluate(self, x: Host) -> Host:
+        if self.dtype.type.__name__ == "bfloat16" and x.dtype.itemsize >= 4 and x.dtype != np.float32:
+            return _rounded_to_odd(x).astype(self.dtype)
         if not (is_float(x.dtype) and self.dtype.kind in "iu"):
             return x.astype(self.dtype)
         limits, wide = np.iinfo(self.dtype), x.astype(np.float64)
@@ -126,6 +128,17 @@ class Cast(Elementwise, Linear):
 
     def transpose(self, cotangent: Value, position: int, inputs: Values) -> Value:
         return build.cast(cotangent, inputs[0].dtype)
+
+
+def _rounded_to_odd(x: Host) -> Host:
+    """`x` as float32, with the last bit set unless it is exact. Rounding that again gives what one rounding would.
+
+    Before release 0.7, ml_dtypes reaches bfloat16 through the nearest float32, which may be a tie where `x` is none.
+    """
+    nearest = x.astype(np.float32)
+    back = Cast(x.dtype).evaluate(nearest)
+    is_beyond = np.where(x < 0, back < x, back > x)
+    return np.asarray((nearest.view(np.uint32) - is_beyond) | (back != x), np.uint32).view(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,7 +47,7 @@ def object_code(source: str, processor: Processor, *, concurrent: bool = False) 
 
 def linked_object_code(sources: Sequence[str], processor: Processor, exported: Collection[str]) -> bytes:
     """One object file from several modules, with no global symbol but those in `exported`."""
-    context = llvm.create_context()
+    context = _new_context()
     with _parsed(sources[0], processor, context) as module, _skipping_passes():
         for source in sources[1:]:
             module.link_in(_parsed(source, processor, context))
@@ -125,9 +125,16 @@ def _skipping_passes() -> Iterator[None]:
 def _parsed(source: str, processor: Processor, context: Any = None) -> Any:
     header = f'target triple = "{processor.triple}"\ntarget datalayout = "{_machine(processor).target_data}"\n'
     # A context that every module shared would never shrink.
-    module = llvm.parse_assembly(header + source, context or llvm.create_context())
+    module = llvm.parse_assembly(header + source, context or _new_context())
     module.verify()
     return module
+
+
+def _new_context() -> Any:
+    """Our text has opaque pointers. llvmlite 0.44 makes them optional, and Numba needs them off in its own contexts."""
+    if llvm.llvm_version_info[0] == 15:
+        return llvm.ContextRef(ffi.lib.LLVMPY_ContextCreate(True))
+    return llvm.create_context()
 
 
 @functools.cache

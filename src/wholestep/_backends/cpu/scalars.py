@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite.binding import llvm_version_info
 
 from wholestep._backends.cpu.processor import Processor
 from wholestep._graph.core import DType
@@ -27,6 +28,7 @@ _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 # The instructions that multiply pairs of bfloat16 numbers, by their lanes: VDPBF16PS and BFDOT.
 _X86_PAIR_DOTS = {lanes: f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}" for lanes in (4, 8, 16)}
 _ARM_PAIR_DOTS = {4: "llvm.aarch64.neon.bfdot.v4f32.v8bf16"}
+_HAS_SPLAT = llvm_version_info >= (18,)
 I64 = np.dtype(np.int64)
 
 
@@ -63,7 +65,10 @@ def literal(number: float, dtype: DType, width: int = 0) -> Operand:
         text = f"0x{int(exact.view(np.uint64)):016X}"
     else:
         text = str(bool(number)).lower() if dtype.kind == "b" else str(int(number))
-    return Operand(f"splat ({scalar_type(dtype)} {text})" if width else text, dtype, width, number)
+    if width:
+        lane = f"{scalar_type(dtype)} {text}"
+        text = f"splat ({lane})" if _HAS_SPLAT else f"<{', '.join([lane] * width)}>"
+    return Operand(text, dtype, width, number)
 
 
 class Instructions:
