@@ -49,8 +49,8 @@ def test_counting_and_listing_open_nothing(install_double):
     "machine, reason",
     [
         ({"gpus": 0}, "CUDA_VISIBLE_DEVICES"),
-        ({"version": 12040}, "supports CUDA 12.4, and wholestep needs 13.0"),
-        ({"capability": 61}, "compute capability 6.1, and CUDA 13"),
+        ({"version": 11080}, "supports CUDA 11.8, and the installed compiler needs 1"),
+        ({"capability": 37}, "compute capability 3.7, and CUDA 1"),
     ],
 )
 def test_an_unusable_gpu_is_an_error_when_named_and_passed_over_by_auto(install_double, machine, reason):
@@ -61,6 +61,17 @@ def test_an_unusable_gpu_is_an_error_when_named_and_passed_over_by_auto(install_
     ((available, details),) = (row for name, row in rows.items() if name.startswith("cuda"))
     assert not available and reason in details
     assert rows["auto"][1].startswith("takes cpu")  # though a software Vulkan adapter may be there
+
+
+@pytest.mark.parametrize("machine", [{"version": 12040}, {"capability": 60}], ids=["old driver", "old GPU"])
+def test_what_only_cuda_12_supports_runs_with_it_and_is_sent_to_it_by_cuda_13(install_double, nvrtc, machine):
+    install_double(**machine)
+    increment = ws.jit(lambda x: x + 1, device="cuda")
+    if nvrtc.version() < (13, 0):
+        assert increment(np.int32([1])).tolist() == [2]
+    else:
+        with pytest.raises(ws.DeviceError, match=r'pip install "wholestep\[cuda12\]"'):
+            increment(np.int32([1]))
 
 
 def test_a_gpu_past_the_last_is_an_error_that_lists_them(install_double):

@@ -40,10 +40,11 @@ def activate(driver=None):
 @functools.cache
 def _install():
     entries = {name.encode(): _entry(name, method) for name, method in vars(Driver).items() if name.startswith("cu")}
+    library = emulator.load(_SOURCE, ["-Wl,-soname,libcuda.so.1"])
+    entries[b"cuGetProcAddress"] = library.cuGetProcAddress_v2  # The bindings of CUDA 12 look it up too.
     look_up = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
         lambda name: ctypes.cast(entries.get(name), ctypes.c_void_p).value
     )
-    library = emulator.load(_SOURCE, ["-Wl,-soname,libcuda.so.1"])
     ctypes.c_void_p.in_dll(library, "look_up").value = ctypes.cast(look_up, ctypes.c_void_p).value
     return library, look_up
 

@@ -53,14 +53,17 @@ def count_gpus() -> int:
         raise
     except RuntimeError as error:  # the bindings load the driver's library at their first call
         raise DeviceError(
-            "The NVIDIA driver (libcuda.so.1) was not found, or is too old. Install release 580 or later, and start "
-            "any container with --gpus all."
+            "The NVIDIA driver (libcuda.so.1) was not found, or is too old. Install release 580 or later (525 for CUDA "
+            "12), and start any container with --gpus all."
         ) from error
     needed, _ = nvrtc.version()
     if supported < 1000 * needed:
+        remedy = "Update the driver: CUDA 12 came with release 525, and CUDA 13 with 580."
+        if supported // 1000 == 12:
+            remedy = f"Update the driver to release 580, or stay with CUDA 12. {nvrtc.USE_CUDA_12}"
         raise DeviceError(
-            f"The NVIDIA driver supports CUDA {supported // 1000}.{supported % 1000 // 10}, and wholestep needs "
-            f"{needed}.0 or later. Update the driver: CUDA 13 came with release 580."
+            f"The NVIDIA driver supports CUDA {supported // 1000}.{supported % 1000 // 10}, and the installed compiler "
+            f"needs {needed}.0 or later. {remedy}"
         )
     call(cu.cuInit, 0)
     count: int = call(cu.cuDeviceGetCount)

@@ -4,14 +4,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import cuda.bindings
 from cuda.bindings import nvrtc
 
 from wholestep._backends import cache
 from wholestep._base.errors import DeviceError
 
 # Only an explicit fma is fused. Otherwise a value could round one way in one kernel and another way in the next.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "--no-cache")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--minimal")
+# From this release on, NVRTC keeps a cache of its own unless it is told not to.
+_FIRST_CACHING_VERSION = (12, 9)
 _LOG_LINES = 20
+_LEAST_CAPABILITY_OF_CUDA_12 = 50
+# The bindings load the newest NVRTC that is installed, so that of CUDA 13 has to go.
+USE_CUDA_12 = 'Change to it with: pip uninstall nvidia-cuda-nvrtc && pip install "wholestep[cuda12]"'
 
 
 @functools.cache
@@ -19,8 +25,9 @@ def version() -> tuple[int, int]:
     try:
         major, minor = _call(nvrtc.nvrtcVersion)
     except RuntimeError as error:
+        extra = "cuda12" if cuda.bindings.__version__.startswith("12.") else "cuda"
         raise DeviceError(
-            'NVRTC, the compiler for CUDA, could not be loaded. Install it with: pip install "wholestep[cuda]"'
+            f'NVRTC, the compiler for CUDA, could not be loaded. Install it with: pip install "wholestep[{extra}]"'
         ) from error
     return major, minor
 
@@ -30,9 +37,12 @@ def target_for(capability: int) -> str:
     major, minor = version()
     (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
     if capability < min(known):
+        remedy = "Use a newer GPU, or try it as the device vulkan."
+        if major > 12 and capability >= _LEAST_CAPABILITY_OF_CUDA_12:
+            remedy = f"CUDA 12 supports it. {USE_CUDA_12}"
         raise DeviceError(
             f"The GPU has compute capability {capability / 10}, and CUDA {major}.{minor} needs {min(known) / 10} or "
-            "more. Use a newer GPU, or try it as the device vulkan."
+            f"more. {remedy}"
         )
     return f"sm_{capability}" if capability in known else f"compute_{max(x for x in known if x < capability)}"
 
@@ -49,6 +59,8 @@ def assembly(source: str, target: str) -> str:
 
 def _compile(source: str, target: str) -> bytes:
     options = [option.encode() for option in (f"--gpu-architecture={target}", *_OPTIONS)]
+    if version() >= _FIRST_CACHING_VERSION:
+        options.append(b"--no-cache")
     (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"wholestep.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
