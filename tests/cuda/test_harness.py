@@ -18,6 +18,17 @@ extern "C" __global__ void __launch_bounds__(64) copy(int* b0, const int* b1) {
     const int n = blockIdx.x * 64 + threadIdx.x;
     b0[b1[128 + n]] = b0[b1[n]];
 }
+extern "C" __global__ void __launch_bounds__(64) rotate(int* b0, const int* b1) {
+    __shared__ int s0[64];
+    s0[threadIdx.x] = __shfl_xor_sync(0xffffffffu, int(threadIdx.x), b1[0]);
+    __shfl_xor_sync(0xffffffffu, 0, 1);
+    b0[threadIdx.x] = s0[threadIdx.x ^ b1[1]];
+}
+struct alignas(16) Four { int elements[4]; };
+extern "C" __global__ void __launch_bounds__(64) last_of_four(int* b0, const int* b1) {
+    const auto four = *(const Four*)&b1[b1[0]];
+    b0[threadIdx.x] = four.elements[3];
+}
 """
 REVERSED = np.add.outer(np.add.outer([0, 1000], [0, 100, 200]), np.arange(64)[::-1])
 
@@ -61,6 +72,24 @@ class TestEmulator:
     def test_leaving_shared_memory_is_a_fault(self):
         with pytest.raises(emulator.KernelFault, match="out of bounds"):
             reverse(last=64)
+
+    def test_a_shuffle_stays_in_its_warp_and_orders_no_access_to_memory(self):
+        result = np.zeros(64, np.int32)
+        run("rotate", (1, 1), result, np.int32([4, 0]))
+        np.testing.assert_array_equal(result, np.arange(64) ^ 4)
+        with pytest.raises(emulator.KernelFault, match="does not take part"):
+            run("rotate", (1, 1), result, np.int32([32, 0]))
+        with pytest.raises(emulator.KernelFault, match="race in shared"):
+            run("rotate", (1, 1), result, np.int32([4, 1]))
+
+    @pytest.mark.parametrize("start, fault", [(2, "misaligned"), (8, "outside an")])
+    def test_a_vector_load_must_be_aligned_and_inside_its_allocation(self, start, fault):
+        result, values = np.zeros(64, np.int32), np.arange(4, 16, dtype=np.int32)[:10]
+        run("last_of_four", (1, 1), result, values)
+        assert result[0] == 11
+        values[0] = start
+        with pytest.raises(emulator.KernelFault, match=fault):
+            run("last_of_four", (1, 1), result, values)
 
 
 def doubled(x):

@@ -13,6 +13,7 @@ from wholestep._backends import devices
 QUICK = {
     "sums along rows",
     "edge tiles",
+    "vector loads",
     "split product",
     "convolution",
     "sorted scatter",

@@ -1,15 +1,16 @@
 """The expression for one element of a value, with every node inlined down to the values that are stored."""
 
+import functools
 import math
 from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from wholestep._compiler.expr import Const, Expr, bitcast, op
+from wholestep._compiler.expr import Const, Expr, bitcast, const, op
 from wholestep._compiler.halves import convert, storage_dtype
 from wholestep._compiler.index import Axis, Index, clamp, constant, flatten, position, unflatten
-from wholestep._compiler.primitives import OptimizationBarrier, Verify, Window
+from wholestep._compiler.primitives import Border, OptimizationBarrier, Verify, Window
 from wholestep._graph import indexing
 from wholestep._graph.core import Graph, Node, Origin, Shape, Value
 from wholestep._graph.movement import Reshape
@@ -17,7 +18,8 @@ from wholestep._graph.scalar import Bitcast, Cast, Iota, Literal, Map
 
 Point = tuple[Index, ...]
 Reader = Callable[[Point], Expr]
-_INT32 = np.dtype(np.int32)
+_INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
+_both = functools.partial(op, "and")
 
 
 class Inliner:
@@ -86,6 +88,11 @@ class Inliner:
                 return convert(position(point[0], whole), whole, dtype)
             case Window() as view:
                 return (yield node.inputs[0], view.source(point))
+            case Border(starts=starts):
+                nearest, tests = _inside([i - at for i, at in zip(point, starts, strict=True)], node.inputs[0].shape)
+                element = yield node.inputs[0], nearest
+                zero = const(0, element.dtype)
+                return op("select", functools.reduce(_both, tests), element, zero) if tests else element
             case Reshape(shape):
                 return (yield node.inputs[0], _reshaped(point, shape, node.inputs[0].shape))
             case Verify():
@@ -112,6 +119,17 @@ class Inliner:
             case Bitcast(dtype):
                 return bitcast(operands[0], storage_dtype(dtype))
         raise NotImplementedError(f"no lowering for {node.primitive}")
+
+
+def _inside(point: Sequence[Index], shape: Shape) -> tuple[Point, list[Expr]]:
+    """A point of `shape`, which is the given one if all the tests hold. A negative index wraps round, and so fails."""
+    places, tests = [], []
+    for index, size in zip(point, shape, strict=True):
+        if index.low < 0 or index.high >= size:
+            tests.append(op("lt", position(index, _UINT32), size))
+            index = clamp(position(index, _UINT32), size)
+        places.append(index)
+    return tuple(places), tests
 
 
 def _reshaped(point: Point, shape: Shape, source: Shape) -> Point:

@@ -11,6 +11,7 @@ from wholestep._compiler.expr import Buffer, Expr, const, op, substitute
 from wholestep._compiler.forms import reusing
 from wholestep._compiler.index import (
     Axis,
+    Clamp,
     Load,
     Reduction,
     clamp,
@@ -27,6 +28,7 @@ from wholestep._compiler.plan import (
     Scatter,
     Step,
     Store,
+    bordered_load,
     unique,
 )
 from wholestep._compiler.primitives import Assemble, Contract, Region, Tally, TileTransform, WindowScatter
@@ -237,10 +239,12 @@ class KernelWriter(Inliner):
         operand = self.read(x, point)
         splits = even_splits([operand])
         *point_, operand = substitute([*point, operand], splits)
-        if not isinstance(operand, Load) or any(a.axes and not isinstance(a, Axis) for a, _ in operand.index.terms):
+        load = bordered_load(operand)
+        allowed = Axis if load is operand else Axis | Clamp
+        if load is None or any(atom.axes and not isinstance(atom, allowed) for atom, _ in load.index.terms):
             return None
         digits = [loop_axes([splits[axis]]) for axis in loop_axes(point) if axis in splits]
-        if any(by_stride(axes, operand.index) != axes for axes in digits):
+        if any(by_stride(axes, load.index) != axes for axes in digits):
             return None
         return tuple(point_), [*substitute(earlier, splits), operand]
 

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from wholestep._compiler.expr import Buffer, Expr, Op, substitute, walk
+from wholestep._compiler.expr import Buffer, Expr, Op, const, substitute, walk
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction, loop_axes, volume
 from wholestep._graph.core import Origin, Type
 from wholestep._graph.host import HostCall
@@ -152,13 +152,15 @@ class Contraction(Kernel):
     `total` sums the product of two float loads, each with a constant stride along every axis. The stores use it, and
     have no inner axes and no other reduction. The last of `axes` is the one to run vectors along. Treating it as
     plain `MapReduce` gives the same result, slowly.
+
+    On a target that uses `Border`, a factor may be zero outside an array, and its load then has clamped indices.
     """
 
     total: Reduction
 
     @property
     def operands(self) -> tuple[Load, Load]:
-        a, b = self.total.body.args
+        a, b = map(bordered_load, self.total.body.args)
         assert isinstance(a, Load) and isinstance(b, Load)
         return a, b
 
@@ -167,6 +169,13 @@ class Contraction(Kernel):
 
     def _fields(self, new: Mapping[Expr, Any]) -> dict[str, Any]:
         return {**super()._fields(new), "total": new[self.total]}
+
+
+def bordered_load(factor: Expr) -> Load | None:
+    """The load of a factor that is a load, or that is `select(inside, load, 0)`."""
+    if isinstance(factor, Op) and factor.name == "select" and factor.args[2] is const(0, factor.dtype):
+        factor = factor.args[1]
+    return factor if isinstance(factor, Load) else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -43,6 +43,17 @@ def window(x: Value, axes: Sequence[Axis], point: Sequence[Index]) -> Value:
 
 
 @dataclasses.dataclass(frozen=True)
+class Border(Primitive):
+    """Its input, placed at `starts` among zeros. It is a view: each read tests for the edge, and nothing is copied."""
+
+    shape: Shape
+    starts: tuple[int, ...]
+
+    def infer(self, x: Value) -> Type:
+        return Type(self.shape, x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
 class WindowScatter(Scatter):
     """A copy of x, with a `Scatter` made in the part of it that `window` shows. The window shows no element twice.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from wholestep._compiler.primitives import (
     Assemble,
+    Border,
     Contract,
     OptimizationBarrier,
     Relayout,
@@ -23,7 +24,7 @@ from wholestep._graph.movement import Reshape
 from wholestep._graph.reduction import Cumulate, Reduce
 from wholestep._graph.scalar import Bitcast, Cast, Map
 
-VIEWS = (Window, Reshape, Verify, OptimizationBarrier)
+VIEWS = (Window, Border, Reshape, Verify, OptimizationBarrier)
 _ELEMENTWISE = (Map, Cast, Bitcast)
 _MAPS_AND_VIEWS = (*_ELEMENTWISE, *VIEWS)
 _ALWAYS_STORED = (Reduce, Contract, TileTransform, Relayout, Assemble, Scatter, Cumulate, Tally, Loop, Cond, Sequenced)
@@ -191,7 +192,7 @@ def _evaluated_repeatedly(graph: Graph, required: set[Value]) -> set[Value]:
 
     def operand_context(node: Node, position: int, context: object) -> object:
         primitive = node.primitive
-        moves = isinstance(primitive, (Window, Reshape)) or (isinstance(primitive, Gather) and not position)
+        moves = isinstance(primitive, (Window, Border, Reshape)) or (isinstance(primitive, Gather) and not position)
         expands = moves and node.outputs[0].size > node.inputs[position].size
         if expands or (context is repeated and isinstance(primitive, (*VIEWS, Gather))):
             return repeated

@@ -48,7 +48,8 @@ def verify_kernel(kernel: Kernel) -> None:
             assert 0 <= access.index.low <= access.index.high < access.buffer.size, "an access leaves its buffer"
     if isinstance(kernel, Contraction):
         axes = (*kernel.axes, *kernel.total.over)
-        assert all(x.index.stride(axis) is not None for x in kernel.operands for axis in axes), "an uneven operand"
+        plain = [x for x in kernel.operands if x in kernel.total.body.args]
+        assert all(x.index.stride(axis) is not None for x in plain for axis in axes), "an uneven operand"
 
 
 def verify_loops(statements: Sequence[Statement], bound: Collection[Axis]) -> None:

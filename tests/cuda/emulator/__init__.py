@@ -15,7 +15,7 @@ from pathlib import Path
 COMPILER = os.environ.get("CXX", "c++")
 _HERE = Path(__file__).parent
 _KERNEL = re.compile(r'^extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\((.*)\) \{$', re.MULTILINE)
-_CHECKS = "-fsanitize=bounds,shift,float-cast-overflow,signed-integer-overflow"
+_CHECKS = "-fsanitize=alignment,bounds,shift,float-cast-overflow,signed-integer-overflow"
 
 
 class KernelFault(Exception):

@@ -3,10 +3,20 @@ struct Position { unsigned x, y, z; };
 extern "C" {
 extern Position emulated_block, emulated_thread;
 void emulated_barrier(int line);
+unsigned long emulated_shuffle(unsigned long bits, unsigned distance, int line);
 }
 #define blockIdx emulated_block
 #define threadIdx emulated_thread
 #define __syncthreads() emulated_barrier(__LINE__)
+
+#define __shfl_xor_sync(mask, value, distance) shuffled<mask>(value, distance, __LINE__)
+template <unsigned mask, class T> static T shuffled(T value, unsigned distance, int line) {
+    static_assert(mask == ~0u);
+    union { unsigned long bits; T value; } held{};
+    held.value = value;
+    held.bits = emulated_shuffle(held.bits, distance, line);
+    return held.value;
+}
 
 // Blocks run one at a time, so one static array serves them all. The section lets a launch fill every one with NaN.
 #define __shared__ static __attribute__((section("shared_memory")))

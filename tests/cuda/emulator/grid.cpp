@@ -11,14 +11,16 @@ extern "C" { Position emulated_block, emulated_thread; }
 
 namespace {
 
-constexpr int MAX_THREADS = 1024, FINISHED = -1;
+constexpr int MAX_THREADS = 1024, WARP = 32, FINISHED = 0;
 constexpr size_t STACK_BYTES = 1 << 20;
 
 struct Fibre {
     jmp_buf place;  // swapcontext would make a system call at every switch
     char* stack;
     bool started;
-    int stopped_at;  // the line of a barrier, or FINISHED
+    int stopped_at;  // the line of a barrier, minus that of a shuffle, or FINISHED
+    unsigned shuffles;
+    unsigned long offered[2];  // to the last two shuffles, since a partner may have gone on to the next
 };
 
 Fibre fibres[MAX_THREADS];
@@ -27,7 +29,7 @@ jmp_buf scheduler;
 void (*kernel)(void**);
 void** arguments;
 const char* fault;
-unsigned launches;
+unsigned launches, block_threads;
 unsigned block_number, phase;  // a phase is the stretch between two barriers of a block
 const char* main_stack;  // above the frames of threads that run with no fibre
 
@@ -38,6 +40,7 @@ void stop_at(int line) {
 
 void run_kernels() {
     for (;;) {
+        running->shuffles = 0;
         kernel(arguments);
         stop_at(FINISHED);
     }
@@ -72,7 +75,8 @@ void run_block(unsigned threads, bool backwards) {
         }
         return;
     }
-    for (;; phase++, line = advance(nth(0))) {
+    // A shuffle orders no access to memory, so it begins no phase.
+    for (;; phase += line > 0, line = advance(nth(0))) {
         for (unsigned n = 1; n < threads; n++)
             if (advance(nth(n)) != line) fault = "the threads of a block did not all reach one barrier";
         if (fault || line == FINISHED) return;
@@ -86,9 +90,22 @@ extern "C" void emulated_barrier(int line) {
     else fault = "the threads of a block did not all reach one barrier";
 }
 
+// Real GPUs need only the warp to arrive together. Our kernels bring the whole block, as to a barrier.
+extern "C" unsigned long emulated_shuffle(unsigned long bits, unsigned distance, int line) {
+    unsigned partner = emulated_thread.x ^ distance;
+    if (!running || distance >= WARP || partner >= block_threads) {
+        fault = "a shuffle names a thread that does not take part";
+        return bits;
+    }
+    unsigned slot = running->shuffles++ % 2;
+    running->offered[slot] = bits;
+    stop_at(-line);
+    return fibres[partner].offered[slot];
+}
+
 // Gives null, or what went wrong.
 extern "C" const char* run_grid(void (*entry)(void**), void** given, unsigned width, unsigned height, unsigned threads) {
-    kernel = entry, arguments = given, fault = nullptr;
+    kernel = entry, arguments = given, block_threads = threads, fault = nullptr;
     main_stack = static_cast<const char*>(__builtin_frame_address(0));
     unsigned blocks = width * height, backwards = launches++ % 2;
     for (unsigned n = 0; n < blocks && !fault; n++) {
@@ -105,6 +122,7 @@ extern "C" const char* run_grid(void (*entry)(void**), void** given, unsigned wi
 // Kernels are built with -fsanitize, which calls these where C++, and so CUDA, leaves the result undefined.
 #define UNDEFINED(check, message) extern "C" void __ubsan_handle_##check() { fault = message; }
 UNDEFINED(out_of_bounds, "an index into shared memory is out of bounds")
+UNDEFINED(type_mismatch_v1, "a load is misaligned")
 UNDEFINED(shift_out_of_bounds, "a shift is undefined")
 UNDEFINED(float_cast_overflow, "a float does not fit the integer that it is cast to")
 UNDEFINED(add_overflow, "a signed integer overflowed")

@@ -73,6 +73,16 @@ extern "C" void watch(const char** bounds, unsigned count) {
     extern "C" void __tsan_read##size(const char* address) { record(address, size, false); } \
     extern "C" void __tsan_write##size(const char* address) { record(address, size, true); }
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8)
+
+// Generated code loads a vector whole, and copies it to its own stack.
+static void record_vector(const char* address, size_t bytes, bool stores) {
+    for (int size : {4, 8})
+        for (size_t start = 0; start + size <= bytes; start += size) record(address + start, size, stores);
+}
+extern "C" void __tsan_read16(const char* address) { record_vector(address, 16, false); }
+extern "C" void __tsan_write16(const char* address) { record_vector(address, 16, true); }
+extern "C" void __tsan_read_range(const char* address, size_t bytes) { record_vector(address, bytes, false); }
+extern "C" void __tsan_write_range(const char* address, size_t bytes) { record_vector(address, bytes, true); }
 extern "C" void __tsan_init() {}
 extern "C" void __tsan_func_entry() {}
 extern "C" void __tsan_func_exit() {}

@@ -31,7 +31,8 @@ from wholestep._compiler.plan import HostArray, Plan, unique
 from wholestep._compiler.text import plan_text
 from wholestep._graph.core import Graph, Host
 
-LIMITS = Limits(threads=256, shared_bytes=48 << 10, groups=65535)  # within what every CUDA GPU offers
+# Every CUDA GPU offers this much.
+LIMITS = Limits(threads=256, shared_bytes=48 << 10, groups=65535, vector_bytes=16, has_shuffles=True)
 _ENTRY = np.dtype(np.uint64)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from wholestep._backends.gpu.printer import Printer
-from wholestep._backends.gpu.program import GpuProgram, Launch
-from wholestep._compiler.expr import Buffer, Const, Op
+from wholestep._backends.gpu.program import Component, GpuProgram, Launch, Shuffle, VectorLoad
+from wholestep._compiler.expr import Buffer, Const, Expr, Op
 from wholestep._compiler.text import kernel_name
 from wholestep._graph.core import DType
 
@@ -16,6 +16,7 @@ _PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32; typedef unsigned long long u64;
 #define GENERIC template <class T> static __device__ __forceinline__
+template <class T, int count> struct alignas(count * sizeof(T)) Vector { T elements[count]; };
 
 GENERIC T maximum(T a, T b) { return a > b || a != a ? a : b; }
 GENERIC T minimum(T a, T b) { return a < b || a != a ? a : b; }
@@ -119,6 +120,24 @@ class _CudaPrinter(Printer):
 
     def declare(self, name: str, dtype: DType | None, value: str, *, mutable: bool = False) -> str:
         return f"{'' if mutable else 'const '}{_type(self._index if dtype is None else dtype)} {name} = {value}"
+
+    def declaration(self, name: str, expr: Expr, text: str, *, mutable: bool) -> str:
+        if isinstance(expr, VectorLoad):
+            return f"const auto {name} = {text}"
+        return super().declaration(name, expr, text, mutable=mutable)
+
+    def expression(self, expr: Expr, args: Sequence[str]) -> str:
+        match expr:
+            case VectorLoad():
+                return f"*(const Vector<{_type(expr.dtype)}, {expr.count}>*)&{self.load(expr.buffer, args[0])}"
+            case Component():
+                return f"{args[0]}.elements[{expr.number}]"
+            case Shuffle():
+                return f"__shfl_xor_sync(0xffffffffu, {args[0]}, {expr.distance})"
+        return super().expression(expr, args)
+
+    def unroll_next_loop(self) -> None:
+        self.line("#pragma unroll")
 
     def constant(self, constant: Const) -> str:
         dtype, value = constant.dtype, constant.literal.evaluate().flat[0]

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from wholestep._backends.gpu.program import Barrier, Define, Launch
+from wholestep._backends.gpu.program import Barrier, Define, Launch, Unrolled
 from wholestep._compiler.expr import Buffer, Const, Expr, Op, walk
 from wholestep._compiler.index import Affine, Clamp, Index, Load, Position, Quotient
 from wholestep._compiler.loops import For, If, Let, Statement, Write
@@ -57,6 +57,9 @@ class Printer(abc.ABC):
     def barrier(self) -> str:
         """A statement, without its semicolon."""
 
+    def unroll_next_loop(self) -> None:  # noqa: B027
+        """Ask for that, if the language has a way to."""
+
     def number(self, number: int) -> str:
         """A literal of the index type."""
         return f"{number % 2**32}u"
@@ -67,7 +70,7 @@ class Printer(abc.ABC):
     def value(self, root: Expr) -> str:
         """The name of an expression, after the lines that compute whatever of it is not yet known."""
         for expr in walk([root], lambda expr: expr not in self._names):
-            text = self._expression(expr, [self._names[arg] for arg in expr.args])
+            text = self.expression(expr, [self._names[arg] for arg in expr.args])
             literal = isinstance(expr, Const) or (isinstance(expr, Affine) and not expr.terms)
             self._names[expr] = text if literal else self._declared(expr, text)
             in_shared = isinstance(expr, Load) and expr.buffer in self.launch.shared
@@ -119,6 +122,8 @@ class Printer(abc.ABC):
         self._forget_shared()  # a barrier late in the body comes before the start of the next iteration
         for carry in loop.carries:
             self._names[carry.variable] = self._declared(carry.variable, self.value(carry.first), mutable=True)
+        if isinstance(loop, Unrolled):
+            self.unroll_next_loop()
         iteration = f"n{next(self._numbers)}"
         start = self.declare(iteration, None, self.number(0), mutable=True)
         with self.block(f"for ({start}; {iteration} < {self.number(loop.axis.size)}; {iteration}++)"):
@@ -136,10 +141,14 @@ class Printer(abc.ABC):
     def _declared(self, expr: Expr, text: str, *, mutable: bool = False) -> str:
         is_index = isinstance(expr, Index)
         name = f"{'n' if is_index else 'v'}{next(self._numbers)}"
-        self.line(self.declare(name, None if is_index else expr.dtype, text, mutable=mutable) + ";")
+        self.line(self.declaration(name, expr, text, mutable=mutable) + ";")
         return name
 
-    def _expression(self, expr: Expr, args: Sequence[str]) -> str:
+    def declaration(self, name: str, expr: Expr, text: str, *, mutable: bool) -> str:
+        return self.declare(name, None if isinstance(expr, Index) else expr.dtype, text, mutable=mutable)
+
+    def expression(self, expr: Expr, args: Sequence[str]) -> str:
+        """The text of an expression, given the names of its operands. A subclass adds what only its device has."""
         match expr:
             case Const():
                 return self.constant(expr)

@@ -27,12 +27,51 @@ class Limits:
     """What a schedule may ask of a device. The defaults are WebGPU's, which every GPU meets.
 
     A workgroup has at most `threads` threads, which is a power of two, and `shared_bytes` of workgroup memory. The grid
-    has at most `groups` workgroups along each axis.
+    has at most `groups` workgroups along each axis. One load may take `vector_bytes`, and the threads of a warp can
+    exchange values if `has_shuffles`.
     """
 
     threads: int = 256
     shared_bytes: int = 16384
     groups: int = 65535
+    vector_bytes: int = 4
+    has_shuffles: bool = False
+
+
+class VectorLoad(Load):
+    """`count` adjacent elements, of which the first is at a multiple of `count`. Only a `Component` uses it."""
+
+    def __init__(self, buffer: Buffer, index: Index, count: int) -> None:
+        super().__init__(buffer, index)
+        self.count = count
+
+    def rebuild(self, args: Sequence[Index]) -> Expr:
+        return VectorLoad(self.buffer, args[0], self.count)
+
+
+class Component(Expr):
+    def __init__(self, vector: VectorLoad, number: int) -> None:
+        super().__init__(vector.dtype, (vector,))
+        self.number = number
+
+    def rebuild(self, args: Sequence[VectorLoad]) -> Expr:
+        return Component(args[0], self.number)
+
+
+class Shuffle(Expr):
+    """`value` as the thread `thread ^ distance` of the same warp has it. Every thread of the workgroup computes it."""
+
+    def __init__(self, value: Expr, distance: int) -> None:
+        super().__init__(value.dtype, (value,))
+        self.distance = distance
+
+    def rebuild(self, args: Sequence[Expr]) -> Expr:
+        return Shuffle(args[0], self.distance)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unrolled(For):
+    """A short loop that the device's compiler should write out, whatever its own estimate says."""
 
 
 @dataclasses.dataclass(frozen=True)

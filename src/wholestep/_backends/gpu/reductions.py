@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 
-from wholestep._backends.gpu.program import Barrier, Define
+from wholestep._backends.gpu.program import Barrier, Define, Shuffle
 from wholestep._backends.gpu.threads import (
+    WARP,
     below,
     ceil_div,
     define_point,
@@ -33,6 +34,7 @@ class Team:
     member: Index
     spacing: int
     thread: Axis
+    has_shuffles: bool
     memory: dict[DType, Buffer] = dataclasses.field(default_factory=dict)  # a slot for each thread, made on demand
 
 
@@ -113,7 +115,17 @@ def _looped(
 
 
 def _across(team: Team, name: str, value: Expr, statements: list[Statement]) -> Expr:
-    """The members' values combined in a fixed tree. Neighbours use neighbouring slots, so no bank is shared."""
+    """The members' values combined in a fixed tree: within each warp by shuffles, if the device has them."""
+    while team.has_shuffles and team.size > 1 and team.spacing < WARP <= team.thread.size:
+        pair = variable(value.dtype)
+        statements.append(Define(pair, op(name, value, Shuffle(value, team.spacing))))
+        value = pair
+        team = dataclasses.replace(team, size=team.size // 2, member=team.member // 2, spacing=2 * team.spacing)
+    return _through_memory(team, name, value, statements) if team.size > 1 else value
+
+
+def _through_memory(team: Team, name: str, value: Expr, statements: list[Statement]) -> Expr:
+    """Neighbours use neighbouring slots of workgroup memory, so no bank is shared."""
     slots = team.memory.setdefault(value.dtype, Buffer(value.dtype, team.thread.size))
     statements += [Write(slots, team.thread, value), Barrier()]
     width = team.size

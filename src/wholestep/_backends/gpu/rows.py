@@ -37,9 +37,9 @@ def schedule_rows(kernel: Kernel, limits: Limits) -> Body:
     if size == 1:
         team_number, team = thread + 0, None
     elif runs_along_rows(kernel):
-        team_number, team = thread // size, Team(size, thread % size, 1, thread)
+        team_number, team = thread // size, Team(size, thread % size, 1, thread, limits.has_shuffles)
     else:
-        team_number, team = thread % teams, Team(size, thread // teams, teams, thread)
+        team_number, team = thread % teams, Team(size, thread // teams, teams, thread, limits.has_shuffles)
     point = group * teams + team_number
     member = team.member if team else constant(0)
 

@@ -48,5 +48,5 @@ def _body(kernel: Kernel, limits: Limits) -> Body:
     if isinstance(kernel, Runs):
         return schedule_runs(kernel, limits)
     if isinstance(kernel, Contraction) and (tiling := choose_tiling(kernel, limits)):
-        return schedule_tiles(kernel, tiling)
+        return schedule_tiles(kernel, tiling, limits)
     return schedule_rows(kernel, limits)

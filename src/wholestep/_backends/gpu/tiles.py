@@ -8,9 +8,9 @@ A workgroup walks along the depth in slabs, which it stages in workgroup memory.
 import dataclasses
 from collections.abc import Sequence
 
-from wholestep._backends.gpu.program import Barrier, Limits
+from wholestep._backends.gpu.panels import Extent, Panel, shared_elements
+from wholestep._backends.gpu.program import Barrier, Limits, Unrolled
 from wholestep._backends.gpu.threads import (
-    WARP,
     Body,
     as_value,
     below,
@@ -20,12 +20,11 @@ from wholestep._backends.gpu.threads import (
     only_if,
     power_of_two,
     variable,
-    within,
 )
-from wholestep._compiler.expr import Buffer, Expr, const, op, substitute
-from wholestep._compiler.index import Axis, Index, Load, combine, constant, new_axis, unflatten, volume
+from wholestep._compiler.expr import Expr, const, op, substitute
+from wholestep._compiler.index import Axis, Load, constant, new_axis, unflatten, volume
 from wholestep._compiler.loops import Carry, For, Let, Statement, Write
-from wholestep._compiler.plan import Contraction
+from wholestep._compiler.plan import Contraction, bordered_load
 
 # This gives about two tiles to each multiprocessor of a large GPU.
 ENOUGH_TILES = 256
@@ -48,8 +47,8 @@ _MIN_USEFUL_FRACTION = 3 / 4
 class Tiling:
     """`a` is [batch, rows, depth] and `b` is [batch, depth, columns]. Tiles and slabs are powers of two."""
 
-    a: Load
-    b: Load
+    a: Expr
+    b: Expr
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
@@ -71,7 +70,9 @@ class Tiling:
 
 def choose_tiling(kernel: Contraction, limits: Limits) -> Tiling | None:
     """None for a contraction that is better run as a plain reduction, such as a depthwise convolution."""
-    a, b = kernel.operands
+    a, b = kernel.total.body.args
+    if not (bordered_load(a) and bordered_load(b)):  # A cut has left only the border of one.
+        return None
     if kernel.axes and kernel.axes[-1] in a.axes:
         a, b = b, a  # neighbouring threads take neighbouring columns, so those must be what the stores run along
     rows = tuple(axis for axis in kernel.axes if axis not in b.axes)
@@ -96,21 +97,22 @@ def choose_tiling(kernel: Contraction, limits: Limits) -> Tiling | None:
     across = min(width, _MAX_THREADS_ACROSS, limits.threads)
     down = min(height, limits.threads // across)
     slab = min(power_of_two(k), _LARGE_TILE_SLAB_TERMS if side == _LARGE_SIDE else _SLAB_TERMS)
-    while slab > 1 and slab * (_pitch(height, slab) + _pitch(width, slab)) * a.dtype.itemsize > limits.shared_bytes:
+    while (shared_elements(height, slab) + shared_elements(width, slab)) * a.dtype.itemsize > limits.shared_bytes:
+        if slab == 1:
+            return None
         slab //= 2
-    if slab * (_pitch(height, slab) + _pitch(width, slab)) * a.dtype.itemsize > limits.shared_bytes:
-        return None
     return Tiling(a, b, batch, rows, columns, kernel.total.over, height, width, slab, down, across)
 
 
-def schedule_tiles(kernel: Contraction, tiling: Tiling) -> Body:
+def schedule_tiles(kernel: Contraction, tiling: Tiling, limits: Limits) -> Body:
     group, thread = new_axis(tiling.tiles), new_axis(tiling.down * tiling.across)
     batch, tile_row, tile_column = unflatten(group, tiling.grid)
     statements = define_point(tiling.batch, batch)
     top = named(tile_row, tiling.grid[1], statements) * tiling.height
     left = named(tile_column, tiling.grid[2], statements) * tiling.width
-    a = _Panel(tiling.a, tiling.rows, top, tiling.height, tiling, thread, statements)
-    b = _Panel(tiling.b, tiling.columns, left, tiling.width, tiling, thread, statements)
+    depth = Extent(tiling.depth, tiling.slab)
+    a = Panel(tiling.a, Extent(tiling.rows, tiling.height), top, depth, thread, limits, statements)
+    b = Panel(tiling.b, Extent(tiling.columns, tiling.width), left, depth, thread, limits, statements)
 
     # A thread's rows are adjacent, so that it can read them as one vector, which its warp shares. Its columns are
     # interleaved with its neighbours', so that a warp reads distinct banks and stores adjacent elements.
@@ -138,67 +140,8 @@ def schedule_tiles(kernel: Contraction, tiling: Tiling) -> Body:
     return Body(group, thread, statements, (a.shared, b.shared))
 
 
-class _Panel:
-    """One operand's part of a tile, and the elements of each slab that this thread brings into workgroup memory."""
-
-    def __init__(
-        self,
-        load: Load,
-        axes: Sequence[Axis],
-        start: Index,
-        length: int,
-        tiling: Tiling,
-        thread: Axis,
-        statements: list[Statement],
-    ) -> None:
-        self._load, self._depth, self._thread = load, tiling.depth, thread
-        self._pitch = _pitch(length, tiling.slab)
-        self._elements = length * tiling.slab
-        self.shared = Buffer(load.dtype, tiling.slab * self._pitch)
-        along_depth = _stride(load, tiling.depth[-1]) < _stride(load, axes[-1])
-        self._places = []  # (step along the depth, place along the tile)
-        for first in range(0, self._elements, thread.size):
-            element = (thread + first) % self._elements
-            if along_depth:
-                self._places.append((element % tiling.slab, element // tiling.slab))
-            else:
-                self._places.append((element // length, element % length))
-        places = dict.fromkeys(place for _, place in self._places)
-        self._offsets = {place: self._offset(axes, start + place, statements) for place in places}
-        self._rest = load.index - self._part([*axes, *tiling.depth])
-
-    def fetch(self, start: Index, statements: list[Statement]) -> list[Expr]:
-        """This thread's elements of the slab at `start`. Past the end of the sum they are zeros."""
-        steps = dict.fromkeys(step for step, _ in self._places)
-        offsets = {step: self._offset(self._depth, start + step, statements) for step in steps}
-        values = []
-        for step, place in self._places:
-            value: Expr = Load(self._load.buffer, self._rest + self._offsets[place] + offsets[step])
-            inside = below(start + step, volume(self._depth))
-            values.append(value if inside is None else op("select", inside, value, 0))
-        return values
-
-    def stage(self, values: Sequence[Expr]) -> list[Statement]:
-        places = (step * self._pitch + place for step, place in self._places)
-        writes = [Write(self.shared, place, value) for place, value in zip(places, values, strict=True)]
-        return only_if([below(self._thread, self._elements)], writes)
-
-    def staged(self, step: Index, place: Index) -> Load:
-        return Load(self.shared, step * self._pitch + place)
-
-    def _part(self, axes: Sequence[Axis]) -> Index:
-        return combine((axis, self._load.index.coefficient(axis)) for axis in axes)
-
-    def _offset(self, axes: Sequence[Axis], flat: Index, statements: list[Statement]) -> Index:
-        """What the point of `axes` at that row-major position adds to the operand's index."""
-        part = self._part(axes)
-        digits = unflatten(named(within(flat, volume(axes)), volume(axes), statements), [axis.size for axis in axes])
-        offset = combine((digit, part.coefficient(axis)) for axis, digit in zip(axes, digits, strict=True))
-        return named(offset - part.low, part.high - part.low + 1, statements) + part.low
-
-
 def _accumulate(
-    panels: Sequence[_Panel],
+    panels: Sequence[Panel],
     step: Axis,
     products: Sequence[tuple[Load, Load]],
     tiling: Tiling,
@@ -220,7 +163,7 @@ def _accumulate(
         carries += map(Carry, held, first, coming)
     totals, running = ([variable(dtype) for _ in products] for _ in range(2))
     sums = [op("fma", a, b, x) for x, (a, b) in zip(running, products, strict=True)]
-    multiply = For(step, (), list(map(Carry, running, totals, sums)))
+    multiply = Unrolled(step, (), list(map(Carry, running, totals, sums)))
     carries += [Carry(total, const(0, dtype), x) for total, x in zip(totals, running, strict=True)]
     statements.append(For(slab, [*body, Barrier(), multiply, Barrier()], carries))
     return list(totals)
@@ -232,15 +175,6 @@ def _tile_side(length: int, most: int) -> int:
     while side > _MIN_SIDE and length < _MIN_USEFUL_FRACTION * side * ceil_div(length, side):
         side //= 2
     return side
-
-
-def _pitch(length: int, slab: int) -> int:
-    """The distance between a slab's steps, padded so that a warp that stores along the depth hits every bank once."""
-    return length + WARP // slab if slab > 1 else length
-
-
-def _stride(load: Load, axis: Axis) -> int:
-    return abs(load.index.coefficient(axis)) or load.buffer.size
 
 
 def _pick(which: Axis, values: Sequence[Expr]) -> Expr:

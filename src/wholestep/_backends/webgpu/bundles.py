@@ -9,7 +9,7 @@ from wholestep._backends.gpu.control import Job
 from wholestep._backends.gpu.scatter import Runs
 from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._backends.webgpu.pages import Span, confined_buffer, pages_reached
-from wholestep._compiler.expr import Buffer, Expr, bitcast, cast, op, substitute
+from wholestep._compiler.expr import Buffer, Expr, bitcast, cast, op, substitute, walk
 from wholestep._compiler.index import Index, Load, counter, loop_axes
 from wholestep._compiler.plan import Contraction, Kernel, MapReduce, Scatter, Store
 from wholestep._graph.core import DType
@@ -39,7 +39,7 @@ def bundled(job: Job, limits: AdapterLimits) -> list[Kernel] | None:
 def _plainly_accessed(kernel: Kernel) -> set[Buffer]:
     """The buffers that a schedule loads or updates by itself, and so must keep their dtypes."""
     if isinstance(kernel, Contraction):
-        return {load.buffer for load in kernel.operands}
+        return {x.buffer for x in walk([kernel.total]) if isinstance(x, Load)}
     return set(kernel.writes) if isinstance(kernel, Scatter | Runs) else set()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from wholestep._backends.gpu.counters import GpuBackend
 from wholestep._backends.gpu.profiling import Timings, profile_launches
-from wholestep._backends.gpu.target import GPU_TARGET
+from wholestep._backends.gpu.target import gpu_target
 from wholestep._backends.gpu.text import program_text
 from wholestep._backends.interface import KernelProfile, Storage
 from wholestep._backends.webgpu.adapters import driver_of, is_software, memory_of
@@ -19,6 +19,7 @@ from wholestep._backends.webgpu.workspace import Workspaces
 from wholestep._base.errors import DeviceError
 from wholestep._compiler import arena
 from wholestep._compiler.pipeline import make_plan
+from wholestep._compiler.rewrites.borders import UnstoredBorders
 from wholestep._compiler.text import kernel_name, plan_text
 from wholestep._graph.core import Graph, Host
 
@@ -33,11 +34,13 @@ class WebGpuBackend(GpuBackend):
         except RuntimeError as error:
             raise DeviceError(f"{name} is not available: {self.description} cannot be opened. {error}") from None
         self.device = Device(name, native, limits, memory_of(adapter))
+        # A read through a border jumps about its example, and so must stay within what a kernel can bind.
+        self._target = gpu_target(UnstoredBorders(limits.shuffled_bytes // 2))
         self._pipelines = Pipelines(native)
         self._workspaces = Workspaces(self.device)
 
     def compile(self, graph: Graph, donated: Mapping[int, int]) -> WebGpuExecutable:
-        plan = make_plan(graph, donated, GPU_TARGET)
+        plan = make_plan(graph, donated, self._target)
         scratch = arena.place(plan.steps, arena.scratch(plan))[1]
         results = sum(buffer.bytes for buffer in set(plan.outputs) - set(plan.inputs))
         with self.device.using():
@@ -66,7 +69,7 @@ class WebGpuBackend(GpuBackend):
         return WebGpuArray(self, self.device, storage.shape, storage.dtype, memory)
 
     def describe(self, graph: Graph, donated: Mapping[int, int]) -> dict[str, str]:
-        plan = make_plan(graph, donated, GPU_TARGET)
+        plan = make_plan(graph, donated, self._target)
         compiled = compile_plan(plan, self.device.limits, self.name)
         names = {shader.source: kernel_name(launch.kernel) for launch, shader in compiled.shaders.items()}
         source = "\n".join(f"// {name}\n{text}" for text, name in names.items())
