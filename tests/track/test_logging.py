@@ -162,7 +162,14 @@ def test_params_are_copied_into_plain_values():
         widths.append(5)
         run.set_params({"later": math.inf})
     config = {"sizes": [1, 2], "rate": 0.5}
-    expected = {"config": config, "path": "a/b", "fn": "tanh", "dtype": "float32", "widths": [4], "later": math.inf}
+    expected = {
+        "config": config,
+        "path": f"a{os.sep}b",
+        "fn": "tanh",
+        "dtype": "float32",
+        "widths": [4],
+        "later": math.inf,
+    }
     assert (track.get_run(run.id).params, track.get_run(run.id).tags) == (expected, ["one"])
 
 
@@ -221,10 +228,15 @@ def test_thousands_of_keys_in_one_call_are_stored():
 
 
 def test_names_never_become_paths(tmp_path, monkeypatch):
-    home = tmp_path / "deep" / "er ?#%41" / "home"
+    home = tmp_path / "deep" / ("er #%41" if os.name == "nt" else "er ?#%41") / "home"
     monkeypatch.setenv("WHOLESTEP_HOME", str(home))
     (source := tmp_path / "source").write_text("x")
-    for name in ("../../../escaped", str(tmp_path / "escaped"), "..", "a" * 500 + "escaped"):
+    for name in (
+        "../../../escaped",
+        str(tmp_path / "escaped").removeprefix(tmp_path.drive),
+        "..",
+        "a" * 500 + "escaped",
+    ):
         with track.start(name, name=name, group=name, tags=[name], monitor=False) as run:
             run.log({name: 1})
             run.log_image(name, np.zeros((2, 2)))

@@ -1,6 +1,7 @@
 import importlib.metadata
 import os
 import plistlib
+import shutil
 import socket
 import subprocess
 import sys
@@ -35,6 +36,7 @@ def test_only_named_environment_variables_are_stored(monkeypatch):
     assert b"not-for-the-record" not in (track.get_run("latest").dir / "run.db").read_bytes()
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_the_commit_and_its_dirtiness_are_recorded(tmp_path, monkeypatch):
     def git(*words):
         options = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]

@@ -139,4 +139,5 @@ def test_a_version_1_runs_secrets_are_not_shown_and_resuming_erases_them(tmp_pat
     assert record.params == {"password": "[redacted]", "lr": 1}
     track.resume("base", monitor=False).finish()
     assert b"sword4fish" not in stored_bytes(record)
-    assert [path.stat().st_mode & 0o077 for path in (home / "runs", record.dir, record.dir / "run.db")] == [0, 0, 0]
+    if sys.platform != "win32":  # where access follows the folder's own list, not these bits
+        assert [path.stat().st_mode & 0o077 for path in (home / "runs", record.dir, record.dir / "run.db")] == [0, 0, 0]

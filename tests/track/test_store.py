@@ -99,6 +99,7 @@ def test_a_garbled_cell_damages_its_run_alone(change):
     assert Feed([broken.id]).poll()[0].histories == {}
 
 
+@pytest.mark.posix
 def test_a_crashed_run_is_read_whole_on_a_full_disk():
     run_script("run = track.start('test', monitor=False); run.log({'x': 1}); run.flush(); os._exit(1)")
     done = run_script(f"{FULL_DISK}\ndisk(0)\nrun = track.get_run('latest')\nprint(run.status, run.summary)")
@@ -116,6 +117,7 @@ def test_a_run_that_cannot_be_opened_is_not_offered_for_deletion(monkeypatch):
     assert "may be sound" in error and "delete" not in error
 
 
+@pytest.mark.posix
 def test_runs_and_artifacts_can_be_deleted_on_a_full_disk(tmp_path):
     with track.start("test", name="old", monitor=False) as run:
         for content in ("one", "two", "three"):
@@ -146,6 +148,7 @@ print(len(os.listdir({str(objects)!r})), track.gc().versions)
     assert (os.listdir(run.dir.parent), [path.read_text() for path in objects.iterdir()]) == ([], ["two"])
 
 
+@pytest.mark.posix
 def test_everything_in_a_new_store_is_private(tmp_path, monkeypatch):
     monkeypatch.setenv("WHOLESTEP_HOME", str(home := tmp_path / "home"))
     done = run_script("""
@@ -179,6 +182,7 @@ def test_a_newer_format_is_refused_and_left_alone():
 
 
 @pytest.mark.parametrize("fills", ["before the start", "during the run"])
+@pytest.mark.posix
 def test_a_full_disk_warns_once_and_nothing_is_lost_if_it_clears(fills):
     done = run_script(f"""{FULL_DISK}
 disk({0 if fills == "before the start" else 50_000})
@@ -197,6 +201,7 @@ with track.start("test") as run:
     assert_array_equal(record.history("x").values, np.arange(20_000))
 
 
+@pytest.mark.posix
 def test_a_disk_that_stays_full_stops_nothing_and_keeps_what_was_saved():
     done = run_script(f"""{FULL_DISK}
 with track.start("test") as run:
@@ -213,6 +218,7 @@ with track.start("test") as run:
     assert [artifact.ref for artifact in track.artifacts()] == ["early:v1"]
 
 
+@pytest.mark.posix
 def test_the_backlog_for_a_full_disk_is_bounded():
     done = run_script(f"""{FULL_DISK}
 track._writer._BACKLOG_BYTES = 1000

@@ -107,6 +107,29 @@ def test_a_pools_task_ends_its_run_as_it_ends_itself(tmp_path, pool):
     assert "The task train raised an exception" in track.get_run("raises").error
 
 
+def test_a_worker_that_is_terminated_without_a_signal_has_stored_the_runs_of_its_ended_tasks(tmp_path):
+    as_on_windows = """
+        from wholestep._base import system
+        system.CAN_CATCH_TERMINATION = False
+        shared = []
+        def go_on(step):
+            shared[:] = shared or [track.start("test", name="shared", monitor=False)]
+            shared[0].log({"x": step}, step=step)
+            shared[0].flush()
+            return track.get_run("shared").status
+    """
+    main = """
+        import os
+        pool = multiprocessing.get_context("spawn").Pool(1)
+        pool.apply(train, ["first"])
+        assert [pool.apply(go_on, [step]) for step in (1, 2)] == ["running", "running"]
+        for child in multiprocessing.active_children():
+            child.kill()
+        os._exit(0)
+    """
+    assert run_program(tmp_path, main, as_on_windows) == {"first": ("finished", 99), "shared": ("finished", 2)}
+
+
 @pytest.mark.posix
 def test_a_pool_that_is_terminated_kills_only_the_run_of_its_current_task(tmp_path):
     hang = """

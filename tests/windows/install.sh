@@ -13,8 +13,8 @@ micromamba create --yes --quiet --prefix "$folder/windows" --platform win-64 --c
 # pip reads the markers of requirements for this system, so the packages that only Windows needs are named here.
 "$python" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$folder" "$root"
 "$python" -m pip install --quiet --disable-pip-version-check --target "$folder/windows/Lib/site-packages" \
-  --platform win_amd64 --python-version 3.11 --only-binary=:all: \
-  "$(ls -t "$folder"/wholestep-*.whl | head -1)[plot]" pytest pytest-timeout pytest-xdist colorama tzdata
+  --platform win_amd64 --python-version 3.11 --only-binary=:all: --no-warn-conflicts \
+  "$(ls -t "$folder"/wholestep-*.whl | head -1)[plot]" hypothesis pytest pytest-timeout pytest-xdist colorama tzdata
 
 # Extensions that are written in Rust load this library, which Wine 8 lacks.
 x86_64-w64-mingw32-gcc -shared -x c - -o "$folder/windows/bcryptprimitives.dll" -ladvapi32 <<'SOURCE'

@@ -33,10 +33,11 @@ def train(tmp_path):
     return run
 
 
-def test_two_threads_learn_and_give_the_bits_of_one(train, tmp_path):
+def test_two_threads_learn_as_on_this_system_and_give_the_bits_of_one(train, tmp_path):
     losses = [loss for _, loss, _ in epochs_in(train("windows", "--epochs", "4", "--save", "two.safetensors"))]
     train("windows", "--epochs", "4", "--save", "one.safetensors", threads=1)
-    assert losses[-1] < losses[0] / 2
+    np.testing.assert_allclose(losses, [loss for _, loss, _ in epochs_in(train("here", "--epochs", "4"))], atol=1e-3)
+    assert losses[-1] < losses[0]
     assert (tmp_path / "two.safetensors").read_bytes() == (tmp_path / "one.safetensors").read_bytes()
 
 

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 # Windows refuses to rename a folder while any file in it is open.
 CAN_RENAME_OPEN_FOLDERS = sys.platform != "win32"
-# There, a reader or a virus scanner that has a file open for a moment also keeps it from being renamed or replaced.
+# `Process.terminate` sends SIGTERM elsewhere. On Windows it ends the process at once, as SIGKILL would.
+CAN_CATCH_TERMINATION = sys.platform != "win32"
+# On Windows a reader or a virus scanner that has a file open for a moment keeps it from being renamed or replaced.
 _RENAME_PATIENCE_SECONDS = 5.0 if sys.platform == "win32" else 0.0
 _RENAME_POLL_SECONDS = 0.01
 

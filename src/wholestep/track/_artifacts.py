@@ -69,7 +69,7 @@ class Artifact:
         ends with a slash. Raises StorageError, before writing anything, if a file is in the way and not `overwrite`.
         """
         place = Path(destination)
-        into = self.is_folder or place.is_dir() or os.fspath(destination).endswith("/")
+        into = self.is_folder or place.is_dir() or os.fspath(destination).endswith(("/", os.sep))
         targets = {name: place / name if into else place for name in self.files}
         for name, target in targets.items():
             if Path(name).is_absolute() or ".." in Path(name).parts:

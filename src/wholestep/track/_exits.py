@@ -37,6 +37,7 @@ class OpenRun(Protocol):
     @property
     def step(self) -> int | None: ...
     def _end(self, status: Ending, error: str | None, timeout: float | None = None) -> None: ...
+    def _presume_ending(self, status: Ending, error: str | None) -> None: ...
     def _disown(self) -> None: ...
 
 
@@ -87,6 +88,8 @@ def register(run: OpenRun) -> None:
         _set_handlers()
         if origin.task:
             _idle_watcher(os.getpid())
+            if not system.CAN_CATCH_TERMINATION:
+                _tasks.before_each_result(_store_ended_tasks)
         return
     if getattr(threading.excepthook, "func", None) is not _on_thread_error:
         threading.excepthook = functools.partial(_on_thread_error, threading.excepthook)
@@ -134,6 +137,13 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         os._exit(128 + number)  # a container's first process is not killed by a default action
+
+
+def _store_ended_tasks() -> None:
+    """A pool may terminate its worker as soon as it has a result, so the runs must be on disk as they would end."""
+    for run, origin in list(_open.items()):
+        if outcome := origin.outcome(run):
+            run._presume_ending(*outcome)
 
 
 @functools.cache

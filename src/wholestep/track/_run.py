@@ -244,6 +244,9 @@ class Run:
         self._writer.close(timeout)
         _exits.unregister(self)
 
+    def _presume_ending(self, status: Ending, error: str | None) -> None:
+        self._writer.presume_ending(status, _secrets.redact_here(error))
+
     def _disown(self) -> None:
         self._refusal = (
             f"Run {self.id} belongs to process {self._pid}, and this is a forked child. "

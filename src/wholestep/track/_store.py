@@ -47,9 +47,10 @@ def run_folders() -> list[Path]:
     root = runs_dir()
     try:
         return [root / name for name in sorted(os.listdir(root)) if is_id(name)]
-    except FileNotFoundError:
-        return []
     except OSError as error:
+        # Windows reports a path that leads through a file as missing.
+        if isinstance(error, FileNotFoundError) and not root.parent.is_file():
+            return []
         raise StorageError(f"Cannot list the runs in {root}: {error.strerror}. Check WHOLESTEP_HOME.") from error
 
 

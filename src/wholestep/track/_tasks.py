@@ -5,9 +5,11 @@ its last instruction, which is a return only if the function did not raise.
 """
 
 import dis
+import functools
 import itertools
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 
 _POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.", "joblib.")
@@ -54,6 +56,23 @@ def current() -> Task | None:
         if _is_of_a_pool(caller) and not _is_of_a_pool(frame):
             return Task(frame)
     return None
+
+
+@functools.cache
+def before_each_result(callback: Callable[[], None]) -> None:
+    """In a worker of a `multiprocessing.Pool`, call `callback` between the end of a task and the sending of its result.
+
+    The pool has no hook for that, so the pipe that carries its results is given one.
+    """
+    for frame in _stack(sys._getframe()):
+        if (_module(frame), frame.f_code.co_name) == ("multiprocessing.pool", "worker"):
+            pipe = frame.f_locals["outqueue"]._writer
+            pipe.send_bytes = functools.partial(_call_first, callback, pipe.send_bytes)
+
+
+def _call_first(callback: Callable[[], None], send: Callable[[bytes], None], message: bytes) -> None:
+    callback()
+    send(message)
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:

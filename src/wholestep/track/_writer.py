@@ -76,6 +76,7 @@ class Writer:
         self._media_inbox: dict[tuple[str, str, int], tuple[str, bytes, str]] = {}
         self._media: dict[tuple[str, str, int], tuple[str, bytes, str]] = {}
         self._saved_info: dict[str, Any] = {}
+        self._presumed_ending: dict[str, Any] = {}
         self._failure: Exception | None = None
         self._dropped = 0
         self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
@@ -109,6 +110,12 @@ class Writer:
     def update(self, changes: Mapping[str, Any]) -> None:
         """Set entries of `info`. A value must be a new object, never an old one changed in place."""
         self.info.update(changes)
+
+    def presume_ending(self, status: str, error: str | None) -> None:
+        """Store the run as ended, but leave it open. It is stored as running again if it reaches a further step."""
+        if (ending := {"status": status, "error": error, "step": self.step}) != self._presumed_ending:
+            self._presumed_ending = ending
+            self.flush()
 
     def add_media(self, kind: str, key: str, step: int, file: tuple[str, bytes], caption: str = "") -> None:
         self._media_inbox[kind, key, step] = (*file, caption)
@@ -147,7 +154,9 @@ class Writer:
 
     def _try_to_save(self) -> None:
         # Taken before the points, so that no reader finds the run ended while its last points are still to come.
-        info = self.info.copy()
+        info, presumed = self.info.copy(), self._presumed_ending
+        if presumed and info["status"] == "running" and presumed["step"] == self.step:
+            info |= presumed
         self._collect()
         try:
             self._save(info)
