@@ -146,7 +146,8 @@ def _classified(
     classify = ws.jit(lambda network, x: models.probabilities(network, steps, x), device=device)
     batch = np.zeros((models.equal_batches(len(files), picture.shape).shape[1], *picture.shape), np.uint8)
     for start in range(0, len(files), len(batch)):
-        paths, read = files[start : start + len(batch)], []
+        paths = files[start : start + len(batch)]
+        read: list[str] = []
         for path, result in zip(paths, in_threads(pixels_or_fault, paths), strict=True):
             if isinstance(result, str):
                 faults.append(result)

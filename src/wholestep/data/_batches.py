@@ -181,7 +181,7 @@ class Pass(Iterator[Any]):
 
 def _taken(column: NDArray[Any] | DecodedPictures, rows: NDArray[Any]) -> NDArray[Any]:
     if isinstance(column, DecodedPictures) or not _is_plain(column):
-        return column[rows]  # type: ignore[no-any-return]  # `take` would first copy all of the column
+        return column[rows]  # `take` would first copy all of the column
     # The rows are in range. Any other mode would write to a buffer, and then copy that.
     return column.take(rows, axis=0, out=memory.empty((len(rows), *column.shape[1:]), column.dtype), mode="clip")
 

@@ -28,7 +28,17 @@ _MAX_FAULTS_LISTED = 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pictures:
-    """What `pictures` returns. `train` and `test` are each `(pictures, labels)`, which `data.batches` takes."""
+    """What `pictures` returns. `train` and `test` are each `(pictures, labels)`, which `data.batches` takes.
+
+    >>> from pathlib import Path
+    >>> from PIL import Image
+    >>> for shade in range(4):
+    ...     Path("shades", str(shade % 2)).mkdir(parents=True, exist_ok=True)
+    ...     Image.new("L", (8, 8), shade).save(f"shades/{shade % 2}/{shade}.png")
+    >>> found = ws.data.pictures("shades")
+    >>> found.train[0].shape, found.test[1].tolist()
+    ((2, 1, 8, 8), [0, 1])
+    """
 
     train: PictureSplit
     test: PictureSplit

@@ -133,8 +133,9 @@ def sizes_of(tensors: Mapping[str, Any]) -> dict[str, Any]:
     >>> sizes_of(ws.load("small.safetensors"))
     {'architecture': 'resnet26', 'channels': 3, 'width': 4}
     """
-    stem, middle = (getattr(tensors.get(name), "shape", ()) for name in ("conv1.weight", "layer1.0.conv2.weight"))
-    if len(stem) == 4 and stem[2:] == (7, 7) and 0 < (width := stem[0]) <= _USUAL_WIDTH:
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    stem, middle = shapes.get("conv1.weight", (0, 0, 0, 0)), shapes.get("layer1.0.conv2.weight")
+    if stem[2:] == (7, 7) and 0 < (width := stem[0]) <= _USUAL_WIDTH:
         depths = tuple(
             sum(name.startswith(f"layer{stage}.") and name.endswith(".conv2.weight") for name in tensors)
             for stage in (1, 2, 3, 4)

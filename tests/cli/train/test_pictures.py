@@ -91,10 +91,11 @@ def test_cropping_is_the_default_for_convolutions_and_mirroring_never_is(train, 
         assert (train(f"{line} --epochs 1 --no-track").code, calls) == (0, expected)
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one_unless_the_pictures_changed(train, photos):
+def test_a_resumed_run_ends_as_an_unbroken_one_unless_the_pictures_changed(train, predict, photos):
     line = "linear --size 4 --crop --flip --epochs 2 --no-track --checkpoint-dir photos/ckpt --save w --data"
     train(line, "photos")
     unbroken = Path("w").read_bytes()
+    assert predict("photos/ckpt/step-000000004 photos/red") == predict("w photos/red")
     shutil.rmtree(sorted(photos.glob("ckpt/step-*"))[-1])
     (photos / "red/0.png").rename(photos / "red/renamed.png")
     assert "resuming from step 2" in train(line, photos).out
@@ -155,6 +156,14 @@ def test_two_ranks_give_the_losses_of_one(train, published, optional_import):
     code, output = mpi.run(2, *COMMAND, *line.split())
     assert (code, output.count("test accuracy for each class")) == (0, 1), output
     assert_allclose(epochs_in(output), epochs_in(train(line).out), atol=2e-5)
+
+
+def test_loaded_weights_keep_the_scaling_that_they_were_trained_with(train):
+    train("linear --data photos --size 4 --epochs 1 --no-track --save w")
+    ws.save("old", ws.load("w"))
+    assert "(8, 3, 4, 4)" in (out := train("linear --data photos --epochs 1 --lr 0 --no-track --load w").out)
+    assert "less 128, divided by 64" in out
+    assert "less 0, divided by 255" in train("linear --data photos --size 4 --epochs 1 --no-track --load old").out
 
 
 @pytest.mark.parametrize(

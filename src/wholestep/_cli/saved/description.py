@@ -1,4 +1,4 @@
-"""What a weight file says of its model: JSON in the metadata "wholestep.model", which docs/pictures.md specifies.
+"""What a weight file says of its model: JSON in the metadata "wholestep.model", which docs/command.md specifies.
 
 A file may come from anywhere, so every field is checked when it is read.
 """

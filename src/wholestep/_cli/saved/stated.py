@@ -52,9 +52,12 @@ def _needs_options(weights: Weights, likely: str | None) -> ArgumentError:
         return ArgumentError(f"{start} It looks like a gpt: pass --model gpt.")
     if likely is None:
         return ArgumentError(f"{start} Pass --model with one of {', '.join(CLASSIFIERS)} and gpt, if it is one.")
+    scaling = (
+        "normalised as a config.json beside it says, or as for ImageNet" if likely == "resnet" else "divided by 255"
+    )
     return ArgumentError(
         f"{start} It looks like a {likely}: pass --model {likely}. You may add --classes NAME,NAME,... in the order of "
-        "the labels, and --size HEIGHTxWIDTH."
+        f"the labels, and --size HEIGHTxWIDTH. Its pixels are then {scaling}."
     )
 
 

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from wholestep import track
 from wholestep._base.errors import NotFoundError
+from wholestep._base.weight_files import find_shards
 from wholestep._cli.saved.description import Description
 from wholestep._weights import load_metadata, read_tensors
+from wholestep.train import _folder
 
 
 class Weights(NamedTuple):
@@ -20,6 +22,13 @@ class Weights(NamedTuple):
     artifact: track.Artifact | None
 
     def description(self) -> Description | None:
+        """What the file says of its model. For the weights of a checkpoint, its manifest says that."""
+        file = Path(os.path.realpath(next(iter(find_shards(self.path)))))
+        if _folder.holds(file):
+            folder = next((found for found in _folder.scan(file.parent.parent) if found.path == file.parent), None)
+            with contextlib.suppress(_folder.DamagedError):  # The weights may be all that is left of it.
+                if folder is not None:
+                    return Description.from_metadata(_folder.describe(folder).metadata, self.name)
         return Description.from_metadata(load_metadata(self.path), self.name)
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # For a model from scratch: the largest side that is kept if all the pictures have one size, and else the side to take.
 _SIDES = {"resnet": (224, 128), "small": (64, 32)}
 _CENTRED = (128,), (64,)  # the mean and std that bring typical pixels to about 0 and 1
+_PLAIN = (0,), (255,)  # for loaded weights that do not say how their pixels were scaled
 _MAX_LISTED_FILES = 3
 
 
@@ -53,7 +54,9 @@ def from_folder(job: "TrainingJob", settings: Settings, folder: Path, origin: Or
     found = survey(folder, seed=job.seed)
     largest, side = _SIDES["resnet" if settings.kind == "resnet" else "small"]
     size = settings.size or found.shared_size(largest) or (side, side)
-    steps = origin.preprocessing or Preprocessing(PictureFormat(size, found.channels), *_CENTRED)
+    steps = origin.preprocessing or Preprocessing(
+        PictureFormat(size, found.channels), *(_PLAIN if job.load else _CENTRED)
+    )
     assert steps.picture is not None
     pictures = found.read_as(dataclasses.replace(steps.picture, value_range=found.value_range))
     steps = dataclasses.replace(steps, picture=pictures.format)
@@ -67,7 +70,8 @@ def from_folder(job: "TrainingJob", settings: Settings, folder: Path, origin: Or
         _pixels_line(steps),
     ]
     if left_out := [os.path.relpath(path, folder) + os.sep * path.endswith(os.sep) for path in pictures.left_out]:
-        lines.append(f"left out: {reading.listed(left_out, _MAX_LISTED_FILES)} ({len(left_out):,} in all)")
+        names = reading.listed(left_out, _MAX_LISTED_FILES)
+        lines.append(f"left out, as not pictures of a class in use ({len(left_out):,}): {names}")
     identity = [np.frombuffer(found.checksum, np.uint8)]
     return Examples(pictures.train, pictures.test, classes, steps, "\n".join(lines), identity, test.paths)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 class Schedule(NamedTuple):
     epochs: int
-    batch_size: int | None  # None for all the images
+    batch_size: int  # In a default, 0 stands for all the images.
     lr: float
     eval_every: int
 
@@ -15,8 +15,8 @@ class Schedule(NamedTuple):
 # The small models train on arrays with plain SGD.
 ARRAY_DEFAULTS = {
     "cnn": Schedule(5, 128, 0.05, 200),
-    "mlp": Schedule(200, None, 0.05, 0),
-    "linear": Schedule(200, None, 1.0, 0),
+    "mlp": Schedule(200, 0, 0.05, 0),
+    "linear": Schedule(200, 0, 1.0, 0),
 }
 # A folder may hold only a few hundred pictures, which take smaller batches and AdamW. So does every `resnet`.
 PICTURE_RATES = {"cnn": 2e-3, "mlp": 1e-3, "linear": 1e-3, "resnet": 1e-3}
