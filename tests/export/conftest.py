@@ -23,6 +23,14 @@ class Exported:
     def ops(self):
         return [node.op_type for node in self.model.graph.node]
 
+    @property
+    def all_ops(self):
+        """Those inside loops and branches too."""
+        graphs = [self.model.graph]
+        for graph in graphs:
+            graphs += [part.g for node in graph.node for part in node.attribute if part.HasField("g")]
+        return [node.op_type for graph in graphs for node in graph.node]
+
     def __call__(self, *arguments):
         names = [value.name for value in self.model.graph.input]
         return self.session.run(None, dict(zip(names, map(np.array, ws.tree.leaves(arguments)), strict=True)))

@@ -9,6 +9,8 @@ import wholestep as ws
 from wholestep import nn
 
 SPACE = {1: (9,), 2: (7, 6), 3: (4, 5, 4)}
+BLOCK = (6, 2, 8)  # a transformer's width, its heads and its hidden width
+SEQUENCES = [(4, 6), (3, 6)]
 
 
 def draw(*shape, seed=0):
@@ -27,7 +29,7 @@ def assert_agrees(exported, function, *arguments):
 
 def layer(name, *arguments, shapes=((4, 6),), op=None, batch=draw, **options):
     """A layer, the shapes of its inputs without the batch axis, and the ONNX operation that it must become."""
-    return pytest.param(name, arguments, options, shapes, op, batch, id=f"{name}{[*arguments, *options.values()]}")
+    return pytest.param(name, arguments, options, shapes, op, batch, id=name)
 
 
 def spatial(kind, *arguments, **options):
@@ -42,8 +44,11 @@ LAYERS = [
     *spatial("AdaptiveAvgPool", 1, op="GlobalAveragePool"),
     *spatial("AdaptiveMaxPool", 3),
     layer("Conv2d", 4, 4, 2, padding="same", dilation=2, padding_mode="reflect", shapes=[(4, 7, 6)], op="Conv"),
-    layer("BatchNorm1d", 4, op="BatchNormalization"),
-    layer("BatchNorm2d", 4, shapes=[(4, 3, 2)], op="BatchNormalization"),
+    *spatial("BatchNorm", 4, op="BatchNormalization"),
+    *spatial("InstanceNorm", 4, affine=True, op="InstanceNormalization"),
+    *spatial("Dropout"),
+    layer("BatchNorm1d", 4, track_running_stats=False, op="InstanceNormalization"),
+    layer("InstanceNorm1d", 4, track_running_stats=True, op="BatchNormalization"),
     layer("LayerNorm", 6, op="LayerNormalization"),
     layer("RMSNorm", (4, 6), op="RMSNormalization"),
     layer("GroupNorm", 2, 4, op="InstanceNormalization"),
@@ -53,6 +58,19 @@ LAYERS = [
     layer("EmbeddingBag", 11, 5, shapes=[(4,)], batch=tokens, op="Gather"),
     layer("GRU", 6, 5, batch_first=True, bidirectional=True, op="Loop"),
     layer("LSTM", 6, 5, 2, batch_first=True, op="Loop"),
+    layer("RNN", 6, 5, batch_first=True, op="Loop"),
+    *(layer(name, 6, 5, shapes=[(6,)]) for name in ("RNNCell", "GRUCell", "LSTMCell")),
+    layer("TransformerEncoderLayer", *BLOCK, batch_first=True, op="LayerNormalization"),
+    layer("TransformerDecoderLayer", *BLOCK, batch_first=True, norm_first=True, shapes=SEQUENCES, op="Relu"),
+    layer("TransformerEncoder", nn.TransformerEncoderLayer(*BLOCK, batch_first=True), 2, op="MatMul"),
+    layer("TransformerDecoder", nn.TransformerDecoderLayer(*BLOCK, batch_first=True), 1, shapes=SEQUENCES),
+    layer("Transformer", 6, 2, 1, 1, 8, activation="gelu", batch_first=True, shapes=SEQUENCES, op="Gelu"),
+    layer("RotaryEmbedding", 4),
+    layer("Upsample", scale_factor=2),
+    layer("Upsample", (9, 4), mode="bicubic", shapes=[(4, 7, 6)]),
+    layer("PixelShuffle", 2, shapes=[(8, 3, 2)]),
+    layer("PixelUnshuffle", 2, shapes=[(2, 4, 6)]),
+    layer("PReLU", 4),
     layer("MultiheadAttention", 6, 2, batch_first=True, shapes=[(4, 6), (3, 6), (3, 6)], op="MatMul"),
     layer("ReLU", op="Relu"),
     layer("GELU", "tanh", op="Gelu"),
@@ -60,8 +78,16 @@ LAYERS = [
     layer("LogSoftmax", -1, op="LogSoftmax"),
     layer("Unflatten", 2, (2, 3)),
     *(layer(name) for name in ("Dropout", "ELU", "Flatten", "Identity", "LeakyReLU", "SiLU", "Sigmoid")),
-    *(layer(name) for name in ("Softplus", "Tanh", "Sequential")),
+    *(layer(name) for name in ("Softplus", "Tanh", "Sequential", "GLU", "Hardsigmoid", "Hardswish", "Hardtanh")),
+    *(layer(name) for name in ("LogSigmoid", "Mish", "ReLU6", "SELU")),
 ]
+
+
+def test_every_layer_is_listed():
+    layers = {
+        name for name in nn.__all__ if isinstance(kind := getattr(nn, name), type) and issubclass(kind, nn.Module)
+    }
+    assert {row.values[0] for row in LAYERS} == layers - {"Module"}
 
 
 @pytest.mark.parametrize("name, arguments, options, shapes, op, batch", LAYERS)
@@ -76,6 +102,58 @@ def test_a_layer_agrees_at_any_batch_size(to_onnx, name, arguments, options, sha
     assert op is None or op in exported.ops
     for size in (1, 5):
         assert_agrees(exported, model, *(batch(size, *shape) for shape in shapes))
+
+
+def once_in_a_loop(function):
+    return lambda x: ws.scan(lambda _, x: (None, function(x)), None, x[None])[1][0]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        ws.jit,
+        ws.remat,
+        once_in_a_loop,
+        lambda function: lambda x: ws.vmap(function)(x[:, None]),
+        lambda function: lambda x: ws.vmap(ws.vmap(function))(ws.stack([x, -x])[:, :, None]),
+    ],
+    ids=["jit", "remat", "scan", "vmap", "vmap twice"],
+)
+def test_norms_and_pools_stay_whole_under_a_transform(to_onnx, transform):
+    norms = nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.LayerNorm(6), nn.RMSNorm((4, 6))
+    function = transform(nn.Sequential(*norms, nn.MaxPool1d(2), nn.Softmax(1)))
+    function(draw(2, 4, 6))  # A trace that is kept from this call has no whole layers.
+    exported = to_onnx(function, draw(2, 4, 6))
+    assert {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "RMS")} <= set(exported.all_ops)
+    assert {"MaxPool", "Softmax"} <= set(exported.all_ops)
+    assert_agrees(exported, function, draw(5, 4, 6))
+
+
+def test_a_layer_norm_without_a_bias_may_be_followed_by_more(to_onnx):
+    model = nn.Sequential(nn.LayerNorm(3, bias=False), lambda x: x[:, ::-1])
+    assert_agrees(to_onnx(model, draw(1, 3)), model, draw(5, 3))
+
+
+def test_mapped_weights_and_weights_in_lists_agree(to_onnx):
+    def function(x):
+        mapped = ws.vmap(lambda row: nn.layer_norm(row, 3, row))(x)
+        return mapped, nn.layer_norm(x, 3, [0.5, 1.5, 2.5], [0.1, 0.2, 0.3]), nn.linear(x, [[0.5, 1.5, 2.5]], [0.5])
+
+    assert_agrees(to_onnx(function, draw(2, 3)), function, draw(5, 3))
+
+
+@pytest.mark.parametrize("reparametrized", [nn.weight_norm, nn.spectral_norm])
+def test_a_reparametrized_layer_agrees(to_onnx, reparametrized):
+    model = reparametrized(nn.Conv1d(2, 3, 2))
+    assert_agrees(to_onnx(model, draw(1, 2, 4)), model, draw(5, 2, 4))
+
+
+def test_long_causal_attention_and_rounded_products_agree(to_onnx):
+    def function(x):
+        rounded = ws.jit(lambda x: x @ x[0, 0].T, product_dtype=ws.bfloat16)(x)
+        return rounded, nn.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    assert_agrees(to_onnx(function, draw(1, 1, 520, 4)), function, draw(2, 1, 520, 4))
 
 
 @pytest.mark.parametrize("ceil_mode, padding", list(itertools.product([False, True], [0, 1])))
@@ -180,6 +258,14 @@ def test_a_call_into_python_is_an_error_that_names_the_line(to_onnx):
 
     with pytest.raises(ws.TraceError, match=f"test_onnx.py:{inspect.getsourcelines(function)[1] + 1}: .*Python"):
         to_onnx(function, draw(2, 3))
+
+
+def test_a_factorisation_is_an_error_that_names_the_line(to_onnx):
+    def function(x):
+        return ws.linalg.inv(x)
+
+    with pytest.raises(ws.TraceError, match=f"test_onnx.py:{inspect.getsourcelines(function)[1] + 1}: "):
+        to_onnx(function, draw(2, 3, 3))
 
 
 def test_half_precision_is_computed_in_float32_and_rounded(to_onnx):

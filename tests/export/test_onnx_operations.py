@@ -52,7 +52,9 @@ def test_gradients(row, to_onnx):
         def loss(floats):
             given = [floats.get(position, x) for position, x in enumerate(arrays)]
             results = as_list(row.function(ws, *given))
-            return sum((y.reshape(-1) * np.linspace(0.5, 1.5, y.size, dtype=np.float32)).sum() for y in results)
+            # The weights are random, because a norm's gradient cancels to rounding for nearly equal ones.
+            rng = np.random.default_rng(0)
+            return sum((y * rng.standard_normal(y.shape, np.float32)).sum() for y in results)
 
         return ws.grad(loss)({position: x for position, x in enumerate(arrays) if x.dtype.kind == "f"})
 

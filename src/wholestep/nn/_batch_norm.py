@@ -16,6 +16,7 @@ from wholestep.nn._moments import standardize
 from wholestep.nn._norm import affine_map, by_statistics, group_norm, operands, require_channels
 from wholestep.nn._parameters import float_dtype
 from wholestep.nn._scope import create_or_defer, find_buffer, is_training, require_built, update_buffer
+from wholestep.nn._whole import keeps_layers
 
 _Statistics: TypeAlias = tuple[ws.Array, ws.Array]  # the mean and the variance of each channel
 
@@ -125,12 +126,14 @@ def _by_input(
             f"{name} needs at least 2 values in each channel for a variance, got input shape {x.shape}. Use {remedy}."
         )
     y, mean, variance = standardize(x, axes, eps)
+    y = affine_map(name, y, weight, bias, x.shape[1:2], trailing=x.ndim - 2)
+    if keeps_layers():
+        # As a group norm it is one operation of an exported model. For batch norm, the batch becomes a spatial axis.
+        examples = x if each_example else ws.moveaxis(x, 0, 1)[None]
+        y = group_norm(examples, x.shape[1], None if weight is None else cast(weight, x.dtype), bias, eps)
+        y = y if each_example else ws.moveaxis(y[0], 1, 0)
     if each_example:
-        # As a group norm it is one operation of an exported model.
-        y = group_norm(x, x.shape[1], None if weight is None else cast(weight, x.dtype), bias, eps)
         mean, variance = mean.mean(axis=0), variance.mean(axis=0)
-    else:
-        y = affine_map(name, y, weight, bias, x.shape[1:2], trailing=x.ndim - 2)
     return y, (mean.reshape(-1), variance.reshape(-1) * (values / (values - 1)))
 
 

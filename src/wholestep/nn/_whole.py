@@ -10,10 +10,11 @@ import numpy as np
 
 from wholestep._array.array import Array, as_array
 from wholestep._graph.call import Call, apply_call
-from wholestep._graph.core import Value, Values, tape
+from wholestep._graph.core import Flags, Graph, Value, Values, tape
 
 P = ParamSpec("P")
 KEEPING_LAYERS = "keeping layers"  # the scope, in `tape.transforms`, within which the functions stay whole
+_ARRAY_ARGUMENTS = ("input", "weight", "bias")  # These may be given as lists, too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,16 @@ class Layer(Call):
     function: Callable[..., Array] = dataclasses.field(repr=False)
     arrays: tuple[str, ...]
     options: Mapping[str, Any] = dataclasses.field(hash=False)
+    mapped_axes: int = 0  # the leading axes that `vmap` has added to the first array and to the result
+
+    def _with_batched_body(self, body: Graph, batched: Flags, size: int) -> Call:
+        if any(batched[1:]) or len(batched) != len(self.arrays):
+            return super()._with_batched_body(body, batched, size)
+        return dataclasses.replace(self, body=body, mapped_axes=self.mapped_axes + 1)
+
+
+def keeps_layers() -> bool:
+    return KEEPING_LAYERS in tape.transforms
 
 
 def kept_whole(function: Callable[P, Array]) -> Callable[P, Array]:
@@ -30,11 +41,15 @@ def kept_whole(function: Callable[P, Array]) -> Callable[P, Array]:
 
     @functools.wraps(function)
     def whole(*args: P.args, **kwargs: P.kwargs) -> Array:
-        if KEEPING_LAYERS not in tape.transforms:
+        if not keeps_layers():
             return function(*args, **kwargs)
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
-        arrays = {name: as_array(x) for name, x in bound.arguments.items() if isinstance(x, Array | np.ndarray)}
+        arrays = {
+            name: as_array(x)
+            for name, x in bound.arguments.items()
+            if isinstance(x, Array | np.ndarray) or (name in _ARRAY_ARGUMENTS and x is not None)
+        }
         if not arrays or any(x._weak for x in arrays.values()):
             return function(*args, **kwargs)
         options = {name: x for name, x in bound.arguments.items() if name not in arrays}

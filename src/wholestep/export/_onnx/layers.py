@@ -15,6 +15,10 @@ from wholestep.nn import _activations, _arguments, _linear, _norm, _pool
 from wholestep.nn._whole import Layer
 
 _FLOAT32 = np.dtype(np.float32)
+# The other functions take any number of leading axes.
+_WITH_A_BATCH_AXIS = frozenset(
+    map(inspect.unwrap, (_norm.group_norm, _norm.by_statistics, _pool.max_pool, _pool.avg_pool, _pool.adaptive_pool))
+)
 
 
 def translate(add: Builder, node: Node, layer: Layer, inputs: Callable[[], list[Tensor]]) -> Tensor | None:
@@ -27,8 +31,21 @@ def translate(add: Builder, node: Node, layer: Layer, inputs: Callable[[], list[
     if any(x.ndim == 0 for x in values):  # an option, such as `eps`, is traced
         return None
     arrays = {name: add.cast(x, _FLOAT32) for name, x in zip(layer.arrays, inputs(), strict=True)}
-    result = rule(add, values[0].shape, node.outputs[0].shape, **arrays, **layer.options)
+    shapes, options, mapped = (values[0].shape, node.outputs[0].shape), dict(layer.options), layer.mapped_axes
+    if options.get("axis") is not None and options["axis"] >= 0:
+        options["axis"] += mapped
+    if mapped and layer.function in _WITH_A_BATCH_AXIS:  # The axes of `vmap` join that one.
+        shapes = _merged(shapes[0], mapped + 1), _merged(shapes[1], mapped + 1)
+        arrays["input"] = add.reshape(arrays["input"], shapes[0])
+        result = rule(add, *shapes, **arrays, **options)
+        result = result and add.reshape(result, node.outputs[0].shape)
+    else:
+        result = rule(add, *shapes, **arrays, **options)
     return result and add.cast(result, node.outputs[0].dtype)
+
+
+def _merged(shape: Shape, leading: int) -> Shape:
+    return (math.prod(shape[:leading]), *shape[leading:])
 
 
 def _relu(add: Builder, shape: Shape, result: Shape, input: Tensor) -> Tensor:

@@ -41,6 +41,8 @@ class _Writer:
 
     def _node(self, node: Node) -> onnx.NodeProto:
         inputs = ["" if x is None else self._name(x) for x in node.inputs]
+        while inputs[-1:] == [""]:  # onnxruntime's optimiser crashes on a layer norm whose last input has no name
+            inputs.pop()
         outputs = [self._name(y, node.op) for y in node.outputs]
         return helper.make_node(node.op, inputs, outputs, **{k: self._attribute(x) for k, x in node.attributes.items()})
 
