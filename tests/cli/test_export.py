@@ -66,6 +66,17 @@ def test_a_c_program_gets_the_probabilities_and_the_labels_as_they_are(command):
     assert "grey pixels from 0 to 255" in Path("out/pets.h").read_text()
 
 
+@pytest.mark.parametrize("own", ["model.h", "model_labels.h"])
+def test_an_export_replaces_only_its_own_headers(command, own):
+    shutil.copy(FIXTURE, "class.safetensors")  # C reserves this name.
+    Path(own).write_text("int mine;")
+    result = command("export class.safetensors --c .")
+    assert result.code == 1 and f"{own} was not written by an export" in result.err
+    assert (Path(own).read_text(), Path("model.o").exists()) == ("int mine;", False)
+    Path(own).unlink()
+    assert [command("export class.safetensors --c .").code for _ in range(2)] == [0, 0]
+
+
 @pytest.mark.slow
 def test_a_resnet_and_a_gpt_agree_with_onnxruntime(command, run_onnx):
     steps = Preprocessing(PictureFormat((20, 24)), (100, 110, 120), (50, 60, 70))

@@ -41,6 +41,8 @@ def export(
     from wholestep._cli.saved import shipping, stated
     from wholestep._cli.saved.weights import read_weights
     from wholestep._cli.train.outputs import require_replaceable, require_writable
+    from wholestep.export._c.header import require_own_header
+    from wholestep.export._c.names import function_name
 
     if onnx is not None:
         require_writable(onnx, "--onnx")
@@ -50,7 +52,8 @@ def export(
     example, written = np.zeros((batch_size, *shipped.shape), shipped.dtype), []
     if c is not None:
         own = weights.artifact.name if weights.artifact else weights.path.stem
-        name = (own if own.isascii() and own.isidentifier() else "model") if name is None else name
+        name = function_name(name, own)
+        require_own_header(c / f"{name}_labels.h")
         notes = {**shipped.notes, "labels": f"{name}_labels.h names each of them."}
         wholestep.export.c(c, shipped.function, example, name=name, target=target, metadata=notes)
         shipping.write_labels(c / f"{name}_labels.h", name, shipped.labels)

@@ -15,6 +15,7 @@ from wholestep._cli.saved.description import Description
 from wholestep._cli.saved.options import unsupported
 from wholestep._cli.saved.weights import Weights
 from wholestep.data._decoding import PictureFormat
+from wholestep.export._c.header import SIGNATURE
 from wholestep.export._function import saving
 
 # In a C string, these would end it, begin an escape, or begin a trigraph.
@@ -86,7 +87,7 @@ def write_labels(path: Path, name: str, labels: Sequence[str]) -> None:
     """A C header with the labels as UTF-8 strings. `name` is already known to be an identifier."""
     capitals = name.upper()
     lines = [
-        f"/* The labels along the last axis of the output of {name}(), in UTF-8. */",
+        f"/* {SIGNATURE}: the labels along the last axis of the output of {name}(), in UTF-8. */",
         f"#ifndef {capitals}_LABELS_H",
         f"#define {capitals}_LABELS_H",
         "",

@@ -17,7 +17,7 @@ from wholestep._graph.core import Host, all_nodes
 from wholestep._graph.host import HostCall
 from wholestep.export._c import names
 from wholestep.export._c.folding import fold
-from wholestep.export._c.header import Interface, Parameter, header
+from wholestep.export._c.header import Interface, Parameter, header, require_own_header
 from wholestep.export._function import Function, Traced, checked_metadata, line_of, saving
 
 
@@ -44,14 +44,17 @@ def c(
         metadata: Text to put in the header's first comment.
 
     Raises:
-        ArgumentError: The name is not one that C allows, or the target is unknown.
+        ArgumentError: The name is not one that C allows, the target is unknown, or `NAME.h` exists and is not
+            from an earlier export.
         TraceError: The function calls back into Python. The message names the line.
 
     Example:
         >>> ws.export.c("build", nn.Linear(4, 2), np.zeros((1, 4), np.float32), name="linear")
     """
-    name, metadata = names.function_name(name, fn), checked_metadata("export.c", metadata)
+    name, metadata = names.function_name(name, getattr(fn, "__name__", "")), checked_metadata("export.c", metadata)
     processors = standalone.processors_for(target)
+    stem = Path(folder, name)
+    require_own_header(stem.with_suffix(".h"))
     function = Function("export.c", fn, examples)
     traced = function.trace()
     for node in all_nodes(traced.graph):
@@ -80,7 +83,6 @@ def c(
     inputs, outputs = parameters[: len(function.inputs)], parameters[len(function.inputs) :]
     machine = processors[0].triple + (f" ({processors[0].cpu})" if target == "native" else "")
     text = header(Interface(name, inputs, outputs, state, compiled.scratch_bytes, compiled.checks, machine, metadata))
-    stem = Path(folder, name)
     with saving(stem), atomic_write(stem.with_suffix(".o")) as code, atomic_write(stem.with_suffix(".h")) as source:
         code.write(compiled.code)
         source.write(text.encode())

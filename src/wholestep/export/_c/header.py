@@ -7,12 +7,16 @@ import os
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from wholestep._base.errors import ArgumentError
+from wholestep._base.files import reading
 from wholestep._graph.core import Type
 from wholestep._graph.indexing import Check
 from wholestep._graph.scalar import is_float
 
+SIGNATURE = "Written by wholestep"  # the first words of each header
 _COLUMNS = 100
 
 
@@ -39,13 +43,22 @@ class Interface:
         return [self.inputs[source] for source in sorted(self.state.values())]
 
 
+def require_own_header(path: Path) -> None:
+    """Refuse to replace a header that someone has written by hand, as one beside their C sources may be."""
+    if path.is_file():
+        with reading(path), open(path, "rb") as file:
+            start = file.read(_COLUMNS)
+        if start and SIGNATURE.encode() not in start:
+            raise ArgumentError(
+                f"{path} was not written by an export, and would be lost. Choose another name or folder."
+            )
+
+
 def header(interface: Interface) -> str:
     name, macro = interface.name, interface.name.upper()
     sizes = [f"#define {macro}_{x.name.upper()}_SIZE {math.prod(x.type.shape)}" for x in _outside_state(interface)]
     parts = [
-        _comment(
-            [f"Written by wholestep for {interface.target}. Link it with: cc main.c {name}.o -lm", *_notes(interface)]
-        ),
+        _comment([f"{SIGNATURE} for {interface.target}. Link it with: cc main.c {name}.o -lm", *_notes(interface)]),
         f"#ifndef {macro}_WHOLESTEP_H\n#define {macro}_WHOLESTEP_H\n\n#include <stdbool.h>\n#include <stdint.h>",
         '#ifdef __cplusplus\nextern "C" {\n#endif',
         _comment(

@@ -32,10 +32,9 @@ _TAKEN = _RESERVED | {*_LIBRARY.split(), *(name + suffix for name in _MATH.split
 DEFAULT_NAME = "model"
 
 
-def function_name(given: str | None, function: object) -> str:
-    """The name that was given, checked. Without one it is the function's own, if C allows that."""
+def function_name(given: str | None, own: str) -> str:
+    """The name that was given, checked. Without one it is the function's or the file's `own`, if C allows that."""
     if given is None:
-        own = getattr(function, "__name__", "")
         return DEFAULT_NAME if _fault(own) else own
     if fault := _fault(given):
         raise ArgumentError(f"export.c: the name {given!r} {fault}. Choose another, such as {DEFAULT_NAME!r}.")
