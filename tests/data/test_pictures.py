@@ -60,11 +60,28 @@ def test_the_folders_own_split_is_used(tmp_path, others, tested, left_out):
 
 
 @pytest.mark.parametrize(
+    "train, test",
+    [
+        ("training_set", "test_set"),
+        ("TrainingData", "ValidationData"),
+        ("train2017", "eval"),
+        ("train/train", "test/test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
+)
+def test_splits_with_longer_names_are_not_taken_for_classes(tmp_path, train, test):
+    found = data.pictures(write_all(tmp_path, *(f"{split}/{name}/1.png" for split in (train, test) for name in "ab")))
+    assert (found.classes, found.left_out) == (("a", "b"), ())
+    assert found.test[0].paths == tuple(str(tmp_path / test / name / "1.png") for name in "ab")
+
+
+@pytest.mark.parametrize(
     "files, classes",
     [
         ("bus/1.png bus/2.png train/1.png", ("bus", "train")),
         ("unzipped/photos/a/1.png unzipped/photos/a/2.png unzipped/photos/b/1.png", ("a", "b")),
         ("a/2020/may/1.png a/2021/1.png b/1.png", ("a", "b")),
+        ("test_tube/a/1.png test_tube/b/1.png train_station/c/1.png", ("test_tube", "train_station")),
         ("10/1.png 10/2.png 9/1.png", ("9", "10")),
         ("cafe\u0301/1.png caf\u00e9/2.png 猫/1.png", ("caf\u00e9", "猫")),
         ("train/cafe\u0301/1.png train/b/1.png val/caf\u00e9/1.png", ("b", "caf\u00e9")),
@@ -85,6 +102,7 @@ def test_classes_are_found_as_people_arrange_them(tmp_path, files, classes):
         ("train/a/1.png train/b/1.png val/B/1.png", "has the class 'B', of which"),
         ("learn/a/1.png learn/b/1.png test/a/1.png", "has no train folder"),
         ("train/a/1.png train/b/1.png extra/1.png", "a class or the training split"),
+        ("train_1/a/1.png train_1/b/1.png train_2/a/1.png train_2/b/1.png val/a/1.png", "Merge them"),
     ],
 )
 def test_an_unclear_layout_is_explained(tmp_path, files, message):

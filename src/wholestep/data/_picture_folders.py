@@ -1,8 +1,9 @@
 """Finds the classes, the splits and the picture files in a folder, as people arrange them."""
 
 import os
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -14,7 +15,8 @@ from wholestep.data._folders import FILES
 ByClass: TypeAlias = dict[str, list[str]]
 
 _TRAINING_NAMES = ("train", "training")
-_TEST_NAMES = ("val", "valid", "validation", "test", "testing")  # in order of preference
+_TEST_NAMES = ("val", "valid", "validation", "eval", "dev", "test", "testing")  # in order of preference
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 _SYSTEM_NAMES = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"})
 _LAYOUT = "Make a subfolder for each class, as in photos/cat/1.jpg and photos/dog/2.jpg."
 
@@ -52,9 +54,11 @@ def list_pictures(path: Path) -> Listing:
         left_out += root.pictures
         root = root.folders[0]
     train, test = _splits(root)
-    for folder in root.folders if train is not root else ():
-        left_out += [] if folder is train or folder is test else [folder.path + os.sep]
-    left_out += [*train.pictures, *(root.pictures if train is not root else ()), *(test.pictures if test else ())]
+    if train is not root:
+        left_out += [folder.path + os.sep for folder in root.folders if folder is not train and folder is not test]
+        left_out += root.pictures
+        train, test = _unwrapped(train), test and _unwrapped(test)
+    left_out += [*train.pictures, *(test.pictures if test else ())]
     listing = Listing(_by_class(train), _by_class(test) if test else {}, left_out, test.path if test else None)
     if len(listing.train) < 2:
         found = f"only the class {next(iter(listing.train))!r}" if listing.train else "no subfolders with pictures"
@@ -78,25 +82,50 @@ def _above(path: str | Path) -> frozenset[str]:
 
 def _splits(root: _Folder) -> tuple[_Folder, _Folder | None]:
     """The folders that hold the training classes and the test classes. A class may itself be called "train"."""
-    named = {folder.name.lower(): folder for folder in root.folders}
-    train = next((named[name] for name in _TRAINING_NAMES if name in named), None)
-    tests = [named[name] for name in _TEST_NAMES if name in named]
-    if train is None:
-        if nested := [folder for folder in tests if folder.folders]:
+    trains, tests = _called(root, _TRAINING_NAMES), _called(root, _TEST_NAMES)
+    if tests and len(trains) > 1:
+        raise FormatError(
+            f"Both {trains[0].path} and {trains[1].path} look like the training split. Merge them, or move one away."
+        )
+    if (train := next(iter(trains), None)) is None:
+        if nested := [folder for folder in tests if _unwrapped(folder).folders]:
             raise FormatError(
                 f"{nested[0].path} looks like a split, but {root.path} has no train folder. Call the folder of "
                 "training classes train, or if this is a class, rename it."
             )
         return root, None
-    if tests or len(named) == 1:
+    if tests or len(root.folders) == 1:
         # Test pictures that are in no class, as in a competition, cannot be scored.
-        return train, next((folder for folder in tests if folder.folders), None)
+        return train, next((folder for folder in tests if _unwrapped(folder).folders), None)
     if len(train.folders) > 1 and not train.pictures:
         raise FormatError(
             f"{train.path} may be a class or the training split. If it is the split, name that folder itself. "
             "If it is a class, rename it."
         )
     return root, None
+
+
+def _called(root: _Folder, names: Sequence[str]) -> list[_Folder]:
+    """The subfolders with one of these names, or else with such a word in their name, as training_set has.
+
+    "train station" is a class, so a longer name counts only if another subfolder has classes that it has too.
+    """
+    if exact := [folder for name in names for folder in root.folders if folder.name.lower() == name]:
+        return exact
+
+    def shares_classes(folder: _Folder) -> bool:
+        classes = {inner.name for inner in _unwrapped(folder).folders}
+        others = (_unwrapped(other) for other in root.folders if other is not folder)
+        return len(classes) > 1 and any(inner.name in classes for other in others for inner in other.folders)
+
+    words = [(folder, {word.lower() for word in _WORD.findall(folder.name)}) for folder in root.folders]
+    return [folder for name in names for folder, own in words if name in own and shares_classes(folder)]
+
+
+def _unwrapped(split: _Folder) -> _Folder:
+    """A split that came in an archive of its own is often inside a second folder of its name, as in train/train/."""
+    is_wrapper = not split.pictures and [inner.name for inner in split.folders] == [split.name]
+    return split.folders[0] if is_wrapper else split
 
 
 def _by_class(split: _Folder) -> ByClass:
