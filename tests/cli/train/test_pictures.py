@@ -166,6 +166,21 @@ def test_loaded_weights_keep_the_scaling_that_they_were_trained_with(train):
     assert "less 0, divided by 255" in train("linear --data photos --size 4 --epochs 1 --no-track --load old").out
 
 
+def test_loaded_weights_keep_their_classes_and_their_range_of_values(train):
+    def write_scans(brightest):
+        for name in ("a/0", "a/1", "b/2", "b/3"):
+            Path("scans", name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.uint16([[int(name[-1]), brightest]] * 2)).save(f"scans/{name}.png")
+
+    line = "linear --data scans --epochs 1 --no-track"
+    write_scans(4000)
+    train(f"{line} --save w")
+    write_scans(900)
+    assert "to 4000" in train(f"{line} --load w").out
+    Path("scans/a").rename("scans/c")  # The first output stood for a, and would now stand for b.
+    assert "has the classes 'a', 'b', and scans has 'b', 'c'" in train(f"{line} --load w").err
+
+
 @pytest.mark.parametrize(
     "line, message",
     [

@@ -52,13 +52,23 @@ def from_folder(job: "TrainingJob", settings: Settings, folder: Path, origin: Or
     if given := [name for name, value in settings.reading.items() if value is not None]:
         raise ArgumentError(f"--{given[0]} is for arrays, but {settings.data} is a folder of pictures. Leave it out.")
     found = survey(folder, seed=job.seed)
+    if origin.classes not in ((), found.classes):
+        remedy = (
+            "Pass it as --pretrained" if settings.kind == "resnet" else "Name the folders alike, or leave out --load"
+        )
+        raise ArgumentError(
+            f"--load {job.load} has the classes {reading.listed(origin.classes)}, and {settings.data} has "
+            f"{reading.listed(found.classes)}. {remedy}."
+        )
     largest, side = _SIDES["resnet" if settings.kind == "resnet" else "small"]
     size = settings.size or found.shared_size(largest) or (side, side)
     steps = origin.preprocessing or Preprocessing(
         PictureFormat(size, found.channels), *(_PLAIN if job.load else _CENTRED)
     )
     assert steps.picture is not None
-    pictures = found.read_as(dataclasses.replace(steps.picture, value_range=found.value_range))
+    # Loaded weights go on with the black and white that they know.
+    value_range = (job.load and steps.picture.value_range) or found.value_range
+    pictures = found.read_as(dataclasses.replace(steps.picture, value_range=value_range))
     steps = dataclasses.replace(steps, picture=pictures.format)
 
     (train, _), (test, _), classes = pictures.train, pictures.test, pictures.classes

@@ -20,6 +20,7 @@ class Origin(NamedTuple):
     sizes: Mapping[str, Any]  # apart from the shape of the images
     preprocessing: Preprocessing | None = None  # that the weights were trained with, if they take pictures
     pretrained: Weights | None = None  # only on the leading rank, and not on resuming
+    classes: tuple[str, ...] = ()  # of the head that --load keeps; likewise only on the leading rank
 
 
 def find_origin(job: "TrainingJob", settings: Settings) -> Origin:
@@ -30,7 +31,7 @@ def find_origin(job: "TrainingJob", settings: Settings) -> Origin:
     if settings.architecture not in (None, *ARCHITECTURES):
         raise ArgumentError(f"--architecture is one of {', '.join(ARCHITECTURES)}, got {settings.architecture!r}.")
     origin = _origin(job, settings) if job.leads else Origin({})
-    return Origin(*job.from_leader(origin[:2]), origin.pretrained)
+    return Origin(*job.from_leader(origin[:2]), origin.pretrained, origin.classes)
 
 
 def _origin(job: "TrainingJob", settings: Settings) -> Origin:
@@ -48,7 +49,7 @@ def _origin(job: "TrainingJob", settings: Settings) -> Origin:
 
     if (description := weights.description()) is not None and description.kind == settings.kind:
         models.require_fitting_sizes(description, weights)
-        origin = _described(description, settings.size)
+        origin = _described(description, settings.size)._replace(classes=description.classes if job.load else ())
     elif settings.kind == "resnet":
         sizes = models.resnet_sizes(weights)
         origin = Origin(
