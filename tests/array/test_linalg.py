@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import wholestep as ws
 from tests.array.test_standard import assert_accepts_every_call
 from wholestep import linalg, nn
+from wholestep.linalg import _lapack
 
 RNG = np.random.default_rng(0)
 A = RNG.normal(size=(4, 4))
@@ -92,7 +93,7 @@ def test_matrices_with_no_answer_give_nan(device):
 
     @ws.jit(device=device)
     def run(singular, indefinite):
-        failures = linalg.inv(singular), linalg.solve(singular, ws.ones(2)), linalg.cholesky(indefinite)
+        failures = linalg.inv(singular), linalg.solve(singular, ws.ones(2)), linalg.cholesky(indefinite)[:, 0]
         triangle = linalg.solve_triangular(singular - ws.eye(2), ws.ones(2))
         return [*failures, triangle], linalg.slogdet(singular), ws.value_and_grad(linalg.det)(singular)
 
@@ -147,6 +148,15 @@ def test_no_bit_depends_on_the_threads_of_lapack_and_their_number_is_restored():
             results.append(np.asarray(linalg.inv(x)))
             assert threadpoolctl.threadpool_info() == before
     assert_array_equal(*results)
+
+
+def test_one_matrix_is_factorised_once_for_all_its_uses_and_derivatives(monkeypatch):
+    calls, lu = [], _lapack.lu
+    monkeypatch.setattr(_lapack, "lu", lambda a: calls.append(a.shape) or lu(a))
+    slope = ws.jit(ws.grad(lambda a: linalg.solve(a, A[0]).sum() + linalg.slogdet(a)[1]), device="cpu")(A)
+    inverse = np.linalg.inv(A)
+    assert_allclose(slope, inverse.T - np.outer(inverse.sum(0), inverse @ A[0]))
+    assert calls == [(4, 4)]
 
 
 def test_orthogonal_weights_can_be_drawn_under_jit_and_vmap():

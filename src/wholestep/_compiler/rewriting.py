@@ -42,7 +42,7 @@ class _Sweep:
             primitive, operands = key = node.primitive, tuple([values[x] for x in node.inputs])
             if (results := self._results.get(key)) is None:
                 results = self._apply(node, operands, origin or node.origin)
-                if not (primitive.has_effects or isinstance(primitive, HostCall)):
+                if not (primitive.has_effects or (isinstance(primitive, HostCall) and not primitive.mergeable)):
                     self._results[key] = results
             values.update(zip(node.outputs, results))  # noqa: B905  This is the hottest line of the pass.
         return [values[y] for y in graph.outputs]

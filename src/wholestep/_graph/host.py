@@ -20,6 +20,8 @@ class HostCall(Primitive):
     the last has returned. A field that holds a function should be `repr=False`, so that it stays out of cache keys.
     """
 
+    mergeable: ClassVar[bool] = False  # whether equal calls on the same inputs may be made once
+
 
 @dataclasses.dataclass(frozen=True)
 class Callback(HostCall):

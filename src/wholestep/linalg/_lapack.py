@@ -62,7 +62,7 @@ def cholesky(a: Host) -> list[Host]:
     for matrix in _matrices(factors):
         # Not every LAPACK reports a NaN, which always reaches the last pivot.
         if potrf(matrix.T, lower=0, clean=1, overwrite_a=1)[1] or np.isnan(matrix[-1, -1]):
-            matrix[...] = np.nan
+            matrix[...] = np.tril(np.full_like(matrix, np.nan))
     return [factors]
 
 
@@ -100,7 +100,8 @@ def svd(a: Host, vectors: bool, full: bool) -> list[Host]:
 
 
 def qr(a: Host, complete: bool) -> list[Host]:
-    return _of_finite(lambda a: np.linalg.qr(a, "complete" if complete else "reduced"), a)
+    q, r = _of_finite(lambda a: np.linalg.qr(a, "complete" if complete else "reduced"), a)
+    return [q, np.triu(r)]
 
 
 def cofactors(a: Host, wanted: Host) -> list[Host]:

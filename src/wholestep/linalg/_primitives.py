@@ -20,6 +20,7 @@ class Factorisation(HostCall):
     """A routine of `_lapack`, by name. The functions that apply it supply its derivative."""
 
     differentiable: ClassVar[bool] = False
+    mergeable: ClassVar[bool] = True
     routine: str
     options: tuple[bool, ...]
     results: tuple[Type, ...]  # for one matrix
@@ -56,6 +57,7 @@ class Solve(HostCall):
     Of a "lower" or "upper" matrix, only that triangle is read. Each derivative solves with the same factors again.
     """
 
+    mergeable: ClassVar[bool] = True
     form: str
     transposed: bool = False
 
