@@ -29,7 +29,7 @@ def use(model: nn.Linear, x: ws.Array) -> None:
     assert_type(ws.vmap(ws.grad(loss), in_axes=(None, 0))(model, x), nn.Linear)
     assert_type(ws.scan(step, x, x), tuple[ws.Array, dict[str, ws.Array]])
     assert_type(ws.scan(step, 0.0, x), tuple[ws.Array, dict[str, ws.Array]])
-    assert_type(ws.fori_loop(0, 3, lambda i, total: total + i, x), ws.Array)
+    assert_type(ws.fori_loop(0, 3, lambda i, total: total * 2, x), ws.Array)
     assert_type(ws.while_loop(lambda total: total < 3, lambda total: total + 1, x), ws.Array)
     assert_type(ws.linalg.svd(x).S, ws.Array)
     assert_type(ws.random.gamma(x, 2.0), ws.Array)

@@ -17,17 +17,18 @@ T = TypeVar("T")
 Aux = TypeVar("Aux")
 
 
-# A gradient in the first argument has that argument's type.
+# A gradient in the first argument has that argument's type. No call fits two of these overloads, since mypy
+# would then take the result for an untyped function.
 @overload
 def grad(
-    fun: Callable[Concatenate[T, P], Any], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+    fun: Callable[Concatenate[T, P], Any], *, has_aux: Literal[False] = False
 ) -> Callable[Concatenate[T, P], T]: ...
 @overload
 def grad(
-    fun: Callable[Concatenate[T, P], tuple[Any, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+    fun: Callable[Concatenate[T, P], tuple[Any, Aux]], *, has_aux: Literal[True]
 ) -> Callable[Concatenate[T, P], tuple[T, Aux]]: ...
 @overload
-def grad(fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[P, Any]: ...
+def grad(fun: Callable[P, Any], argnums: int | Sequence[int], has_aux: bool = False) -> Callable[P, Any]: ...
 def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives the gradient of `fun`, which must return a floating scalar.
 
@@ -47,15 +48,15 @@ def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: boo
 
 @overload
 def value_and_grad(
-    fun: Callable[Concatenate[T, P], Any], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+    fun: Callable[Concatenate[T, P], Any], *, has_aux: Literal[False] = False
 ) -> Callable[Concatenate[T, P], tuple[Array, T]]: ...
 @overload
 def value_and_grad(
-    fun: Callable[Concatenate[T, P], tuple[Any, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+    fun: Callable[Concatenate[T, P], tuple[Any, Aux]], *, has_aux: Literal[True]
 ) -> Callable[Concatenate[T, P], tuple[tuple[Array, Aux], T]]: ...
 @overload
 def value_and_grad(
-    fun: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+    fun: Callable[P, Any], argnums: int | Sequence[int], has_aux: bool = False
 ) -> Callable[P, tuple[Any, Any]]: ...
 def value_and_grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
