@@ -85,3 +85,13 @@ def test_what_explains_a_mistake_still_pickles_as_itself():
         ws.linalg.tensordot,
     )
     assert isinstance(X.size, int) and repr(X.size) == "6" and type(pickle.loads(pickle.dumps(X.size))) is int
+
+
+def test_a_pytorch_model_is_pointed_to_wholestep_torch(torch):
+    model = torch.nn.Linear(2, 2)
+    for attempt in (
+        lambda: ws.TrainState.create(model, optim.sgd(0.1)),
+        lambda: ws.TrainState({"head": model}, torch.optim.SGD(model.parameters())),
+    ):
+        with pytest.raises(ws.DTypeError, match=r"wholestep\.torch\.jit"):
+            attempt()

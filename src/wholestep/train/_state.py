@@ -9,6 +9,7 @@ import wholestep as ws
 from wholestep._array import record
 from wholestep._array.array import Array, as_array
 from wholestep._base.errors import ArgumentError, DTypeError, FormatError, ShapeError, StateError
+from wholestep._base.spelling import refuse_torch_modules
 from wholestep._graph.core import phase
 from wholestep.nn import _precision
 from wholestep.optim import Optimizer
@@ -52,6 +53,7 @@ class TrainState(record.Record):
         metrics: Mapping[str, "Metric"] | None = None,
         extra: Any = None,
     ) -> None:
+        refuse_torch_modules("TrainState", ws.tree.leaves(model))
         if not isinstance(optimizer, Optimizer):
             raise DTypeError(
                 f"TrainState needs an optimiser such as optim.sgd(0.1) after the model, got {optimizer!r}."
