@@ -47,6 +47,8 @@ def test_a_dataclass_can_be_a_model_or_part_of_one(tmp_path):
     state = ws.TrainState.create(Model(1.0), optim.sgd(0.5))
     slope = ws.grad(lambda model: model.weights.parts[0].w.sum())
     state = ws.jit(lambda state: state.apply_gradients(slope(state.model)), device="interpreter")(state)
+    changed = nn.replace(state.model, "weights.parts.0.w", ws.zeros(2))
+    assert changed.weights.parts[0].w.tolist() == [0, 0]
     ws.save(tmp_path / "model.safetensors", state.model)
     assert ws.load(tmp_path / "model.safetensors", like=Model(0.0)).weights.parts[0].w.tolist() == [0.5, 0.5]
 

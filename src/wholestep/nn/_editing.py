@@ -1,5 +1,7 @@
 """Changed copies of a model."""
 
+import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -93,6 +95,8 @@ def _replaced(node: Any, steps: list[str], depth: int, value: Any) -> Any:
     if depth == len(steps):
         return value
     entries = record.entries(node) if _is_node(node) else {}
+    if _is_dataclass_branch(node):
+        entries = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     for name, entry in entries.items():
         if str(name) == steps[depth]:
             if isinstance(node, Module) and name in node._fractions and isinstance(value, ws.Array):
@@ -143,7 +147,16 @@ def _is_node(value: Any) -> bool:
     return isinstance(value, record.Record | list | tuple | dict)
 
 
+def _is_dataclass_branch(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not _is_node(value) and not ws.tree.structure(value).is_leaf()
+
+
 def _rebuilt(node: Any, changes: dict[Any, Any]) -> Any:
+    if _is_dataclass_branch(node):
+        node = copy.copy(node)
+        for name, value in changes.items():
+            object.__setattr__(node, name, value)  # it may be frozen
+        return node
     if optree.is_namedtuple_instance(node) and record.layout(node) is None:
         return node._replace(**changes)
     if type(node) is dict:
