@@ -103,6 +103,22 @@ def test_so_is_one_that_takes_its_gradients_and_applies_them_in_two_calls(gradie
         run(ws.TrainState.apply_gradients)(state, compiled(ws.grad(dropping))(state.model))
 
 
+def test_so_is_one_that_ignores_the_model_from_a_compiled_gradient(run):
+    state, gradient = start(), ws.jit(ws.grad(keeping, has_aux=True), device="interpreter")
+    grads, model = gradient(state.model)
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        run(ws.TrainState.apply_gradients)(state, grads)
+    assert run(ws.TrainState.apply_gradients)(state.replace(model=model), grads).model[1].num_batches_tracked == 1
+
+
+def test_the_buffers_from_a_compiled_gradient_may_be_merged_in_after_the_update(run):
+    model, gradient = start().model, ws.jit(ws.grad(keeping, has_aux=True), device="interpreter")
+    for _ in range(3):
+        grads, passed = gradient(model)
+        model = with_buffers_of(passed, run(descended)(model, grads))
+    assert model[1].num_batches_tracked == 3
+
+
 def held_but_not_used(model):
     grads, _held = ws.grad(keeping, has_aux=True)(model)
     return descended(model, grads)

@@ -135,7 +135,8 @@ def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> Non
             continue
         if tape.tracing and _key(layer.buffers) not in _histories:  # the gradients come from outside the function
             given = _history(_given(layer.buffers))
-            _history(layer.buffers).is_outdated = given.is_outdated and not given.is_fresh
+            may_be_merged_later = given.has_escaped and not is_final
+            _history(layer.buffers).is_outdated = given.is_outdated and not (given.is_fresh or may_be_merged_later)
         history = _history(layer.buffers)
         if tape.tracing:
             if history.is_outdated and not history.is_fresh:
@@ -171,13 +172,17 @@ def _judge_step(layer: Stateful, history: _History, nodes: Sequence[Node], outpu
 def _judge_pass(layer: Stateful, history: _History, nodes: Sequence[Node], outputs: Values) -> None:
     """At the end of a traced function that made a pass. It may have updated the weights with its own arithmetic."""
     results = set(outputs)
-    if not results.isdisjoint(history.traced_updates):
-        history.has_escaped = True
-        return
-    history.has_escaped |= not _live(nodes, outputs).isdisjoint(history.traced_updates)
     # A weight that is being differentiated is an alias of the function's own.
     sources = {node.outputs[0]: node.inputs[0] for node in nodes if type(node.primitive) is Alias}
     originals = {sources[x._value] for x in layer.weights.values() if x._value in sources}
+    if not results.isdisjoint(history.traced_updates):
+        history.has_escaped = True
+        if originals and originals <= {sources.get(x, x) for x in results}:
+            # The update is returned beside untrained weights, so it is for the caller to keep when it trains them.
+            given = _history(_given(layer.buffers))
+            given.is_outdated = given.has_escaped = True
+        return
+    history.has_escaped |= not _live(nodes, outputs).isdisjoint(history.traced_updates)
     if not originals or history.is_fresh:
         return
     if {x._value for x in layer.buffers} <= results and not originals <= results:
