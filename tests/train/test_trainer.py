@@ -195,8 +195,8 @@ class Scores(Callback):
 @pytest.mark.parametrize(
     "scores, options, epochs",
     [
-        ([3, 2, 2, 1, 1, 1, 0], {}, 6),
-        ([math.nan, 0.5, 0.4, math.nan, math.nan, 0], {}, 5),
+        ([3, 2, 2, 1, 1, 1, 0], {"mode": "min"}, 6),
+        ([math.nan, 0.5, 0.4, math.nan, math.nan, 0], {"mode": "min"}, 5),
         ([1, 2, 2.05, 2.09, 9], {"mode": "max", "min_delta": 0.1}, 4),
     ],
 )
@@ -207,7 +207,7 @@ def test_early_stopping_waits_for_its_patience(scores, options, epochs):
 
 def test_early_stopping_and_the_rate_survive_a_resume(tmp_path):
     def fit(*more):
-        callbacks = [Scores(1, 2, 3, 4, 5, 6), EarlyStopping("score", patience=3), *more]
+        callbacks = [Scores(1, 2, 3, 4, 5, 6), EarlyStopping("score", patience=3, mode="min"), *more]
         return quiet(echo_loss, callbacks=callbacks, checkpoints=tmp_path).fit(
             number_state(), numbers(0, 0), epochs=6, learning_rate=lambda batch, epoch: 1
         )
@@ -276,6 +276,7 @@ def fit_with(loss=loss_fn, state=None, trainer=None, **options):
         (lambda: quiet(steps_per_call=0), "steps_per_call"),
         (lambda: quiet(callbacks=[print]), "subclass of wholestep.train.Callback"),
         (lambda: quiet(callbacks=EarlyStopping()), "is a list"),
+        (lambda: EarlyStopping("val/r2"), "cannot tell from the name"),
         (lambda: ws.Trainer(loss_fn, progress=1), "progress"),
         (lambda: quiet(batch_axis=True), "batch_axis"),
         (lambda: fit_with(trainer={"batch_axis": 2}), r"batch_axis is 2.*\(24, 3\)"),

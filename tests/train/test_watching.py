@@ -43,13 +43,15 @@ def test_the_plateau_callback_gives_pytorchs_rates(options, torch):
     for score in SCORES:
         expected.append(theirs.param_groups[0]["lr"])
         scheduler.step(score)
-    assert fit(train.ReduceLROnPlateau("score", **options), optim.sgd(1.0), 13)[2] == pytest.approx(expected)
+    assert fit(train.ReduceLROnPlateau("score", **{"mode": "min"} | options), optim.sgd(1.0), 13)[2] == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize("by_function", [False, True])
 def test_a_schedule_goes_on_after_a_cut_and_after_a_resume(by_function, tmp_path):
     def run(epochs, folder=None):
-        plateau = train.ReduceLROnPlateau("score", factor=0.5, patience=0, cooldown=1)
+        plateau = train.ReduceLROnPlateau("score", mode="min", factor=0.5, patience=0, cooldown=1)
         options = {"learning_rate": lambda batch, epoch: 1 / epoch} if by_function else {}
         return fit(plateau, optim.sgd(lambda step: 1 / (step + 1)), epochs, folder, **options)
 
@@ -62,7 +64,7 @@ def test_a_schedule_goes_on_after_a_cut_and_after_a_resume(by_function, tmp_path
 @pytest.mark.parametrize("dtype", [None, ws.bfloat16])
 def test_early_stopping_hands_back_the_best_weights_across_a_resume(dtype, tmp_path):
     def run(epochs, **options):
-        stopping = train.EarlyStopping("score", patience=3, min_delta=0.01, **options)
+        stopping = train.EarlyStopping("score", mode="min", patience=3, min_delta=0.01, **options)
         state, history, _ = fit(stopping, optim.sgd(1.0), epochs, tmp_path, dtype)
         return float(state.model["w"]), [row["w"] for row in history]
 

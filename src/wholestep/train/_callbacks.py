@@ -8,7 +8,7 @@ from wholestep import optim
 from wholestep._base.errors import ArgumentError, NotFoundError
 from wholestep._base.options import as_bool
 from wholestep._weights import decode, encode, match, to_tensors
-from wholestep.train._arguments import count, optional_count, sign_from_name, sign_of_worse
+from wholestep.train._arguments import count, optional_count, sign_of_worse
 from wholestep.train._feed import check_source
 from wholestep.train._loop import Loop
 
@@ -70,7 +70,7 @@ class _Watcher(Callback):
 
     def __init__(self, monitor: str, mode: str | None) -> None:
         self._monitor = monitor
-        self._sign = (mode is None and sign_from_name(monitor)) or sign_of_worse(mode, None, self._name)
+        self._sign = sign_of_worse(mode, monitor, self._name)
         self._loaded = False
         self._reset()
 
@@ -109,8 +109,8 @@ class _Watcher(Callback):
 class EarlyStopping(_Watcher):
     """Stops once `patience` epochs in a row have not bettered the best `monitor` by more than `min_delta`.
 
-    Without a `mode` ("min" or "max"), higher is better if the name shows it, as "val/accuracy" does, and otherwise
-    lower is. NaN betters nothing.
+    `mode` is "min" or "max". It may be left out where the name shows which is better, as "val/loss" and "val/accuracy"
+    do, and otherwise that raises `ArgumentError`. NaN betters nothing.
 
     With `restore_best_weights`, the state that `fit` returns has the model of the best epoch, buffers included, whether
     or not the fit stopped early. The rest of that state, and the model in a checkpoint, are those of the last step.
