@@ -15,6 +15,9 @@ OPTIMIZERS = {
     "adamw": lambda a, n: optim.adamw(a / 10, a, 1 - a / 10, a / 100, weight_decay=a, mask="w"),
     "rmsprop": lambda a, n: optim.rmsprop(a / 10, a, a / 100, centered=True, momentum=a),
     "lion": lambda a, n: optim.lion(a / 10, a, a / 2, weight_decay=a),
+    "lazy_adam": lambda a, n: optim.lazy_adam(a / 10, a, 1 - a / 10, a / 100),
+    "lbfgs": lambda a, n: optim.lbfgs(a / 10, 2, linesearch=False),
+    "muon": lambda a, n: optim.muon(a / 10, beta=a, ns_steps=1, weight_decay=a, consistent_rms=a, adam_b1=a),
     "groups": lambda a, n: optim.partition(
         {
             "w": optim.chain(optim.adadelta(a, a, a / 10, weight_decay=a), optim.adagrad(a / 10, a, a / 100)),
@@ -43,7 +46,7 @@ OPTIMIZERS = {
     "warmup_cosine": lambda a, n: optim.sgd(optim.warmup_cosine_decay_schedule(0.0, a, n, n + 3, a / 10)),
 }
 TRIALS = [(0.125, 1), (0.5, 2), (0.75, 3)]
-WEIGHTS = {"w": np.array([0.5, -1.0, 0.1], np.float32), "b": np.array(0.3, np.float32)}
+WEIGHTS = {"w": np.array([[0.5, -1.0, 0.1]], np.float32), "b": np.array(0.3, np.float32)}
 
 
 def descend(state):
@@ -146,6 +149,22 @@ def test_twenty_trials_compile_once_and_do_not_warn(builds, monkeypatch, recwarn
     step = ws.Trainer(loss_fn).step
     losses = {float(step(step(trial_state(n / 25), X, Y)[0], X, Y)[1]) for n in range(1, 21)}
     assert len(losses) == 20 and len(builds) == 1 and not recwarn
+
+
+@pytest.mark.slow
+def test_the_layers_for_sequences_and_channels_compile_once_too(builds):
+    def outputs(layers, x):
+        encoder, recurrent, norm, dropout = layers
+        return dropout(norm(recurrent(encoder(x))[0]))
+
+    run = ws.jit(lambda layers, x: nn.apply(layers, x, train=True, key=ws.random.key(0), method=outputs))
+    for p in (0.25, 0.5):
+        norm = nn.InstanceNorm1d(2, momentum=p, track_running_stats=True)
+        run(
+            [nn.TransformerEncoderLayer(2, 1, 2, p), nn.RNN(2, 2, 2, dropout=p), norm, nn.Dropout1d(p)],
+            X.reshape(8, 2, 2),
+        )
+    assert len(builds) == 1
 
 
 def test_a_new_optimiser_for_every_step_does_warn(monkeypatch):
