@@ -42,7 +42,7 @@ def exact_sum(operation: str, x: Value, terms: int, add: Adder) -> Value:
         carry = apply("shr", add(apply("and", x, (1 << _HALF_BITS) - 1), dtypes.uint64), _HALF_BITS)
         upper = apply("add", add(apply("shr", x, _HALF_BITS), dtype), build.cast(carry, dtype))
         wrapped = apply("ne", apply("shr", total, _HALF_BITS), upper)
-    remedy = f"Pass dtype=ws.{_wider(dtype)}, or dtype=ws.{dtype} for a total that wraps round."
+    remedy = f"Pass dtype=ws.{_wider(dtype)}, or dtype=ws.{dtype} for a total that wraps round on overflow."
     return checked(total, wrapped, f"{operation} has a total that {dtype} cannot hold. {remedy}")
 
 
@@ -51,7 +51,7 @@ def exact_product(operation: str, x: Value, multiply: Callable[[Value], Value]) 
     dtype = total_dtype(x.dtype)
     if x.dtype == dtypes.bool:
         return multiply(build.cast(x, dtype))
-    remedy = f"Pass dtype=ws.{_wider(dtype)}, or dtype=ws.{dtype} for a product that wraps round."
+    remedy = f"Pass dtype=ws.{_wider(dtype)}, or dtype=ws.{dtype} for a product that wraps round on overflow."
     return _estimated(operation, multiply, [build.cast(x, dtype)], remedy)
 
 
