@@ -73,7 +73,7 @@ def test_a_long_scan_is_a_loop_in_the_compiled_code_too():
         backend, graph, donated, _ = function._lower(W, np.zeros((length, 3)))
         return backend.describe(graph, donated)["source"].count("\n")
 
-    assert source(64_000) < 1.5 * source(640)
+    assert source(6_400_000) < 1.5 * source(64_000)
 
 
 @pytest.mark.parametrize("length", [0, 1, 4])

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from wholestep._compiler.rewrites import Rewrite
 from wholestep._graph.core import Graph, Node, Origin, Primitive, Value, Values, live_nodes, tape, tracing
 from wholestep._graph.host import HostCall
+from wholestep._graph.indexing import Check
 
 
 def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
@@ -52,8 +53,8 @@ class _Sweep:
         key = primitive, *[(x.shape, x.dtype) for x in inputs]
         if (replacement := self._replacements.get(key, node)) is node:
             replacement = self._replacement(primitive, inputs, origin)
-            # The nodes of a nested graph have origins of their own, which would be wrong for another layer.
-            if primitive.graphs or (replacement and any(inner.primitive.graphs for inner in replacement.nodes)):
+            made = [inner.primitive for inner in replacement.nodes] if replacement else []
+            if any(map(_holds_origins, [primitive, *made])):
                 if replacement:
                     return self._copy(replacement, inputs, None)
                 primitive = primitive.map_graphs(lambda x: _Sweep(self._rewrites, self._replacements).rewritten(x))
@@ -77,3 +78,8 @@ class _Sweep:
         finally:
             tape.origin = outer
         return None
+
+
+def _holds_origins(primitive: Primitive) -> bool:
+    """A check or a nested graph names lines of the user's, which would be wrong for an equal primitive elsewhere."""
+    return bool(primitive.graphs) or isinstance(primitive, Check)
