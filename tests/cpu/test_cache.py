@@ -118,6 +118,18 @@ def test_the_entries_used_least_recently_make_room(folder, monkeypatch):
     assert [cache.fetch([name], lambda: b"rebuilt") == b"rebuilt" for name in "acdb"] == [False, False, False, True]
 
 
+def test_the_folder_is_read_rarely_and_still_keeps_near_its_limit(folder, monkeypatch):
+    evict, readings = cache._evict, []
+    monkeypatch.setattr(cache, "MAX_BYTES", 200_000)
+    monkeypatch.setattr(cache, "_EVICTIONS_PER_FILL", 20)
+    monkeypatch.setattr(cache, "_source_digest", bytes)
+    monkeypatch.setattr(cache, "_evict", lambda path: readings.append(evict(path)))
+    for number in range(400):
+        cache.fetch([str(number)], lambda: bytes(1000))
+    assert 20 <= len(readings) <= 60
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 1.25 * cache.MAX_BYTES
+
+
 def test_cached_code_names_the_line_that_an_index_has_moved_to(builds):
     for gap, between in [("", "\n    "), ("\n\n", "\n\n    "), ("", "; ")]:
         source = f"def pick(x, i, j):{gap}\n    a = x[i]{between}b = x[j]\n    return a + b"

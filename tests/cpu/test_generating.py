@@ -84,6 +84,16 @@ def test_an_edit_moves_only_the_ends_of_parts_that_are_close_to_it(monkeypatch):
     assert len(parts(kernels[:20] + kernels[23:]) - parts(kernels)) <= 4
 
 
+def test_llvm_skips_passes_until_the_last_block_ends(monkeypatch):
+    options = {}
+    monkeypatch.setattr(native.llvm, "set_option", lambda _, option: options.update([option.split("=")]))
+    with native.skipping_passes():
+        with native.skipping_passes():
+            pass
+        assert set(options.values()) == {"1"}
+    assert set(options.values()) == {"0"}
+
+
 def test_kernels_are_forgotten_at_a_limit(sources, monkeypatch):
     monkeypatch.setattr(generating, "_MAX_REMEMBERED_KERNELS", 2)
     run(chain(5, 7, 9, 11, 13))

@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 
 import wholestep as ws
-from tests.cpu.programs import assert_like_reference, copies, reference, small_integers, tour, with_gradients
+from tests.cpu.programs import (
+    assert_exact,
+    assert_like_reference,
+    copies,
+    reference,
+    small_integers,
+    tour,
+    with_gradients,
+)
 from tests.fuzz import generate, moves
 from tests.fuzz.check import lowered
 from tests.fuzz.reference import Reference
@@ -52,6 +60,12 @@ def test_an_older_x86_64(program, cpu, features):
     assembly = Build(program.graph, program.donated, processor).describe()["assembly"]
     assert "vfmadd" not in assembly and ("%ymm" in assembly) == processor.has("avx")
     assert_like_reference(run(program, processor), program)
+
+
+@pytest.mark.skipif(not host().has("avx2"), reason="needs an x86-64 host with AVX2")
+def test_booleans_are_transposed_in_registers_that_have_no_masks():
+    x, processor = small_integers(19, 35), Processor(host().triple, "haswell", "+avx,+avx2,+fma")
+    assert_exact(lambda mask, y: (mask.T, ws.where(mask.T, y, 0)), x > 0, x.T.copy(), processor=processor)
 
 
 def test_the_schedules_for_avx512_give_right_answers_when_narrower_registers_run_them(program):

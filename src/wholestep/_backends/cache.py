@@ -15,14 +15,13 @@ from wholestep._base.files import atomic_write
 from wholestep._base.settings import cache_dir
 
 MAX_BYTES = 512 * 2**20
+# Making room reads the whole folder, so it is done about this many times while `MAX_BYTES` are written.
+_EVICTIONS_PER_FILL = 64
 _DIGEST = hashlib.sha256().digest_size
 
 
-def fetch(key_parts: Sequence[str | bytes], build: Callable[[], bytes], *, evict: bool = True) -> bytes:
-    """What `build` returns, from the cache if it was stored there under the same parts.
-
-    Making room reads the whole folder, so of several entries that are stored together only the last need `evict`.
-    """
+def fetch(key_parts: Sequence[str | bytes], build: Callable[[], bytes]) -> bytes:
+    """What `build` returns, from the cache if it was stored there under the same parts."""
     key = hashlib.sha256(_source_digest())
     for part in key_parts:
         key.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
@@ -38,7 +37,8 @@ def fetch(key_parts: Sequence[str | bytes], build: Callable[[], bytes], *, evict
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_write(path, durable=False) as file:
             file.write(hashlib.sha256(key.digest() + contents).digest() + contents)
-        if evict:
+        # The key serves as a random draw, so processes need no count in common.
+        if int.from_bytes(key.digest()) % MAX_BYTES < _EVICTIONS_PER_FILL * len(contents):
             _evict(path.parent)
     return contents
 
@@ -61,9 +61,14 @@ def _evict(folder: Path) -> None:
 
 @functools.cache
 def _source_digest() -> bytes:
-    package = Path(__file__).parent.parent
+    """Every start pays for this, so it avoids `pathlib` and buffered files, which would double its time."""
+    package = os.path.dirname(os.path.dirname(__file__))
     digest = hashlib.sha256()
-    for part in ("_graph", "_compiler", "_backends"):
-        for path in sorted((package / part).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for part in ("_base", "_graph", "_compiler", "_backends"):
+        folders = os.walk(os.path.join(package, part))
+        for path in sorted(
+            [f"{folder}/{name}" for folder, _, names in folders for name in names if name[-3:] == ".py"]
+        ):
+            with open(path, "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.digest()

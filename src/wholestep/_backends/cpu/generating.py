@@ -113,7 +113,7 @@ class Generator:
         generate = functools.partial(native.object_code, part.source, self._processor, concurrent=True)
         if not part.kernels:  # it is the last part, which serves no other program
             return generate()
-        return cache.fetch(["cpu part", repr(self._processor), native.VERSION, part.source], generate, evict=False)
+        return cache.fetch(["cpu part", repr(self._processor), native.VERSION, part.source], generate)
 
 
 def _ends_part(kernels: Sequence[Function]) -> bool:
@@ -125,7 +125,7 @@ def _ends_part(kernels: Sequence[Function]) -> bool:
 
 @contextlib.contextmanager
 def generating(processor: Processor) -> Iterator[Generator]:
-    with _generating:
+    with _generating, native.skipping_passes():
         if len(_generated) > _MAX_REMEMBERED_KERNELS:
             _generated.clear()
         generator, usual_interval = Generator(processor), sys.getswitchinterval()

@@ -16,11 +16,13 @@ from wholestep._base.forks import delay_forks
 
 VERSION = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
 _serials = itertools.count()
-# These passes took nearly half of LLVM's time. The printer reduces the strength of addresses itself, and a processor
-# that runs instructions out of order gains nothing from a second scheduling.
-_SKIPPED_PASSES = ("lsr", "post-ra")
-# This holds an entry for each thread that is generating code.
+# These passes take half of LLVM's time. The printer reduces the strength of addresses itself, a processor that runs
+# instructions out of order gains nothing from a second scheduling, and the others find nothing to do in our text.
+_SKIPPED_PASSES = ("lsr", "post-ra", "constant-hoisting", "mergeicmps", "partial-libcall-inlining")
+# This holds an entry for each block of `skipping_passes` that is running.
 _skipping: list[None] = []
+# A machine takes a millisecond to make, and serves one thread at a time.
+_idle_machines: dict[Processor, list[Any]] = {}
 
 # A child that is forked while another thread is inside LLVM would find LLVM's own locks taken for ever.
 delay_forks(ffi.lib._lock._lock)
@@ -31,12 +33,12 @@ def object_code(source: str, processor: Processor, *, concurrent: bool = False) 
 
     If `concurrent`, other threads can use LLVM meanwhile, and it is for the caller to keep the process from forking.
     """
-    with _parsed(source, processor) as module, _skipping_passes():
+    with _parsed(source, processor) as module, skipping_passes():
         if not concurrent:
             return bytes(_machine(processor).emit_object(module))
         # llvmlite holds one lock over every call. LLVM needs none between threads with their own contexts and machines.
         emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
-        with _new_machine(processor) as machine, ffi.OutputString() as error:
+        with _own_machine(processor) as machine, ffi.OutputString() as error:
             if not (buffer := emit(machine, module, True, error)):
                 raise RuntimeError(str(error))
     try:
@@ -48,7 +50,7 @@ def object_code(source: str, processor: Processor, *, concurrent: bool = False) 
 def linked_object_code(sources: Sequence[str], processor: Processor, exported: Collection[str]) -> bytes:
     """One object file from several modules, with no global symbol but those in `exported`."""
     context = _new_context()
-    with _parsed(sources[0], processor, context) as module, _skipping_passes():
+    with _parsed(sources[0], processor, context) as module, skipping_passes():
         for source in sources[1:]:
             module.link_in(_parsed(source, processor, context))
         for symbol in (*module.functions, *module.global_variables):
@@ -58,7 +60,7 @@ def linked_object_code(sources: Sequence[str], processor: Processor, exported: C
 
 
 def assembly(source: str, processor: Processor) -> str:
-    with _parsed(source, processor) as module, _skipping_passes():
+    with _parsed(source, processor) as module, skipping_passes():
         return str(_machine(processor).emit_assembly(module))
 
 
@@ -104,22 +106,31 @@ def _link_with_mcjit(objects: Sequence[bytes], symbols: Sequence[str]) -> tuple[
 
 
 @contextlib.contextmanager
-def _skipping_passes() -> Iterator[None]:
+def skipping_passes() -> Iterator[None]:
     """LLVM's options belong to the process, which may use Numba too. So the last thread to leave puts them back."""
 
-    def update_options() -> None:
-        for name in _SKIPPED_PASSES:
-            llvm.set_option("wholestep", f"-disable-{name}={int(bool(_skipping))}")
+    def set_options(value: int) -> None:
+        for name in _SKIPPED_PASSES if not _skipping else ():
+            llvm.set_option("wholestep", f"-disable-{name}={value}")
 
     with ffi.lib._lock:
+        set_options(1)
         _skipping.append(None)
-        update_options()
     try:
         yield
     finally:
         with ffi.lib._lock:
             _skipping.pop()
-            update_options()
+            set_options(0)
+
+
+@contextlib.contextmanager
+def _own_machine(processor: Processor) -> Iterator[Any]:
+    with ffi.lib._lock:
+        idle = _idle_machines.setdefault(processor, [])
+        machine = idle.pop() if idle else _new_machine(processor)
+    yield machine
+    idle.append(machine)
 
 
 def _parsed(source: str, processor: Processor, context: Any = None) -> Any:

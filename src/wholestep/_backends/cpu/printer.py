@@ -11,7 +11,7 @@ to discover those strides again, which took over a third of its time, so `native
 import collections
 import contextlib
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,8 @@ from wholestep._graph.scalar import BOOL
 
 PARAMETERS = "ptr %addresses, ptr %slots, i64 %begin, i64 %end, i64 %block, ptr %local"
 _NAME_HEX_DIGITS = 24
-_BYTE = np.dtype(np.uint8)
+_BYTES_WITH_MASK_REGISTERS = 64  # A processor with vectors this long has registers for booleans too.
+_BYTE, _MASK = np.dtype(np.uint8), np.dtype(np.int32)
 _Terms = tuple[tuple[Index, int], ...]
 
 
@@ -237,11 +238,25 @@ class _Printer(ElementaryInstructions):
                 return self._position(expr, width)
             case Horizontal():
                 return self._horizontal(expr.op, self._as_wide(expr.vector, expr.lane.size))
+            case Shuffle() if expr.dtype == BOOL and self.processor.vector_bytes < _BYTES_WITH_MASK_REGISTERS:
+                return self.test("lt", self._as_mask(expr, width), 0)
             case Shuffle():
-                wide = max(map(_width, expr.args))
-                moved = self.shuffle(self._as_wide(expr.args[0], wide), self._as_wide(expr.args[1], wide), expr.picks)
-                return moved if width else self.lane(moved, 0)
+                return self._shuffled(expr, self._as_wide)
         raise AssertionError(f"{type(expr).__name__} is used outside its loop")
+
+    def _shuffled(self, expr: Shuffle, operand: Callable[[Expr, int], Operand]) -> Operand:
+        wide = max(map(_width, expr.args))
+        moved = self.shuffle(operand(expr.args[0], wide), operand(expr.args[1], wide), expr.picks)
+        return moved if _width(expr) else self.lane(moved, 0)
+
+    def _as_mask(self, expr: Expr, width: int) -> Operand:
+        """Booleans as 32-bit lanes of zeros or ones. Without mask registers, a shuffle of bits is slow to compile."""
+        if (key := (expr, width, _MASK)) not in self._known:
+            if isinstance(expr, Shuffle) and _width(expr) == width:
+                self._known[key] = self._shuffled(expr, self._as_mask)
+            else:
+                self._known[key] = self._convert("sext", self._as_wide(expr, width), _MASK)
+        return self._known[key]
 
     def _affine(self, index: Affine, width: int) -> Operand:
         """A sum is built up a term at a time, so that indices with the same leading terms share them."""
