@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 import wholestep as ws
-from benchmarks import torch_workloads, workloads
+from benchmarks import figures, torch_workloads, workloads
 from wholestep.recipes import gpt
 
 MOST_DIFFERENCE_IN_NATS = 0.01
@@ -64,6 +64,7 @@ def compare_steps() -> list[float]:
             start, loss = time.perf_counter(), advance()
             times.append(time.perf_counter() - start)
         losses.append(loss)
+        figures.record(name, {"Step, ms": min(times) * 1e3, f"Loss at step {TIMED_STEPS}": f"{loss:.4f}"})
         print(f"{name:<32}{min(times) * 1e3:8.1f} ms   loss at step {TIMED_STEPS}: {loss:.4f}", flush=True)
     return losses
 
@@ -77,6 +78,8 @@ def main() -> None:
     if arguments.text:
         text = gpt.read_text(arguments.text)
         groups.append([validation_loss(text, arguments.steps, dtype) for dtype in (None, ws.bfloat16)])
+        for name, loss in zip(CONTENDERS, groups[1], strict=False):
+            figures.record(name, {f"Validation loss after {arguments.steps:,} steps": f"{loss:.4f}"})
         print(
             "validation loss after {:,} steps: {:.4f} in float32, {:.4f} in bfloat16".format(
                 arguments.steps, *groups[1]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,13 @@ _PANELS = {
 _AHEAD, _BEHIND = "#2a7ab9", "#d1495b"
 
 
-def draw(results: dict[str, Any]) -> Figure:
+def draw(results: dict[str, Any], sections: Sequence[str] = tuple(_PANELS)) -> Figure:
     """Bars from 1 on a logarithmic axis, so that a loss is as long as the same win."""
     panels = {}
-    for section, title in _PANELS.items():
+    for section in sections:
         ratios = {name: report.speedup(row) for name, row in report.ordered(results.get(section, {})).items()}
         if bars := {name: ratio for name, ratio in ratios.items() if ratio}:
-            panels[title] = bars
+            panels[_PANELS[section]] = bars
     if not panels:
         raise SystemExit("The file has no step times for both wholestep and a peer. Run the `steps` section first.")
     heights = [len(bars) + 1 for bars in panels.values()]

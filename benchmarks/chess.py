@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks import catalog
+from benchmarks import catalog, figures
 from benchmarks.contenders import Contender
 from wholestep.data import chess
 
@@ -94,6 +94,8 @@ def _speed(data: Path, rounds: int) -> tuple[str, bool]:
             bare.append(contender.ask("time", 2.0))
             whole.append(train(data, hidden=WORKLOAD.hidden, batches=BATCHES_PER_SUPERBATCH, superbatches=4)[0])
     bare_speed, speed = (WORKLOAD.batch_size / statistics.median(times) for times in (bare, whole))
+    figures.record("The bare step", {"Positions a second": bare_speed})
+    figures.record("The command", {"Positions a second": speed})
     text = f"positions/s: {speed:,.0f} for the command, {bare_speed:,.0f} for the bare step, {speed / bare_speed:.0%}"
     return f"{text} (target {LEAST_SHARE:.0%})", speed / bare_speed >= LEAST_SHARE
 
@@ -104,6 +106,8 @@ def _memory(large: Path, small: Path) -> tuple[str, bool]:
     batches = -(-large.stat().st_size // RECORD_BYTES // WORKLOAD.batch_size // 16)
     _, before = train(small, hidden=8, batches=16, superbatches=16)
     _, after = train(large, hidden=8, batches=batches, superbatches=16)
+    for memory, path in ((before, small), (after, large)):
+        figures.record(f"A file of {path.stat().st_size / 1e6:,.0f} MB", {"Resident memory, MB": memory / 1e6})
     sizes = [
         f"{memory / 1e6:.0f} MB on {path.stat().st_size / 1e6:,.0f} MB"
         for memory, path in ((before, small), (after, large))

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import wholestep as ws
-from benchmarks import catalog, torch_workloads, workloads
+from benchmarks import catalog, figures, torch_workloads, workloads
 from benchmarks.sizes import Run, fastest
 from wholestep import nn, optim
 
@@ -224,6 +224,8 @@ def main() -> None:
             f"{name:36}{own * 1e3:10.3f}{peer * 1e3:10.3f}{peer / own:8.2f}  {verdict}, against {case.peer}", flush=True
         )
         missed |= verdict != "met"
+        times = {"wholestep, ms": own * 1e3, "Peer, ms": peer * 1e3}
+        figures.record(name, times | {"Peer": case.peer, "Times as fast": peer / own})
     sys.exit(missed)
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks import catalog, workloads
+from benchmarks import catalog, figures, workloads
 from wholestep._backends.cpu.build import Build
 from wholestep._backends.cpu.grouping import step_cycles
 from wholestep._backends.cpu.processor import host
@@ -74,6 +74,8 @@ def main() -> None:
         parallel = sum(region.count * (tasks > 1) for region in found for _, tasks in region.parts)
         joins = sum(region.count * region.forks for region in found)
         alone, *shared = (sum(region.cycles(threads) for region in found) for threads in (1, *THREADS))
+        bounds = {f"Bound on {n} threads": alone / x for n, x in zip(THREADS, shared, strict=True)}
+        figures.record(f"`{name}`", {"Parallel kernels and stages": parallel, "Joins": joins} | bounds)
         print(f"| `{name}` | {parallel} | {joins} | {' | '.join(f'{alone / x:.1f}' for x in shared)} |", flush=True)
 
 

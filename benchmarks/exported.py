@@ -18,7 +18,7 @@ import numpy as np
 import onnxruntime
 
 import wholestep as ws
-from benchmarks import workloads
+from benchmarks import figures, workloads
 
 LEAST_TIMES_ONNXRUNTIME = 1.2
 CLASSES, ROUNDS, CALLS = 10, 15, 500
@@ -67,6 +67,8 @@ def main() -> None:
             is_met = peer / own >= LEAST_TIMES_ONNXRUNTIME
             print(f"{name:20}{1e6 * own:10.1f}{1e6 * peer:13.1f}{peer / own:7.2f}  {'met' if is_met else 'MISSED'}")
             missed |= not is_met
+            cells = {"`export.c`, µs": 1e6 * own, "onnxruntime, µs": 1e6 * peer, "Times as fast": peer / own}
+            figures.record(f"`{name}`", cells)
     sys.exit(missed)
 
 

@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 import wholestep as ws
+from benchmarks import figures
 
 POINTS, FEATURES = 400, 3
 ROUNDS, STEPS_PER_ROUND = 5, 10
@@ -71,6 +72,7 @@ def main():
         np.testing.assert_allclose(rounds[:, 0, 1], rounds[:, 1, 1], rtol=1e-3)
         ours, theirs = rounds[..., 0].min(axis=0)
         missed |= ours > GREATEST_RATIO * theirs
+        figures.record(f"`{likelihood.__name__}`", {"wholestep, ms": ours * 1e3, "JAX, ms": theirs * 1e3})
         print(f"{likelihood.__name__}: {ours * 1e3:.2f} ms, JAX {theirs * 1e3:.2f} ms, ratio {ours / theirs:.2f}")
     return int(missed)
 

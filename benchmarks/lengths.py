@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import wholestep.torch
+from benchmarks import figures
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LENGTHS = range(12, 41)  # in tokens, as those of single sentences are
@@ -78,6 +79,8 @@ def main() -> None:
                 ratios.append(seconds[compiled] / seconds[eager])
             # In the first few calls both run the same code, and only noise tells them apart.
             worst = max(ratios[min(10, len(ratios) - 1) :])
+            totals = {"Eager, s": seconds[eager], "Compiled, s": seconds[compiled]}
+            figures.record(f"After epoch {number}", totals | {"Ratio": ratios[-1], "Highest ratio so far": worst})
             print(
                 f"{number:5}{seconds[eager]:10.1f}{seconds[compiled]:13.1f}{ratios[-1]:14.3f}{worst:14.3f}", flush=True
             )

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import wholestep as ws
+from benchmarks import figures
 
 ITERATIONS = 500
 MOST_TIMES_JAX = 2.0
@@ -124,6 +125,7 @@ def main() -> None:
         verdict = "met" if ratio <= MOST_TIMES_JAX else "MISSED"
         print(f"{name:34}{size:>18}{own_time * 1e3:11.3f}{jax_time * 1e3:8.3f}{ratio:7.2f}  {verdict}", flush=True)
         missed |= ratio > MOST_TIMES_JAX
+        figures.record(name, {"Buffer": size, "wholestep, ms": own_time * 1e3, "JAX, ms": jax_time * 1e3})
     sys.exit(missed)
 
 

@@ -14,14 +14,15 @@ from typing import Any
 import llvmlite.binding as llvm
 import psutil
 
+import wholestep
 from wholestep._base.cores import usable_cores
 
 _ITERATIONS = 30_000_000
 
 
 def describe(device: str) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for package in ("wholestep", "llvmlite", "torch", "jax"):
+    versions = {"python": platform.python_version(), "wholestep": wholestep.__version__}
+    for package in ("llvmlite", "torch", "jax"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {

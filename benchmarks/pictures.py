@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image
 
 import wholestep as ws
+from benchmarks import figures
 from wholestep import optim, track
 from wholestep._cli.app import app
 from wholestep.recipes import images, resnet
@@ -75,6 +76,8 @@ def main() -> None:
             ]
             bare, command = map(statistics.median, zip(*turns, strict=True))
             met &= (is_met := bare / command >= TARGET)
+            times = {"Bare step, ms": 1e3 * bare, "Command, ms": 1e3 * command}
+            figures.record(f"`{name}` at {side} x {side}", times | {"Share of its speed": f"{bare / command:.0%}"})
             print(
                 f"{name} at {side} x {side}: bare step {1e3 * bare:.2f} ms, command {1e3 * command:.2f} ms, "
                 f"{bare / command:.0%} of its speed; target {TARGET:.0%}: {'met' if is_met else 'MISSED'}"

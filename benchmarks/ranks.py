@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import figures
 from wholestep import track
 
 CHECKED_STEPS = 10
@@ -55,6 +56,7 @@ def main() -> None:
     )
     for name, ms, gap in zip(cases, times, gaps, strict=True):
         print(f"{name:30}{ms:10.2f}{times[0] / ms:8.2f}   {gap:.1e}")
+        figures.record(name.capitalize(), {"Step, ms": ms, "Largest relative gap in the losses": f"{gap:.0e}"})
     sys.exit(bool(max(gaps) > 1e-4))
 
 

@@ -3,7 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
+import os
+import shlex
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import catalog
-from benchmarks.contenders import BACKEND, JIT, Contender, Failure
+from benchmarks import catalog, figures
+from benchmarks.contenders import BACKEND, JIT, KEEPING_MEMORY, Contender, Failure
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -23,6 +27,9 @@ TOLERANCE = 0.01  # of the distance that PyTorch's loss moves in those steps, so
 MNIST_STEPS_PER_EPOCH = 468
 CROWD, CROWDED_STEPS = 4, 50  # processes, each with a thread for every core
 JITTED, COMPILED = ("cnn", "mlp", "tiny", "gpt", "lstm"), ("cnn", "mlp", "gpt")  # in the section `pytorch`
+# The modules of the section `tools`. Those that race a peer keep their freed memory, as the contenders do.
+RACING_TOOLS = ("exported", "loops", "gaussian_process", "bfloat16", "lengths", "cliffs")
+TOOLS = (*RACING_TOOLS, "trainer", "tracking", "chess", "pictures", "ranks", "sizes", "cores")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Plan:
     seconds: float
     device: str
     cache: Path
+    tool_options: Sequence[str] = ()
 
     def start(
         self, contender: str, cache: Path | None = None, threads: int | None = None, *, keeps_memory: bool = True
@@ -194,7 +202,23 @@ def pytorch(plan: Plan) -> Rows:
         yield from _each(plan.chosen(JITTED), measure)
 
 
-SECTIONS = {section.__name__: section for section in (real, start, steps, sweep, scaling, pytorch)}
+def tools(plan: Plan) -> Rows:
+    """The separate tools, each of which also runs as `python -m benchmarks.NAME`. Only if it is asked for."""
+
+    def measure(name: str) -> Row:
+        arguments, path = ["-m", f"benchmarks.{name}", *plan.tool_options], plan.empty_cache() / "figures.jsonl"
+        environment = os.environ | {figures.VARIABLE: str(path)} | (KEEPING_MEMORY if name in RACING_TOOLS else {})
+        done = subprocess.run([sys.executable, *arguments], env=environment, stdout=sys.stderr, stderr=subprocess.PIPE)
+        # A tool also exits with status 1 when it misses a target, and its figures are then still good.
+        if done.returncode not in (0, 1) or b"Traceback" in done.stderr or not path.exists():
+            raise Failure(done.stderr.decode(errors="replace"))
+        rows = [json.loads(line) for line in path.read_text().splitlines()]
+        return {"command": shlex.join(["python", *arguments]), "figures": rows}
+
+    return _each(plan.chosen(TOOLS) if plan.device == "cpu" else [], measure)
+
+
+SECTIONS = {section.__name__: section for section in (real, start, steps, sweep, scaling, pytorch, tools)}
 
 
 def loss_error(losses: Sequence[float], reference: Sequence[float]) -> float:

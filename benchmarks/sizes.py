@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import wholestep as ws
-from benchmarks import catalog, workloads
+from benchmarks import catalog, figures, workloads
 from wholestep import nn
 
 MOST_TIMES_ROUND = 1.2
@@ -129,6 +129,8 @@ def main() -> None:
         verdict = "met" if max(others) <= MOST_TIMES_ROUND * first else "MISSED"
         print(f"{name:28}{sweep.round_size:10,}{times[0] * 1e3:9.3f}   {ratios}  {verdict}", flush=True)
         missed |= verdict != "met"
+        cells = {"Round size": sweep.round_size, "Time, ms": times[0] * 1e3}
+        figures.record(name, cells | {"Neighbours and their relative cost": ratios.replace("  ", "; ")})
     sys.exit(missed)
 
 

@@ -20,6 +20,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks import figures
 from wholestep import track
 from wholestep.track import _store
 
@@ -108,8 +109,9 @@ def main() -> None:
             prepare()
             wall, cpu = map(statistics.median, zip(*(measure() for _ in range(options.repeats)), strict=True))
         scale, unit = (1e6, "µs") if target < 1e-3 else (1, "s ")
-        figures = "".join(f"{seconds * scale:7.2f} {unit}" for seconds in (wall, cpu, target))
-        print(f"{name:28}{figures}  {'met' if wall < target else 'MISSED'}", flush=True)
+        figures.record(name, {"Time": f"{wall * scale:.2f} {unit.strip()}"})
+        cells = "".join(f"{seconds * scale:7.2f} {unit}" for seconds in (wall, cpu, target))
+        print(f"{name:28}{cells}  {'met' if wall < target else 'MISSED'}", flush=True)
         missed |= wall >= target
     sys.exit(missed)
 

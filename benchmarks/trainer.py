@@ -22,7 +22,7 @@ import numpy as np
 import psutil
 
 import wholestep as ws
-from benchmarks import catalog, workloads
+from benchmarks import catalog, figures, workloads
 from wholestep import data, metrics, nn, track
 from wholestep.train import Callback, Loop
 
@@ -101,6 +101,7 @@ def cnn(rounds: int, steps: int) -> bool:
             times[name].append(loops[name]())
     for name, seconds in times.items():
         print(f"cnn, {name:40}{1e3 * statistics.median(seconds):9.3f} ms a step")
+        figures.record(f"`cnn`: {name}", {"Step, µs": 1e6 * statistics.median(seconds)})
 
     def cost(name: str, slower: list[float], faster: list[float], target: float) -> bool:
         low, middle, high = np.percentile(np.divide(slower, faster) - 1, [25, 50, 75])
@@ -163,6 +164,7 @@ def tiny(rounds: int, steps: int) -> bool:
     seconds, losses = np.median(results, axis=0).T
     for name, each, loss in zip(calls, seconds, losses, strict=True):
         print(f"tiny, {name:39}{1e6 * each:9.2f} µs a step, {seconds[-1] / each:.2f} times JAX; last loss {loss:.4f}")
+        figures.record(f"`tiny`: {name}", {"Step, µs": 1e6 * each})
     return True
 
 
@@ -180,6 +182,8 @@ def memory(steps: int) -> bool:
         sizes = process.submit(memory_while_training, steps, folder).result()
     print(f"memory after each tenth of {steps:,} steps, MB: {' '.join(f'{size:.1f}' for size in sizes)}")
     growth = sizes[-1] - sizes[0]
+    for done, size in ((steps // 10, sizes[0]), (steps, sizes[-1])):
+        figures.record(f"`tiny`: after {done:,} tracked and checkpointed steps", {"Resident memory, MiB": size})
     return verdict(f"{'memory, growth after the first tenth':45}{growth:+9.1f} MB", growth < 4, "4 MB")
 
 
