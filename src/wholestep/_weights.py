@@ -71,11 +71,22 @@ class LoadReport:
 
 
 def save(path: str | os.PathLike[str], tree: Any, *, metadata: Mapping[str, str] | None = None) -> None:
-    """Write the arrays of a model, or of any tree, to a safetensors file, each under its dotted path.
+    """Write the arrays of a model, or of any tree, to a safetensors file. The file appears whole or not at all.
 
-    `metadata` is text by name, which goes into the file's header for `load_metadata` and for other libraries. The file
-    appears whole or not at all. Raises StorageError if it cannot be written, and DTypeError for a leaf that is neither
-    an array nor a number, or for metadata that is not text.
+    Args:
+        path: The file to write.
+        tree: The model or tree. Each array is stored under its dotted path, as in a PyTorch `state_dict`.
+        metadata: Text by name, which goes into the file's header for `ws.load_metadata` and for other libraries.
+
+    Raises:
+        MissingFileError: The file's folder does not exist.
+        StorageError: The file cannot be written.
+        DTypeError: A leaf is neither an array nor a number, or the metadata is not text.
+
+    Example:
+        >>> ws.save("model.safetensors", nn.Linear(3, 2))
+        >>> list(ws.load("model.safetensors"))
+        ['bias', 'weight']
     """
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"save takes the path first, got a {type(path).__name__}. Call save(path, tree).")
@@ -94,18 +105,32 @@ def load(path: Source, like: None = None, *, rename: Rename | None = None) -> di
 @overload
 def load(path: Source, like: T, *, rename: Rename | None = None) -> T: ...
 def load(path: Source, like: Any = None, *, rename: Rename | None = None) -> Any:
-    """Read safetensors weights: as a flat dict of arrays, or as a copy of the tree `like` with the file's values.
+    """Read safetensors weights, into a model or as a dict of arrays.
 
-    `path` is a file, the JSON index of a sharded one, a folder that holds either, or a flat dict of arrays. With
-    `like`, names and shapes must agree, apart from the prefixes that PyTorch's wrappers add, and a dtype may only widen
-    exactly, as float16 does to float32. Otherwise a ShapeError (a DTypeError, if only dtypes differ) describes the
-    mismatches. Raises MissingFileError, StorageError, or FormatError for a damaged file.
+    Args:
+        path: A file, the JSON index of a sharded file, a folder that holds either, or a flat dict of arrays.
+        like: A model or tree with the same names and shapes, apart from the prefixes that PyTorch's wrappers add. Its
+            dtypes may be wider than the file's only where that is exact, as from float16 to float32.
+        rename: Changes the file's names first. It is a function from a name to a name, or a dict that replaces whole
+            parts of names wherever they stand. A new part of "" removes the old one, and an old part of "" adds a
+            prefix.
 
-    `rename` changes the file's names first. It is a function from a name to a name, or a dict that replaces whole parts
-    of names wherever they stand. A new part of "" removes the old one, and an old part of "" adds a prefix.
+    Returns:
+        A copy of `like` with the file's values. Without `like`, a flat dict of arrays by dotted path.
 
-    >>> list(ws.load({"bert.norm.gamma": np.ones(2)}, rename={"bert": "", "gamma": "weight"}))
-    ['norm.weight']
+    Raises:
+        ShapeError: The names or shapes differ from those of `like`. The message describes the mismatches.
+        DTypeError: Only the dtypes differ.
+        MissingFileError: There is no such file.
+        StorageError: The file cannot be read.
+        FormatError: The file is damaged.
+
+    Example:
+        >>> ws.save("model.safetensors", nn.Linear(3, 2, bias_init=nn.init.ones))
+        >>> ws.load("model.safetensors", like=nn.Linear(3, 2)).bias.tolist()
+        [1.0, 1.0]
+        >>> list(ws.load({"bert.norm.gamma": np.ones(2)}, rename={"bert": "", "gamma": "weight"}))
+        ['norm.weight']
     """
     tensors, source = _tensors_of(path)
     return as_model(renamed(tensors, rename), like, source)

@@ -47,7 +47,8 @@ def debug_print(fmt: str, /, *args: Any, ordered: bool = True, **kwargs: Any) ->
     Lines come in the order of the program: one for each iteration of a loop and each example of a `vmap`, and none
     for a branch that is not taken. That holds whatever `ordered` is. The arguments may be any trees.
 
-    >>> ws.debug_print("step {}: loss {loss:.3f}", state.step, loss=loss)
+    >>> ws.jit(lambda x: ws.debug_print("mean {mean:.2f}", mean=x.mean()))(ws.arange(4.0))
+    mean 1.50
     """
     if not isinstance(fmt, str):
         raise DTypeError(
@@ -88,7 +89,9 @@ def pure_callback(
     Under `vmap` it is called for each example in order. With `vmap_method="broadcast_all"` it is called once, with
     the batch as a new first axis of every array. `"expand_dims"` gives unbatched arrays a first axis of size 1 instead.
 
-    >>> ws.pure_callback(np.linalg.inv, ws.ShapeDtypeStruct(a.shape, a.dtype), a)
+    >>> inverse = ws.jit(lambda a: ws.pure_callback(np.linalg.inv, ws.ShapeDtypeStruct(a.shape, a.dtype), a))
+    >>> inverse(2 * ws.eye(2)).tolist()
+    [[0.5, 0.0], [0.0, 0.5]]
     """
     require_callable(callback, "pure_callback")
     if not isinstance(vmap_method, str | None) or vmap_method not in _VMAP_METHODS:

@@ -46,14 +46,29 @@ def debug(
     keep: bool = False,
     folder: str | os.PathLike[str] | None = None,
 ) -> Iterator[Findings]:
-    """Look inside every jitted function that this thread calls in the block.
+    """Look inside every jitted function that this thread calls in a `with` block.
 
-    `nans` raises NonFiniteError for the first NaN or infinity, naming the operation, the pass and the line, and leaves
-    donated arguments as they were. `trace` prints each operation and its result, to standard output or the given file.
-    `keep` gathers those results in `values`. These three run the functions in the interpreter, whatever their device.
-    `folder` gets the text of each level of each program, and leaves functions on their device.
+    `nans`, `trace` and `keep` run the functions in the interpreter, whatever their device, so they are slow. Code
+    outside `jit` is not watched, and a block that calls no jitted function ends with a warning.
 
-    Code outside `jit` is not watched, so a block that calls no jitted function ends with a warning.
+    Args:
+        nans: Whether to stop at the first NaN or infinity. Donated arguments are then left as they were.
+        trace: True to print each operation and its result, or an open text file to write them to.
+        keep: Whether to gather the result of each operation.
+        folder: A folder that gets the text of each level of each program.
+
+    Returns:
+        A context manager. The object that it gives has the gathered results in `values`, and the written paths in
+        `files`.
+
+    Raises:
+        NonFiniteError: With `nans`, a value is not finite. The message names the operation, the pass and your line.
+
+    Example:
+        >>> with ws.debug(nans=True):
+        ...     ws.jit(ws.log)(ws.asarray([1.0, -1.0]))
+        Traceback (most recent call last):
+        wholestep.NonFiniteError: ...
     """
     check_bools("debug", nans=nans, keep=keep)
     if not (nans or trace or keep or folder is not None):

@@ -296,18 +296,41 @@ def jit(
     static: Selection = (),
     product_dtype: Any = None,
 ) -> Any:
-    """Compile `fn` into one program for each combination of argument shapes, dtypes and structure that it is given.
+    """Compile a function of arrays into one native program. Use it as a decorator, or call it.
 
-    Arrays, ints and floats are run-time values; bool, str and None are structure. `static` arguments are structure
-    too, and must be hashable. The memory of `donate` arguments is reused for results, after which reading them raises
-    `DonatedError`. Both options take positions or names, one or several. Without `device`, the program runs where its
-    arguments are, else on WHOLESTEP_DEVICE, else on the CPU.
+    The first call traces `fn`: it runs `fn` once on placeholders, and compiles the array operations that it records.
+    Later calls with the same shapes, dtypes and structure run that program and none of your Python. Arrays, ints and
+    floats are run-time values. A bool, a string or None is structure, so another value traces `fn` again.
 
-    With `product_dtype=ws.bfloat16`, every float32 matrix product and convolution, and each of its derivatives, rounds
-    its two operands to bfloat16. Its sums and its result stay float32, as does everything else.
+    `fn` may read variables, attributes, items and NumPy arrays from outside, and each call sees them as they are then.
+    A number that keeps changing becomes a run-time value, and any other change traces `fn` again.
 
-    `fn` may read variables, attributes, items and NumPy arrays from outside, at any depth. Each call sees them as they
-    are then. A number that keeps changing becomes a run-time value, and any other change traces `fn` again.
+    Args:
+        fn: The function. Its arguments and results may be any trees.
+        device: Where the program runs, such as "cpu" or "cuda". By default it runs where its arguments are, else on
+            `WHOLESTEP_DEVICE`, else on the CPU.
+        donate: The positions or names of arguments whose memory is reused for the results. Those arguments cannot be
+            read after the call.
+        static: The positions or names of arguments to treat as structure, such as an int that sets a shape. They must
+            be hashable.
+        product_dtype: With `ws.bfloat16`, every float32 matrix product and convolution, and each of its derivatives,
+            rounds its two operands to bfloat16. Sums, results and everything else stay float32.
+
+    Returns:
+        A function that takes the same arguments as `fn`.
+
+    Raises:
+        TraceError: In a call, `fn` needs the value of a traced array, as `if x > 0` does.
+        BoundsError: In a call, an index or a label is out of range.
+        DonatedError: An argument was donated to an earlier call.
+        DeviceError: The device is absent, or cannot run the program.
+
+    Example:
+        >>> @ws.jit(donate=0)
+        ... def step(weights, rate):
+        ...     return weights - rate * ws.grad(lambda w: (w**2).sum())(weights)
+        >>> step(ws.asarray([4.0, 8.0]), 0.25).tolist()
+        [2.0, 4.0]
     """
     if fn is None:
         return lambda fn: Jitted(fn, device, donate, static, product_dtype)

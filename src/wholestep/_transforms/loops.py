@@ -42,12 +42,28 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Carry, Y]:
-    """Run `carry, y = f(carry, x)` for each slice `x` along the first axis of `xs`. Returns `(carry, stacked ys)`.
+    """Run `carry, y = f(carry, x)` for each slice `x` along the first axis of `xs`.
 
-    The carry, `xs` and `y` may be any trees, and `xs` may be None if `length` is given. The carry must keep its
-    structure, shapes and dtypes; a Python number in `init` takes the dtype that `f` gives it. With `reverse`, the
-    last slice comes first, and each `y` stays in the place of its `x`. Under `jit`, `f` is compiled once, whatever
-    the length.
+    Under `jit`, a Python loop is unrolled, but `f` is compiled only once, whatever the length.
+
+    Args:
+        f: The body of the loop. It must keep the structure, shapes and dtypes of the carry.
+        init: The first carry, which may be any tree. A Python number in it takes the dtype that `f` gives it.
+        xs: A tree of arrays with one length, or None.
+        length: The number of iterations. It is needed only if `xs` is None.
+        reverse: Whether the last slice comes first. Each `y` still stays in the place of its `x`.
+
+    Returns:
+        The last carry, and the `y` of every iteration, stacked along a new first axis.
+
+    Raises:
+        ShapeError: The lengths differ, or `f` changes the shape of the carry.
+        DTypeError: `f` changes the dtype of the carry.
+
+    Example:
+        >>> total, running = ws.scan(lambda total, x: (total + x, total + x), 0, ws.asarray([1, 2, 3]))
+        >>> int(total), running.tolist()
+        (6, [1, 3, 6])
     """
     require_callable(f, "scan")
     carry, stacked = Parts.all(init, "scan: init"), Parts.all(xs, "scan: xs")

@@ -30,11 +30,25 @@ def grad(
 @overload
 def grad(fun: Callable[P, Any], argnums: int | Sequence[int], has_aux: bool = False) -> Callable[P, Any]: ...
 def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """The function that gives the gradient of `fun`, which must return a floating scalar.
+    """Make the function that gives the gradient of `fun`, by reverse mode.
 
-    The gradient has the structure of argument `argnums`, or is a tuple if that is a sequence. Buffers, frozen leaves
-    and leaves that are not floating get None. With `has_aux`, `fun` returns `(scalar, aux)` and the new function
-    returns `(gradient, aux)`.
+    Args:
+        fun: A function that returns a floating scalar.
+        argnums: The position of the argument to differentiate by, or a sequence of positions.
+        has_aux: Whether `fun` returns `(scalar, aux)`. Only the scalar is differentiated.
+
+    Returns:
+        A function with the arguments of `fun`. It returns the gradient, or `(gradient, aux)` with `has_aux`. The
+        gradient has the structure of its argument, with None for buffers, frozen leaves and leaves that are not
+        floating. If `argnums` is a sequence, there is a tuple of gradients.
+
+    Raises:
+        ShapeError: In a call, the result of `fun` is not a scalar.
+        DTypeError: In a call, `fun` reads out a value that is being differentiated, as `float(x)` does.
+
+    Example:
+        >>> ws.grad(lambda x: (x**2).sum())(ws.asarray([1.0, 3.0])).tolist()
+        [2.0, 6.0]
     """
 
     @wraps(fun, "grad")
@@ -61,7 +75,28 @@ def value_and_grad(
 def value_and_grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """As `grad`, but the new function returns `(value, gradient)`, or `((value, aux), gradient)` with `has_aux`."""
+    """Make the function that gives both the value of `fun` and its gradient, from one forward pass.
+
+    Args:
+        fun: A function that returns a floating scalar, such as a loss.
+        argnums: The position of the argument to differentiate by, or a sequence of positions.
+        has_aux: Whether `fun` returns `(scalar, aux)`. Only the scalar is differentiated.
+
+    Returns:
+        A function with the arguments of `fun`. It returns `(value, gradient)`, or `((value, aux), gradient)` with
+        `has_aux`. The gradient is as for `ws.grad`.
+
+    Raises:
+        ShapeError: In a call, the result of `fun` is not a scalar.
+        DTypeError: In a call, `fun` reads out a value that is being differentiated, as `float(x)` does.
+
+    Example:
+        >>> def loss_fn(model, x, y):
+        ...     return nn.mse_loss(model(x), y)
+        >>> loss, grads = ws.value_and_grad(loss_fn)(nn.Linear(3, 1), ws.zeros((4, 3)), ws.ones((4, 1)))
+        >>> float(loss), grads.weight.shape, grads.bias.tolist()
+        (1.0, (1, 3), [-2.0])
+    """
 
     @wraps(fun, "value_and_grad")
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:

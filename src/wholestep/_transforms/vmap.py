@@ -17,12 +17,26 @@ R = TypeVar("R")
 
 
 def vmap(fun: Callable[P, R], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None) -> Callable[P, R]:
-    """The function that applies `fun` to each slice of its arguments, and stacks the results. No loop runs.
+    """Make the function that applies `fun` to each example of a batch, and stacks the results. No loop runs.
 
-    `in_axes` is the axis to slice, None for an argument that every example shares, or a tuple of those (or of trees
-    of them) with one entry for each positional argument. Keyword arguments are sliced along axis 0. `out_axes` places
-    the new axis in the same way; None there is for a result that is the same for every example. `axis_size` is
-    needed only if nothing is sliced. `fun` is traced, so it cannot read the contents of arrays.
+    Args:
+        fun: A function of one example. It is traced, even outside `jit`.
+        in_axes: The axis of the examples, or None for an argument that every example shares. A tuple gives one of
+            those, or a tree of them, for each positional argument. Keyword arguments are sliced along axis 0.
+        out_axes: Where the axis of the examples goes in the results. None is for a result that is the same for every
+            example.
+        axis_size: The number of examples. It is needed only if no argument is sliced.
+
+    Returns:
+        The batched function.
+
+    Raises:
+        ShapeError: In a call, the arguments have different numbers of examples.
+        TraceError: In a call, `fun` reads the contents of an array.
+
+    Example:
+        >>> ws.vmap(ws.vecdot, in_axes=(0, None))(ws.asarray([[1, 2], [3, 4]]), ws.asarray([10, 1])).tolist()
+        [12, 34]
     """
     if axis_size is not None and not (isinstance(axis_size, int) and axis_size >= 0):
         raise ArgumentError(f"vmap needs an axis_size of 0 or more, got {axis_size!r}.")

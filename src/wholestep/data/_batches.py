@@ -25,17 +25,29 @@ def batches(
     seed: int = 0,
     buckets: int | Iterable[int] | None = None,
 ) -> "Batches":
-    """Cut `arrays` into batches along their first axis. The result can be looped over any number of times.
+    """Cut arrays into batches along their first axis.
 
-    `arrays` is a tuple, list or dict of arrays of one length, or one array, and each batch has the same form.
-    They are not copied, so a memory-mapped array may be larger than memory. With `shuffle`, each pass has a new
-    order, fixed by `seed` and the number of the pass. With `drop_last`, a short last batch is left out.
+    Args:
+        arrays: A tuple, list or dict of arrays of one length, or one array. Each batch has the same form. The arrays
+            are not copied, so a memory-mapped one may be larger than memory. A split of `data.pictures` serves too. In
+            place of an array there may be a `data.Ragged`, or a list of sequences that differ in length. The rows are
+            then grouped by length, and each batch has a `data.Padded` in that place.
+        batch_size: The number of rows in a batch.
+        shuffle: Whether each pass has a new order.
+        drop_last: Whether to leave out a short last batch.
+        seed: With the number of the pass, this fixes the order.
+        buckets: For sequences, the sizes to pad to, or how many sizes to choose from the data. The default is 4.
 
-    In the place of an array there may be a `Ragged`, or a list of sequences that differ in length. The rows are then
-    grouped by length, and each batch has a `Padded(values, lengths)` in that place. `buckets` is the sizes to pad to,
-    or how many to choose from the data, which by default is 4. A split of `data.pictures` serves as `arrays` too.
+    Returns:
+        A `data.Batches`, which can be looped over any number of times, and can resume from a saved position.
 
-    Raises ShapeError if the lengths differ, and ArgumentError if there would be no batch.
+    Raises:
+        ShapeError: The arrays differ in length.
+        ArgumentError: There would be no batch.
+
+    Example:
+        >>> [(x.tolist(), y.tolist()) for x, y in data.batches((np.arange(3), np.arange(3) * 10), 2)]
+        [([0, 1], [0, 10]), ([2], [20])]
     """
     return Batches(arrays, batch_size, shuffle=shuffle, drop_last=drop_last, seed=seed, buckets=buckets)
 

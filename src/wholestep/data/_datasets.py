@@ -64,15 +64,30 @@ def load(
     scale: float | None = None,
     classes: int | None = None,
 ) -> tuple[Split, Split]:
-    """Labelled images as `(x_train, y_train), (x_test, y_test)`: float32 NCHW images and int32 labels from 0.
+    """Read a set of labelled images into memory.
 
-    `source` is "sample" (the part of MNIST that comes with the package), "mnist", "fashion-mnist", a folder of IDX
-    files, or an .npz file with x_train, y_train, x_test and y_test. Write "./mnist" for a folder with such a name.
-    A folder of pictures is read whole into memory; `pictures` reads one batch by batch, and at any size.
-    The layout, the scale and the classes come from the data. To state them, pass `channels` ("first" or "last"), the
-    `scale` to divide the pixels by, or the number of `classes` of labels that are already class numbers.
+    Args:
+        source: "sample" (the part of MNIST that comes with the package), "mnist", "fashion-mnist", a folder of IDX
+            files, a folder of pictures, or an .npz file with x_train, y_train, x_test and y_test. Write "./mnist" for a
+            folder with such a name. `data.pictures` reads a folder of pictures batch by batch instead, and at any size.
+        channels: "first" or "last", to state where the stored images have their channels. By default it is inferred.
+        scale: The number to divide the pixels by. By default they are brought to about 0 to 1.
+        classes: The number of classes, to state that the labels are already class numbers.
 
-    Raises MissingFileError, StorageError, FormatError or ShapeError, naming the file at fault.
+    Returns:
+        `(x_train, y_train), (x_test, y_test)` as NumPy arrays. Images are float32 of shape (N, C, H, W), and labels are
+        int32 from 0.
+
+    Raises:
+        MissingFileError: A file does not exist.
+        StorageError: A file cannot be read or downloaded, or would not fit in memory.
+        FormatError: A file is damaged, or is in another format.
+        ShapeError: The arrays do not fit together, or their layout is ambiguous.
+
+    Example:
+        >>> (x_train, y_train), (x_test, y_test) = data.load("sample")
+        >>> x_train.shape, y_train[:5].tolist()
+        ((10000, 1, 28, 28), [5, 0, 4, 1, 9])
     """
     images = read_images(source, channels=channels, scale=scale, classes=classes)
     return images.train, images.test

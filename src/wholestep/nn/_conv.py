@@ -344,7 +344,28 @@ class Conv1d(_Conv):
 
 
 class Conv2d(_Conv):
-    """`conv2d` with its own weight and bias. `in_channels` may be None, for `nn.build` to infer."""
+    """A convolution layer, from `[N, in_channels, H, W]` to `[N, out_channels, H', W']`.
+
+    Args:
+        in_channels: The number of input channels, or None for `nn.build` to infer.
+        out_channels: The number of output channels.
+        kernel_size: The size of the filter. This and the next three take one int, or one for each axis.
+        stride: The step between windows.
+        padding: How much to add on each side, or "same" or "valid".
+        dilation: The step between the elements of a window.
+        groups: The number of groups of channels, each of which is convolved by itself.
+        bias: Whether the layer has a bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        weight_init, bias_init, dtype, key: As for `nn.Linear`.
+
+    Raises:
+        ShapeError: In a call, the input has other channels, or is smaller than the filter.
+        DTypeError: In a call, the input holds integers.
+
+    Example:
+        >>> nn.Conv2d(3, 16, 3, stride=2, padding=1)(ws.ones((8, 3, 32, 32))).shape
+        (8, 16, 16, 16)
+    """
 
     _rank = 2
 

@@ -109,7 +109,7 @@ def _replaced(node: Any, steps: list[str], depth: int, value: Any) -> Any:
 def freeze(model: _Model, *paths: str) -> _Model:
     """A copy of a model whose arrays at or below these paths get no gradient. With no path, all of them.
 
-    A path may have `*` for any text, as in "*.bias"; one that matches nothing raises `NotFoundError`. Buffers are still
+    A path may have `*` for any text, as in `*.bias`; one that matches nothing raises `NotFoundError`. Buffers are still
     updated in training.
     """
     return _marked("nn.freeze", model, paths, frozen=True)

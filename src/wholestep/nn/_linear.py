@@ -30,7 +30,26 @@ def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -
 
 
 class Linear(Module):
-    """`x @ weight.T + bias` over the last axis. `in_features` may be None, for `nn.build` to infer."""
+    """A layer that computes `x @ weight.T + bias`, from `[..., in_features]` to `[..., out_features]`.
+
+    Args:
+        in_features: The size of the input's last axis, or None for `nn.build` to infer.
+        out_features: The size of the output's last axis.
+        bias: Whether the layer has a bias.
+        weight_init: An initialiser from `nn.init`. The default is Glorot uniform.
+        bias_init: The same for the bias. The default is zeros.
+        dtype: The dtype of the weights and of the output. The default is float32.
+        key: The random key for the weights. By default it comes from the stream that `ws.random.seed` sets.
+
+    Raises:
+        ShapeError: In a call, the input's last axis has another size.
+        DTypeError: In a call, the input holds integers.
+
+    Example:
+        >>> layer = nn.Linear(3, 2)
+        >>> layer.weight.shape, layer(ws.ones((5, 3))).shape
+        ((2, 3), (5, 2))
+    """
 
     weight: ws.Array
     bias: ws.Array | None

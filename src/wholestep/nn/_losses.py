@@ -35,10 +35,28 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     axis: int | None = None,
 ) -> ws.Array:
-    """The cross-entropy of logits against integer labels, or against probabilities of the logits' shape.
+    """The cross-entropy of logits against labels.
 
-    Classes are on axis 1 unless `axis` says otherwise, and `weight` has a factor for each. With labels, the mean is
-    over the weights of those that are not `ignore_index`. A label out of range raises `IndexError`.
+    Args:
+        input: The logits, with the classes on `axis`.
+        target: Integer labels, with the shape of the logits less that axis. Or probabilities of the logits' shape.
+        weight: A factor for each class.
+        ignore_index: A label that counts for nothing, such as that of padding.
+        reduction: "mean", "sum" or "none". With labels, the mean divides by the total weight of those that are not
+            ignored.
+        label_smoothing: The share of each target that is spread evenly over all the classes.
+        axis: The axis of the classes. The default is 1, as in PyTorch, so a sequence model passes -1.
+
+    Returns:
+        A scalar, or with `reduction="none"` a loss for each label.
+
+    Raises:
+        BoundsError: A label is out of range. This is checked in compiled code too.
+        ShapeError: The shapes do not fit together.
+
+    Example:
+        >>> round(float(nn.cross_entropy(ws.zeros((3, 2)), ws.asarray([0, 1, 1]))), 4)
+        0.6931
     """
     name, (logits, dtype), target = "cross_entropy", _arguments.working(input), ws.asarray(target)
     smoothing = _arguments.number(name, "label_smoothing", label_smoothing, high=1)

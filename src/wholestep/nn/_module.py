@@ -19,11 +19,23 @@ Shapes: TypeAlias = dict[str, tuple[Any, ...]]  # by the name of a field
 
 
 class Module(Record):
-    """A layer or a model: set its fields in `__init__`, and compute in `__call__`.
+    """A layer or a model. Set its fields in `__init__`, and compute in `__call__` or `forward`.
 
-    It is a tree, frozen once `__init__` returns. Arrays, modules and containers of them are its children, and every
-    other field is structure, which must be hashable. One array at two paths raises `ArgumentError`, and so does a
-    function in a field that holds on to the model's arrays.
+    A module is a tree, and is frozen once `__init__` returns. Arrays, modules and containers of them are its children.
+    Every other field is structure, and must be hashable.
+
+    Raises:
+        ArgumentError: One array is stored at two paths, or a function in a field holds on to the model's arrays.
+
+    Example:
+        >>> class MLP(nn.Module):
+        ...     def __init__(self, width):
+        ...         self.hidden, self.output = nn.Linear(4, width), nn.Linear(width, 2)
+        ...
+        ...     def __call__(self, x):
+        ...         return self.output(nn.relu(self.hidden(x)))
+        >>> MLP(16)(ws.ones((5, 4))).shape
+        (5, 2)
     """
 
     # The fields of a built-in layer that hold a number from 0 to 1, and are buffers if that number is traced.

@@ -62,10 +62,29 @@ def apply(
     method: Callable[..., Any] | str | None = None,
     **kwargs: Any,
 ) -> tuple[Any, _Model]:
-    """Call `model(*args, **kwargs)` in a mode, and return its output and the model with its buffers updated.
+    """Call a model in training or inference mode, and collect the updates of its buffers.
 
-    `key` is needed only if a layer draws from it. `method` replaces the call: the name of one of the model's methods,
-    or a function that takes the model first. The model may then be any tree of layers.
+    A plain `model(x)` is inference. Layers such as dropout and batch norm train only under this function, which
+    `ws.Trainer` calls for you.
+
+    Args:
+        model: The model. With a function for `method`, it may be any tree of layers.
+        args, kwargs: The arguments of the call.
+        train: Whether the layers are in training mode.
+        key: A random key. It is needed only if a layer draws from it, as dropout does.
+        method: What to call in place of the model: the name of one of its methods, or a function that takes the model
+            first.
+
+    Returns:
+        The output, and the model with its buffers updated. Keep that model, or the updates are lost.
+
+    Raises:
+        ArgumentError: `method` is neither a method of the model nor a function.
+
+    Example:
+        >>> output, layer = nn.apply(nn.BatchNorm1d(1, momentum=0.5), ws.asarray([[1.0], [3.0]]), train=True)
+        >>> layer.running_mean.tolist()
+        [1.0]
     """
     if not isinstance(train, bool):
         raise ArgumentError(f"nn.apply needs train to be True or False, got {train!r}.")

@@ -17,10 +17,28 @@ from wholestep.optim._rate import Descent, Rate
 
 
 def sgd(learning_rate: Rate, momentum: Real | None = None, nesterov: bool = False) -> Optimizer:
-    """Gradient descent.
+    """Gradient descent, with or without momentum.
 
-    trace = g + momentum * trace
-    p -= rate * trace, or with `nesterov`, rate * (g + momentum * trace)
+    For each parameter p with the gradient g::
+
+        trace = g + momentum * trace
+        p -= rate * trace
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: The share of the trace that is kept from step to step. With None, there is no trace.
+        nesterov: Whether the step is `rate * (g + momentum * trace)` instead.
+
+    Returns:
+        An optimiser, for `ws.TrainState.create` or `optim.chain`.
+
+    Raises:
+        ArgumentError: A number is out of range, or `nesterov` is set without momentum.
+
+    Example:
+        >>> state = ws.TrainState.create(ws.zeros(()), optim.sgd(1.0, momentum=0.5))
+        >>> float(state.apply_gradients(ws.ones(())).apply_gradients(ws.ones(())).model)
+        -2.5
     """
     check_bools("sgd", nesterov=nesterov)
     momentum = real("sgd", "momentum", momentum if is_on(momentum) else 0.0, high=1)
@@ -57,7 +75,23 @@ def adam(
     nesterov: bool = False,
     bias_correction: bool = True,
 ) -> Optimizer:
-    """`adamw` without weight decay."""
+    """Adam, which is `optim.adamw` without weight decay.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1, b2, eps, eps_root, nesterov, bias_correction: As for `optim.adamw`.
+
+    Returns:
+        An optimiser, for `ws.TrainState.create` or `optim.chain`.
+
+    Raises:
+        ArgumentError: A number is out of range.
+
+    Example:
+        >>> state = ws.TrainState.create(ws.zeros(2), optim.adam(0.5))
+        >>> state.apply_gradients(ws.asarray([100.0, -0.01])).model.round(3).tolist()
+        [-0.5, 0.5]
+    """
     check_bools("adam", nesterov=nesterov, bias_correction=bias_correction)
     b1, b2 = decay_rate("adam", "b1", b1), decay_rate("adam", "b2", b2)
     return Adam(
@@ -85,14 +119,39 @@ def adamw(
     nesterov: bool = False,
     bias_correction: bool = True,
 ) -> Optimizer:
-    """Adam with decoupled weight decay, which applies to the parameters that `mask` picks (all, by default).
+    """Adam with decoupled weight decay.
 
-    mu = b1 * mu + (1 - b1) * g
-    nu = b2 * nu + (1 - b2) * g**2
-    p -= rate * ((mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps) + weight_decay * p)
+    For each parameter p with the gradient g, at step t::
 
-    Without `bias_correction`, mu and nu are not divided. An `eps_root` above 0 keeps the derivative of the update
-    finite at a gradient of 0, as differentiating through training needs. With `nesterov`, mu looks one step ahead.
+        mu = b1 * mu + (1 - b1) * g
+        nu = b2 * nu + (1 - b2) * g**2
+        p -= rate * ((mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps) + weight_decay * p)
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the average gradient.
+        b2: The decay of the average squared gradient.
+        eps: Added to the denominator.
+        eps_root: Added under the root. Set it above 0 to differentiate through training, since that keeps the
+            derivative of the update finite at a gradient of 0.
+        weight_decay: The default is Optax's. PyTorch's is 0.01.
+        mask: The parameters to decay, by default all. It is a dotted path with `*` for any text, a list of those, a
+            tree of booleans, or a function from the parameters to such a tree.
+        nesterov: Whether mu looks one step ahead.
+        bias_correction: Whether mu and nu are divided as above.
+
+    Returns:
+        An optimiser, for `ws.TrainState.create` or `optim.chain`.
+
+    Raises:
+        ArgumentError: A number is out of range.
+
+    Example:
+        >>> weights = {"weight": ws.ones(1), "bias": ws.ones(1)}
+        >>> state = ws.TrainState.create(weights, optim.adamw(0.5, weight_decay=0.5, mask="weight"))
+        >>> decayed = state.apply_gradients(ws.tree.map(ws.zeros_like, weights)).model
+        >>> decayed["weight"].tolist(), decayed["bias"].tolist()
+        ([0.75], [1.0])
     """
     check_bools("adamw", nesterov=nesterov, bias_correction=bias_correction)
     b1, b2, eps = decay_rate("adamw", "b1", b1), decay_rate("adamw", "b2", b2), real("adamw", "eps", eps)

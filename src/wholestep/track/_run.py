@@ -266,16 +266,33 @@ def start(
     monitor: bool | float = True,
     all_ranks: bool = False,
 ) -> Run:
-    """Begin a run of `experiment`.
+    """Begin to record a run.
 
-    `params` is a mapping, a dataclass or an argparse namespace. `group` ties runs together, as in a sweep, and
-    `parent` is the run that this one came from. `env` names the environment variables to record; no others are.
     Passwords, tokens and keys are redacted from the command line, `params`, `env` and the text of an error.
-    `monitor` turns the system monitor on or off, or gives its interval in seconds.
 
-    Under an MPI launcher only rank 0 records, unless `all_ranks`. The others get a run that stores nothing.
+    Args:
+        experiment: The name of the experiment that the run belongs to.
+        name: The run's own name.
+        tags: Any texts to find it by.
+        params: Its settings, as a mapping, a dataclass or an argparse namespace.
+        group: A label for runs that belong together, as in a sweep.
+        parent: The run that this one came from.
+        env: The names of the environment variables to record. No others are recorded.
+        monitor: Whether to log the machine's load, or the interval at which to log it. The default is 2 seconds.
+        all_ranks: Whether every MPI rank records. Otherwise only rank 0 does, and the others get a run that stores
+            nothing.
 
-    Raises StorageError if WHOLESTEP_HOME cannot be written, except that a full disk only warns.
+    Returns:
+        A `track.Run`. Use it in a `with` block, which records how it ended.
+
+    Raises:
+        StorageError: `WHOLESTEP_HOME` cannot be written. A full disk only gives a warning.
+
+    Example:
+        >>> with track.start("digits", params={"lr": 0.1}) as run:
+        ...     run.log({"train/loss": 0.5}, step=1)
+        >>> track.get_run(run.id).summary["train/loss"]
+        0.5
     """
     interval = _interval(monitor)
     identifier = _store.new_id()

@@ -32,16 +32,36 @@ class ResumePoint(NamedTuple):
 
 
 class Checkpoints:
-    """The checkpoints in `directory`, one folder for each step. Nothing is created or locked until the first write.
+    """A folder of checkpoints, with a subfolder for each step. It holds whole checkpoints even after a crash.
 
-    By default all are kept. Given any of the `keep_` options, a save then deletes each checkpoint that is not among
-    the `keep_last` latest (1), at a multiple of `keep_every` steps, among the `keep_best` best (1), or tagged. The
-    best is judged by the metric named `best_by`. Its `mode`, "min" or "max", may be left out where the name shows it,
-    as "val/loss" and "val/accuracy" do. NaN is never the best. What an earlier `keep_every` or `best_by` kept in the
-    folder stays, even if it is opened without them.
+    By default every checkpoint is kept. With any `keep_` option, each save deletes the checkpoints that no option keeps
+    and that have no tag. What an earlier `keep_every` or `best_by` kept stays, even if the folder is opened without
+    that option.
 
-    A checkpoint is chosen by `which`: a step, "latest", "best", or a tag (the latest that has it). A process that has
-    written to the folder is its only writer until `close`, or the end of a `with` block or of the process.
+    Several methods choose a checkpoint by `which`. That is a step, "latest", "best", or a tag, which means the latest
+    checkpoint that has it.
+
+    Nothing is created or locked until the first write. The process is then the folder's only writer, until `close`, the
+    end of a `with` block, or its own end.
+
+    Args:
+        directory: The folder.
+        keep_last: How many of the latest checkpoints to keep. With another `keep_` option, it defaults to 1.
+        keep_every: Keep the checkpoints at multiples of this many steps.
+        keep_best: How many of the best checkpoints to keep. With another `keep_` option, it defaults to 1.
+        best_by: The name of the metric that ranks the checkpoints. NaN is never the best.
+        mode: "min" or "max". It may be left out if the metric's name shows it, as "val/loss" and "val/accuracy" do.
+
+    Raises:
+        ArgumentError: An option has a value that cannot be used.
+
+    Example:
+        >>> state = ws.TrainState.create(nn.Linear(2, 1), optim.sgd(0.1))
+        >>> with ws.Checkpoints("checkpoints", keep_last=2) as checkpoints:
+        ...     for step in (10, 20, 30):
+        ...         _ = checkpoints.save(state.replace(step=step))
+        >>> checkpoints.steps(), int(checkpoints.load("latest", like=state).step)
+        ([20, 30], 30)
     """
 
     def __init__(

@@ -78,9 +78,27 @@ class TrainState(record.Record):
         dtype: Any = None,
         extra: Any = None,
     ) -> Self:
-        """A state at step 0. It holds copies, so what was passed in survives donation.
+        """Make a state at step 0. It holds copies, so what you pass in survives donation.
 
-        `dtype` casts the model, as `nn.cast` does, before the optimiser's state is made.
+        Args:
+            model: A module, or any tree of arrays.
+            optimizer: An optimiser, such as `optim.adamw(1e-3)`.
+            seed: The seed of the state's random key, which dropout draws from.
+            metrics: Metrics by name, such as `{"accuracy": metrics.Accuracy()}`.
+            dtype: A dtype to cast the model to, as `nn.cast` does, before the optimiser's state is made.
+            extra: Any tree of your own, such as a target network or a counter. It is saved with the rest.
+
+        Returns:
+            The new state.
+
+        Raises:
+            DTypeError: An argument is of the wrong kind.
+
+        Example:
+            >>> state = ws.TrainState.create({"w": ws.ones(2)}, optim.sgd(0.5))
+            >>> state = state.apply_gradients({"w": ws.asarray([1.0, -1.0])})
+            >>> int(state.step), state.model["w"].tolist()
+            (1, [0.5, 1.5])
         """
         if dtype is not None and not ws.isdtype(np.dtype(dtype), "real floating"):
             raise DTypeError(f"TrainState.create casts a model to a floating dtype, got dtype={np.dtype(dtype)}.")

@@ -51,21 +51,42 @@ State = TypeVar("State", bound=TrainState)
 
 
 class Trainer:
-    """Trains a state with one compiled step, and resumes from a checkpoint to the same bits.
+    """Compiles a training step and runs the loop round it, with evaluation, progress, checkpoints and tracking.
 
-    `loss_fn(model, *batch)` returns the batch's mean loss, or `(loss, predictions)` to feed the state's metrics. Their
-    targets are the batch's last item, unless it returns those too. A `step(state, *batch) -> (state, loss)` of your own
-    takes its place in training; evaluation always needs `loss_fn`. Scores and `optim.accumulate` count each batch by
-    its loss's denominator, which is by default its examples. They lie along `batch_axis` of its first array, or along
-    the axis that the loss shows to be theirs.
+    Under an MPI launcher, every batch is shared out among the ranks.
 
-    With `checkpoints` (or the path of their folder), `fit` resumes from the latest. It saves every `checkpoint_every`
-    steps, or else after each epoch, and always at the end; `metadata` goes into each. It refuses a folder whose fit
-    had another loss, optimiser, rate, seed, data or metadata, unless `allow_changes` is True or names the change.
+    Args:
+        loss_fn: `loss_fn(model, *batch)` returns the batch's mean loss, or `(loss, predictions)` to feed the state's
+            metrics. Their targets are the batch's last item, unless it returns `(loss, predictions, targets)`.
+        step: Your own `step(state, *batch) -> (state, loss)`, to train with. Evaluation still needs `loss_fn`.
+        device: Where the step runs. By default it runs where the state is, else on `WHOLESTEP_DEVICE`, else on the CPU.
+        checkpoints: A `ws.Checkpoints`, or the path of its folder. `fit` resumes from the latest checkpoint there, and
+            ends with the same bits as an unbroken fit.
+        checkpoint_every: The steps between saves. By default there is a save after each epoch. There is always one at
+            the end.
+        run: A tracked run, which gets the losses, the scores and the speed.
+        callbacks: A list of `train.Callback` objects.
+        steps_per_call: How many steps run in one native call. More than 1 pays when a step takes microseconds.
+        batch_axis: The axis of a batch's first array along which the examples lie. By default it is inferred from the
+            loss.
+        product_dtype: As for `ws.jit`. It applies to training and evaluation, and may change when a fit resumes.
+        progress: Whether to print progress, or a `train.Progress` that says how.
+        prefetch: How many batches a thread reads ahead, within 256 MB. With 0 there is no thread.
+        metadata: Values that go into each checkpoint.
+        allow_changes: True, or the names of the settings that may differ from the checkpoint's. Otherwise `fit` refuses
+            a folder that was trained with another loss, optimiser, rate, seed, data or metadata.
 
-    With `run`, it logs the losses, scores and speed. `steps_per_call` steps run in one native call. A thread reads up
-    to `prefetch` batches ahead, or with 0 there is no thread. Under an MPI launcher, every batch is shared out among
-    the ranks. `product_dtype` is as for `jit`, and applies to training and evaluation.
+    Raises:
+        ArgumentError: An option has a value that cannot be used.
+        DTypeError: An option has the wrong type.
+
+    Example:
+        >>> x = np.linspace(-1, 1, 64, dtype=np.float32).reshape(64, 1)
+        >>> state = ws.TrainState.create(nn.Linear(1, 1), optim.sgd(0.5))
+        >>> trainer = ws.Trainer(lambda model, x, y: nn.mse_loss(model(x), y), progress=False)
+        >>> state, history = trainer.fit(state, data.batches((x, 3 * x), 16, shuffle=True), epochs=10)
+        >>> round(state.model.weight.item(), 2), len(history)
+        (3.0, 10)
     """
 
     def __init__(
@@ -154,16 +175,37 @@ class Trainer:
         eval_every: int | None = None,
         log_every: int | None = None,
     ) -> tuple[State, list[dict[str, Any]]]:
-        """Train a copy of `state`, and return it with the history: one dict of results for each epoch.
+        """Train a copy of `state`.
 
-        It makes `epochs` passes over `data`, or takes superbatches `first_superbatch` to `superbatches` from one
-        endless stream, and in either case stops at step `max_steps`. `learning_rate(batch, epoch)`, with batches
-        counted from 0 and epochs or superbatches from 1, takes the place of the optimiser's rate. `validation` is
-        evaluated after each epoch and every `eval_every` steps. The loss of every `log_every` steps is printed.
+        Give the length as `epochs`, as `max_steps`, or for an endless stream as `superbatches`. A superbatch is a fixed
+        number of batches, and takes the place of an epoch.
 
-        Raises NonFiniteError for a loss that is not finite, OutOfDataError, StorageError for a failed save, and
-        whatever the source or a callback raises. After Ctrl-C or SIGTERM it finishes the step, saves, and raises
-        KeyboardInterrupt or SystemExit.
+        Args:
+            state: The state to start from, unless there is a checkpoint to resume from.
+            data: Any iterable of batches. A tuple or list is the step's arguments, and anything else is its one
+                argument.
+            epochs: The number of passes over `data`.
+            superbatches: The number of the last superbatch to train on.
+            batches_per_superbatch: How many batches make one superbatch.
+            first_superbatch: The number that the first superbatch has.
+            max_steps: Training stops when `state.step` reaches this, even within an epoch.
+            learning_rate: A Python function of `(batch, epoch)` that replaces the optimiser's rate, with no new
+                compile. Batches count from 0 within an epoch or superbatch, and those count from 1.
+            validation: Batches to evaluate after each epoch.
+            eval_every: Also evaluate `validation` after every so many steps.
+            log_every: After every so many steps, print the loss over those steps.
+
+        Returns:
+            The trained state, and the history. That has a dict for each finished epoch, with "epoch", "step",
+            "train/loss" and the scores.
+
+        Raises:
+            NonFiniteError: A loss is NaN or infinite.
+            BoundsError: A label or an index is out of range.
+            OutOfDataError: The source has no batches, or a stream ends early.
+            ArgumentError: The checkpoint was trained with other settings.
+            StorageError: A save failed.
+            KeyboardInterrupt: After Ctrl-C, once the step is finished and saved. SIGTERM raises `SystemExit` likewise.
         """
         schedule = Schedule.of(epochs, superbatches, batches_per_superbatch, first_superbatch, max_steps)
         check_source(data, "fit's data", passes=1 if schedule.batches or max_steps else epochs)

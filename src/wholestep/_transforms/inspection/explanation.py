@@ -79,10 +79,22 @@ class Explanation:
 
 
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
-    """What `fn(*args, **kwargs)` compiles to: its `graph`, `plan`, `loops`, `source` and `assembly`, each as text.
+    """Show what a call compiles to. Nothing is run or donated.
 
-    Nothing is run or donated. `fn` is a jitted function, a plain one, or a `Session` with the options of `refresh`.
-    The text is for people, and is free to change. Asking for a level that the device lacks raises StateError.
+    Args:
+        fn: A jitted function, a plain one, a step from `wholestep.torch.jit`, or a `ws.Session`.
+        args, kwargs: The arguments of the call. For a session, they are the options of `refresh`.
+
+    Returns:
+        An object with the attributes `graph`, `plan`, `loops`, `source` and `assembly`, each of which is text. Printing
+        the object shows the plan. The text is for people, and may change between releases.
+
+    Raises:
+        StateError: You read a level that the device lacks. The attribute `levels` names those that it has.
+
+    Example:
+        >>> "tanh" in ws.explain(lambda x: ws.tanh(2 * x), ws.ones(8)).graph
+        True
     """
     return Explanation(traced_call("explain", fn, args, kwargs))
 

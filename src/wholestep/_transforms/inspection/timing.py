@@ -64,10 +64,23 @@ class Profile:
 
 
 def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
-    """Time each kernel of `fn(*args, **kwargs)`, over about half a second of runs. Nothing is donated or printed.
+    """Time each kernel of a call, over about half a second of runs. Nothing is donated or printed.
 
-    `fn` is a jitted function, a plain one, or a `Session` with the options of `refresh`. On the interpreter, each
-    operation is a kernel. The table is for people, and is free to change.
+    Args:
+        fn: A jitted function, a plain one, a step from `wholestep.torch.jit`, or a `ws.Session`.
+        args, kwargs: The arguments of the call. For a session, they are the options of `refresh`.
+
+    Returns:
+        An object that prints as a table. Its `seconds` is the total, and each of its `kernels` has a `name`, `seconds`,
+        a `share`, `gflops`, `gbps` and `origins`. On the interpreter, each operation is a kernel.
+
+    Raises:
+        TraceError: The function cannot be traced.
+
+    Example:
+        >>> profile = ws.profile(ws.matmul, ws.ones((64, 64)), ws.ones((64, 64)))
+        >>> sum(kernel.flops for kernel in profile.kernels)
+        524288
     """
     call = traced_call("profile", fn, args, kwargs)
     graph = without_effects(call.graph)
