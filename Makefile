@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 LOWEST ?= $(VENV)-lowest
 
-.PHONY: run test test-slow test-lowest test-windows bench bench-tools lint everything
+.PHONY: run test test-slow test-lowest test-windows bench bench-tools docs lint everything
 
 run: $(VENV)/.base
 	$(BIN)/wholestep train cnn $(ARGS)
@@ -34,7 +34,11 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-tools: $(VENV)/.everything
-	missed=0; for part in trainer tracking chess ranks loops exported cores; do $(BIN)/python -m benchmarks.$$part || missed=1; done; exit $$missed
+	$(BIN)/python -m benchmarks -s tools $(ARGS)
+
+# Any warning, such as a broken link, fails the build. Open build/docs/index.html.
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -52,12 +56,13 @@ $(BIN)/python:
 # pip writes bytecode for every package but an editable one.
 $(VENV)/.base: PACKAGES := -e .
 $(VENV)/.dev: PACKAGES := -e ".[dev,pictures,plot]"
+$(VENV)/.docs: PACKAGES := -e ".[docs]"
 $(VENV)/.peers: PACKAGES := -e ".[peers]" transformers
 $(VENV)/.everything: PACKAGES := -e ".[dev,pictures,plot,peers,cuda,webgpu,mpi]" mpich expecttest transformers
 # The tests and benchmarks use timm for its models alone, and torchvision would replace the pinned PyTorch.
 $(VENV)/.peers $(VENV)/.everything: BARE := timm
 
-$(addprefix $(VENV)/.,base dev peers everything): pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,base dev docs peers everything): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PACKAGES)
 	$(if $(BARE),$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps $(BARE))
 	$(BIN)/python -m compileall -q src
