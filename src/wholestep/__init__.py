@@ -2,7 +2,7 @@
 
 from wholestep._base import forks as _forks, launcher as _launcher, spelling as _spelling
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The public names are listed in __init__.pyi. Each is imported on first use, which keeps start-up short
 # and lets `wholestep.track` run without the compiler.

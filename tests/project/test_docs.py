@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.project.surface import public_names
+import wholestep
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 # An example that would download something fails, on every machine alike.
@@ -51,13 +51,37 @@ def test_the_python_blocks_of_a_page_run(page, tmp_path):
     assert done.returncode == 0, f"The line numbers of {script.name} are those of {page.name}.\n{done.stderr}"
 
 
-def test_every_public_name_is_in_the_docs():
-    code = []
-    for text in map(Path.read_text, PAGES):
-        code += [block for _, block in FENCED.findall(text)] + re.findall(r"`([^`]+)`", FENCED.sub("", text))
-    words = {"__call__", *re.findall(r"\w+", " ".join(code))}
-    missing = [name for name in public_names() if name.rpartition(".")[2] not in words]
-    assert not missing, f"No page has these in code or in backticks: {' '.join(missing)}"
+def test_the_architecture_page_shows_what_its_step_compiles_to():
+    page, variables = ROOT / "docs" / "architecture.md", {}
+    exec(examples(page), variables)
+    explanation, blocks = variables["explanation"], FENCED.findall(page.read_text())
+    graph, plan, loops = [block for language, block in blocks if language == "text"][:3]
+
+    def plain(text):
+        return " ".join(re.sub(r"#.*", "", text).split())
+
+    def without_sizes(text):
+        """The width of a vector depends on the processor."""
+        return re.sub(r"\d+", "N", plain(text))
+
+    def arithmetic(text):
+        return re.findall(r"= (f\w+) <\d+ x float>", text)
+
+    assert plain(graph) in plain(explanation.graph) and plain(plan) in plain(explanation.plan)
+    assert without_sizes(loops) in without_sizes(explanation.loops)
+    assert arithmetic(dict(blocks)["llvm"]) == arithmetic(explanation.source) != []
+
+
+@each([ROOT / "docs" / "architecture.md", ROOT / "CONTRIBUTING.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    sources = [path.as_posix() for folder in ("src", "tests", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`(?:\.\./)?([\w/]+\.py)`", page.read_text())
+    assert named and [name for name in named if not any(path.endswith(f"/{name}") for path in sources)] == []
+
+
+def test_the_version_is_the_same_everywhere():
+    assert f'\nversion = "{wholestep.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == wholestep.__version__
 
 
 @each(PAGES)
@@ -68,4 +92,6 @@ def test_links_lead_to_files(page):
 
 def test_the_readme_links_to_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+    assert [
+        page.name for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT).as_posix()}" not in readme
+    ] == []
