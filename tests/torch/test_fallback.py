@@ -1,13 +1,18 @@
 """What cannot be compiled runs in PyTorch, with one warning, or under `strict` is an error."""
 
 import concurrent.futures
+import csv
 import datetime
+import functools
 import io
 import json
 import logging
 import math
+import multiprocessing.dummy
+import os
 import queue
 import random
+import statistics
 import subprocess
 import sys
 import time
@@ -16,6 +21,7 @@ import warnings
 
 import numpy as np
 import pytest
+import safetensors
 import torch
 import torch.nn.functional as F
 
@@ -23,6 +29,8 @@ import wholestep as ws
 import wholestep.torch
 from tests.torch.test_jit import batch, run, training
 from tests.torch.twins import Twins
+
+LIBRARY = os.path.join("site-packages", "layers.py")
 
 
 def branching():
@@ -174,7 +182,62 @@ def rewinding():
     return (step,)
 
 
+def printing_through_a_partial():
+    say = functools.partial(print, file=io.StringIO(), flush=True)
+    return (lambda x: say("seen"),)
+
+
+def iterating_through_a_partial():
+    take = functools.partial(next, iter(range(99)))
+    return (lambda x: x * take(),)
+
+
+def signalling():
+    done = multiprocessing.dummy.Event()
+    return (lambda x: done.set(),)
+
+
+def looking_for_a_file():
+    return (lambda x: x * os.path.exists(__file__),)
+
+
+def tabulating():
+    table = csv.writer(io.StringIO())
+    return (lambda x: table.writerow(["seen"]),)
+
+
+def calling_native_code():
+    return (lambda x: len(safetensors.serialize({})),)
+
+
+def describing():
+    return (lambda x: len(str(x.sum())) > 0,)
+
+
+def averaging_with_numpy():
+    return (lambda x: float(np.mean([x[0].item(), x[1].item()])),)
+
+
+def averaging_with_statistics():
+    return (lambda x: statistics.median([x[0].item(), x[1].item()]),)
+
+
+def sharing_an_array():
+    array = np.zeros(3)
+    return (lambda x: torch.from_numpy(array),)
+
+
 CAUSES = {
+    printing_through_a_partial: "prints",
+    iterating_through_a_partial: "takes from an iterator",
+    signalling: "sets an event",
+    looking_for_a_file: "os.stat",
+    tabulating: "writerow",
+    calling_native_code: "native code of",
+    describing: "into text",
+    averaging_with_numpy: "hands it to Python",
+    averaging_with_statistics: "hands it to Python",
+    sharing_an_array: "NumPy array's memory",
     timing: "reads the clock",
     dating: "reads the clock",
     saving: "torch.save",
@@ -263,6 +326,37 @@ def test_a_progress_bar_misses_no_update(optional_import):
     assert bar.n == 6
 
 
+def test_a_tracked_run_misses_no_value():
+    with ws.track.start("steps", monitor=False) as run:
+        compiled = wholestep.torch.jit(lambda x: run.log({"seen": 1}))
+        with pytest.warns(UserWarning, match="wholestep.track"):
+            for _ in range(6):
+                compiled(torch.ones(3))
+    assert compiled._economy.compiled_calls == 0
+
+
+def test_a_caught_error_is_not_taken_to_come_again():
+    def root(x):
+        try:
+            return torch.linalg.cholesky(x)
+        except torch.linalg.LinAlgError:
+            return x * 0
+
+    twins = Twins(lambda: (root,), strict=False)
+    with pytest.warns(UserWarning, match="catches an error"):
+        results = [twins(torch.tensor([[value]])).item() for value in 6 * [-1.0] + [4.0]]
+    assert results[-1] == 2
+
+
+def test_a_librarys_branch_on_a_random_number_keeps_its_odds():
+    library = {}
+    exec(compile("def drop(x): return x * 0 if x.new_empty(()).uniform_() < 0.5 else x", LIBRARY, "exec"), library)
+    compiled = wholestep.torch.jit(library["drop"], device="interpreter")
+    with pytest.warns(UserWarning, match="branches on a random number"):
+        kept = sum(compiled(torch.ones(())).item() for _ in range(1000))
+    assert 450 < kept < 550
+
+
 def test_a_step_that_leaves_gradients_on_does_so_on_every_call():
     compiled = wholestep.torch.jit(lambda x: (torch.set_grad_enabled(True), x + 1)[1])
     with pytest.warns(UserWarning, match="grad mode"):
@@ -270,6 +364,31 @@ def test_a_step_that_leaves_gradients_on_does_so_on_every_call():
             with torch.no_grad():
                 compiled(torch.ones(3))
                 assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("change", [lambda batch: batch.update(seen=True), lambda batch: batch["log"].append(1)])
+def test_a_change_to_a_container_in_the_arguments_is_not_lost(change):
+    compiled = wholestep.torch.jit(lambda batch: change(batch) or batch["x"] + 1)
+    with pytest.warns(UserWarning, match="changes a container"):
+        for _ in range(5):
+            compiled(batch := {"x": torch.ones(3), "log": []})
+            assert "seen" in batch or batch["log"]
+
+
+def test_a_backward_pass_into_an_earlier_call_is_left_to_pytorch():
+    def make():
+        weight, kept = torch.full((3,), 0.5, requires_grad=True), types.SimpleNamespace(state=torch.ones(3))
+
+        def step(x):
+            kept.state = (kept.state * weight + x).tanh()
+            kept.state.sum().backward(retain_graph=True)
+
+        return step, weight
+
+    twins = Twins(make, strict=False)
+    with pytest.warns(UserWarning, match="through an earlier call"):
+        for _ in range(6):
+            twins(torch.randn(3))
 
 
 def test_a_batch_with_new_names_in_it_is_reported_and_not_kept():

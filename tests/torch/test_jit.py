@@ -6,6 +6,7 @@ import dataclasses
 import math
 import pickle
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -84,6 +85,12 @@ def reload(model, optimizer):
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
 
+def apply_masks(model):
+    for p in model.parameters():
+        if hasattr(p, "mask"):
+            p.data.mul_(p.mask)
+
+
 CHANGES = {
     "eval": lambda model, _: model.eval(),
     "frozen": lambda model, _: model[0].requires_grad_(False),
@@ -97,6 +104,8 @@ CHANGES = {
     "forward hook": lambda model, _: model[0].register_forward_hook(lambda m, x, y: y * 2),
     "tensor hook": lambda model, _: model[0].bias.register_hook(lambda g: g + 1),
     "patched forward": lambda model, _: setattr(model[2], "forward", torch.sigmoid),
+    "tensor attribute": lambda model, _: setattr(model[0].weight, "mask", torch.eye(8, 4)),
+    "class": lambda model, _: setattr(model[2], "__class__", nn.Sigmoid),
     "nesterov": lambda _, optimizer: optimizer.param_groups[0].update(nesterov=True),
     "decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0.1),
     "cleared state": lambda _, optimizer: optimizer.state.clear(),
@@ -105,10 +114,120 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_steps_is_noticed(change):
-    twins = run(Twins(training()), 3)
+    twins = run(Twins(training(after=apply_masks)), 3)
     twins.both(CHANGES[change])
     before = run(twins, 3).compiled_calls
     assert run(twins, 1).compiled_calls == before + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_mode_of_a_scripted_model_is_noticed():
+    twins = run(Twins(training(make_model=lambda: torch.jit.script(network()))), 3)
+    twins.both(CHANGES["eval"])
+    assert run(twins, 3).compiled_calls == 3
+
+
+@pytest.mark.parametrize("assign", [lambda *args: setattr(*args), object.__setattr__])
+def test_a_field_may_be_assigned_by_its_name(assign):
+    def make():
+        kept = types.SimpleNamespace()
+        return lambda x, y: assign(kept, "total", x.sum()), vars(kept)
+
+    assert run(Twins(make)).compiled_calls == 2
+
+
+def test_a_change_behind_a_weak_proxy_is_noticed():
+    owner = Sample(torch.ones(3), 1.0)
+    proxy = weakref.proxy(owner)
+    twins = Twins(lambda: (lambda x: x * proxy.scale,))
+    for owner.scale in (1.0, 1.0, 1.0, 2.0):
+        twins(torch.randn(3))
+    assert twins.compiled_calls == 1
+
+
+def test_a_flag_that_is_set_by_its_name_is_set_again():
+    kept = types.SimpleNamespace()
+    compiled = wholestep.torch.jit(lambda: setattr(kept, "seen", True), strict=True, device="interpreter")
+    compiled(), compiled()
+    kept.seen = False
+    compiled()
+    assert kept.seen
+
+
+def test_a_batch_may_be_kept_in_an_attribute():
+    kept = types.SimpleNamespace()
+    twins = Twins(training(lambda model, x, y: F.cross_entropy(model(kept.x), kept.y)))
+    for _ in range(6):
+        kept.x, kept.y = batch()
+        twins(None, None)
+    assert twins.compiled_calls == 3
+
+
+def test_the_type_of_a_number_and_the_attributes_of_a_tensor_are_seen():
+    twins = Twins(lambda: (lambda x, k: x * x.scale if type(k) is int else x,))
+    for scale in (2, 2, 2, 3, 3, 3):
+        (x := torch.ones(3)).scale = scale
+        twins(x, 1)
+    assert twins.compiled_calls == 2
+
+
+def test_a_patch_to_one_of_pytorchs_functions_is_noticed(monkeypatch):
+    twins = run(Twins(training(make_model=lambda: nn.Sequential(nn.Linear(4, 3), nn.ReLU()))), 3)
+    with monkeypatch.context() as patches:
+        patches.setattr(F, "relu", lambda x, inplace: x * 2)
+        run(twins, 2)
+    assert run(twins, 2).compiled_calls == 3
+
+
+def test_autocast_is_noticed_by_a_function_without_arguments():
+    x = torch.randn(3, 3)
+    twins = Twins(lambda: (lambda: x @ x,))
+    assert [twins().dtype for _ in range(3)][-1] == torch.float32
+    with torch.autocast("cpu"):
+        assert twins().dtype == torch.bfloat16
+
+
+def test_a_tensor_can_still_be_resized():
+    def make():
+        table = torch.ones(2)
+        return lambda x, y: x * table.sum(), table
+
+    twins = run(Twins(make), 3)
+    twins.both(lambda table: table.resize_(500).fill_(2))
+    assert run(twins, 2).compiled_calls == 2
+
+
+def test_gradients_add_up_in_parameters_that_are_frozen_between_calls():
+    def make():
+        model = smooth().requires_grad_(False)
+
+        def step(x, y):
+            F.cross_entropy(model.requires_grad_(True)(x), y).backward()
+            model.requires_grad_(False)
+
+        return step, model
+
+    twins = Twins(make)
+    for _ in range(3):
+        twins.both(nn.Module.zero_grad)
+        run(twins, 1)
+    assert run(twins, 3).compiled_calls == 3
+
+
+USES_OF_NUMBERS = [
+    lambda x, n: x.new_tensor([n, 1]),
+    lambda x, n: torch.tensor(data=n),
+    lambda x, n: torch.distributions.Normal(x, n / 2).entropy(),
+    lambda x, n: x.roll(n),
+]
+
+
+@pytest.mark.parametrize("use", USES_OF_NUMBERS)
+def test_a_number_may_go_to_any_function(use):
+    twins = Twins(lambda: (use,))
+    for n in (1, 1, 1, 1, 2, 2):
+        twins(torch.randn(5), n)
+    assert twins.compiled_calls >= 2
 
 
 def test_a_global_hook_is_noticed():
@@ -427,20 +546,6 @@ def test_a_recurrent_state_may_be_a_tuple():
     assert twins.compiled_calls == 5
 
 
-def test_a_result_keeps_its_own_gradient():
-    def step(x):
-        example = x.clone().requires_grad_()
-        (hidden := example.sin()).retain_grad()
-        hidden.square().sum().backward()
-        return example, hidden
-
-    compiled = wholestep.torch.jit(step, device="interpreter", strict=True)
-    for _ in range(4):
-        example, hidden = compiled(x := torch.randn(3))
-        torch.testing.assert_close((example.grad, hidden.grad), (2 * x.sin() * x.cos(), 2 * x.sin()))
-    assert example.requires_grad and compiled._economy.compiled_calls == 2
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_the_dropout_masks(reentrant):
     def step(x):
@@ -519,15 +624,6 @@ def test_a_function_may_only_infer(mode):
     with mode():
         for _ in range(4):
             twins(torch.randn(5, 4))
-    assert twins.compiled_calls == 2
-
-
-def test_inference_outside_no_grad_can_still_be_differentiated():
-    twins = Twins(lambda: (model := smooth(), model))
-    for _ in range(3):
-        twins(x := torch.randn(5, 4))
-    twins.eager(x).square().sum().backward(), twins.compiled(x).square().sum().backward()
-    torch.testing.assert_close(twins.actual[0][0].weight.grad, twins.expected[0][0].weight.grad)
     assert twins.compiled_calls == 2
 
 

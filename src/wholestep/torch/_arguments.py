@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import operator
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class Arguments:
         self.objects: list[Any] = []
         self.others: list[Any] = []  # all that the signature knows by its value or its identity
         self._positions: dict[int, int] = {}  # in `tensors`, by id
-        parts: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), *kwargs]
+        parts: list[Any] = [modes(), *kwargs]
         for x in (*args, *kwargs.values()) if kwargs else args:
             if type(x) is torch.Tensor:
                 parts.append(self._tensor_form(x))
@@ -51,7 +51,7 @@ class Arguments:
             else:
                 parts.append(self._form(x))
         if _private.autocast_is_on():
-            parts.append((torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")))
+            parts.append(autocast_state())
         if torch.is_inference_mode_enabled():
             parts.append("inference")
         self.signature = tuple(parts)
@@ -65,15 +65,19 @@ class Arguments:
 
     def quick_test(self) -> Callable[[tuple[Any, ...]], bool] | None:
         """A test that other positional arguments have this signature. There is one if these are all plain tensors."""
-        count, modes = len(self.args), (torch.is_grad_enabled(), torch.get_default_dtype())
-        is_plain = all(type(x) is torch.Tensor and not x.requires_grad for x in self.args) and not self.kwargs
-        if not is_plain or len(self.tensors) != count or _private.autocast_is_on():
+        count, expected = len(self.args), modes()
+        is_plain = (
+            all(type(x) is torch.Tensor and not (x.requires_grad or vars(x)) for x in self.args) and not self.kwargs
+        )
+        # It is the check of a tensor's form that notices autocast and inference mode, so there must be a tensor.
+        if not is_plain or not count or len(self.tensors) != count or _private.autocast_is_on():
             return None
         has_forms = _private.form_check(self.tensors)
         return lambda args: (
             len(args) == count == len({*map(id, args)})
             and has_forms(*args)
-            and (torch.is_grad_enabled(), torch.get_default_dtype()) == modes
+            and not any(map(vars, args))
+            and modes() == expected
         )
 
     def _tensor_form(self, x: torch.Tensor) -> Any:
@@ -86,7 +90,7 @@ class Arguments:
             del self._positions[id(x)]
             return self._object(x)
         self.tensors.append(x)
-        form = _FORM(x)
+        form = (self._form(vars(x)), *_FORM(x)) if vars(x) else _FORM(x)
         if form[-1] and form[-2]:  # it is a leaf that requires a gradient
             return form, x.stride(), x.grad is None, *map(_Identity, _private.hooks_of(x))
         return form, x.stride()
@@ -111,6 +115,26 @@ class Arguments:
         self.objects.append(x)
         self.others.append(x)
         return _Identity(x)
+
+
+def modes() -> tuple[Any, ...]:
+    """The settings of PyTorch's that change what any step does."""
+    return torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_anomaly_enabled(), _private.function_modes()
+
+
+def autocast_state() -> tuple[bool, torch.dtype]:
+    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+
+
+def containers_in(thing: Any) -> list[Any]:
+    """The lists and mappings of an argument that a step could change, with the fields of its batches and tensors."""
+    is_batch = isinstance(thing, types.SimpleNamespace) or (dataclasses.is_dataclass(thing) and _holds_only_data(thing))
+    if is_batch or type(thing) is torch.Tensor:
+        thing = getattr(thing, "__dict__", None) or (_fields(thing) if is_batch else vars(thing))
+    if not isinstance(thing, tuple | list | Mapping) or isinstance(thing, torch.nn.Module):
+        return []
+    inner = [x for item in (thing.values() if isinstance(thing, Mapping) else thing) for x in containers_in(item)]
+    return [thing, *inner] if isinstance(thing, list | MutableMapping) else inner
 
 
 def is_number(x: Any) -> bool:

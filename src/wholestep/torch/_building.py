@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
+import torch
 
 import wholestep as ws
 from wholestep._array.standins import StandIn
@@ -11,9 +12,12 @@ from wholestep._graph.core import Graph, Value, tape, trace
 from wholestep._graph.pruning import prune
 from wholestep._transforms.placement import dense
 from wholestep._transforms.prologue import ARGUMENTS, Prologue
+from wholestep._transforms.reads.objects import is_users_function
+from wholestep._transforms.reads.walk import item_location
 from wholestep._transforms.reads.watch import Watch
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._capture import Capture
+from wholestep.torch._differentiable import LEAVES_BACKWARD, can_be_differentiated
 from wholestep.torch._gradients import Gradients
 from wholestep.torch._inputs import Inputs
 from wholestep.torch._outputs import SCHEDULER_IS_EARLY, Outputs
@@ -28,9 +32,14 @@ def build_step(name: str, captured: Capture) -> Step:
     _require_repeatable(captured)
     recording, inputs = captured.recording, Inputs(captured)
     outputs, translation = Outputs(captured, inputs), Translation(recording, inputs.ref, inputs.is_fixed)
+    with_graphs = [*outputs.needs_graph.values()]
+    if outputs.shared and (recording.accumulated or not with_graphs):
+        outputs = Outputs(captured, inputs, outputs.shared)
     known = {id(holder.before.tensor) for holder in inputs.holders}
     if any(id(leaf) not in known and inputs.is_fixed(recording.ref(leaf).storage) for leaf in recording.accumulated):
         raise Unsupported("stores the gradient of a tensor that none of its variables leads to")
+    if recording.enters_earlier_graph and (inputs.replaced or any(before.node for before in captured.given)):
+        raise Unsupported("differentiates through an earlier call. Detach the tensors that it keeps or is given")
     graph, taken, updated = _traced(recording, translation, outputs)
     storages, numbers, keys = translation.storage_inputs, translation.number_inputs, translation.key_inputs
     if any(step in captured.late for step in (*numbers.values(), *recording.numbers.pinned)):
@@ -39,10 +48,13 @@ def build_step(name: str, captured: Capture) -> Step:
         raise Unsupported("sets the state of a random number generator")
     changed = [before.tensor for before in inputs.fixed if recording.position_of(before.data) in updated]
     trains = bool(recording.accumulated) or any(tensor.requires_grad for tensor in changed)
-    if outputs.needs_graph and not trains and (updated or keys or outputs.effects or outputs.gradients):
-        raise Unsupported(
-            "leaves the backward pass to its caller. Compile the whole step, or call it under torch.no_grad()"
-        )
+    if trains and can_be_differentiated(with_graphs, recording.first_node):
+        raise Unsupported("returns or keeps a tensor that its caller could still differentiate. Detach that")
+    if with_graphs and not trains:
+        # To run the function again must change nothing. It would also apply a hook twice, or count a path twice.
+        is_plain = not any(before.node or any(before.hooks) for before, _ in inputs.holders)
+        if updated or keys or outputs.effects or outputs.gradients or not is_plain:
+            raise Unsupported(LEAVES_BACKWARD)
 
     # The program takes the fixed tensors and the constants, then the movable tensors, the numbers and the keys.
     # Last comes the memory for each new gradient.
@@ -60,13 +72,13 @@ def build_step(name: str, captured: Capture) -> Step:
     memory = [
         x for storage in updated if inputs.is_fixed(storage) and (x := recording.storages[storage].outside) is not None
     ]
-    return Step(
+    step = Step(
         name=name,
         graph=prune(dataclasses.replace(graph, inputs=(*(named[x] for x in order), *spaces))),
         input_names=[*names, *["a gradient"] * len(spaces)],
         donated=dict(enumerate(donated)),
         watch=_watch(captured, inputs),
-        tensors=TensorWatch(inputs.fixed),
+        tensors=TensorWatch(inputs.fixed, inputs.unnamed),
         same_arguments=inputs.same_arguments,
         prologue=Prologue(
             recording.numbers, arrays, without={ARGUMENTS, *recording.numbers.from_tensors, *captured.late}
@@ -80,17 +92,22 @@ def build_step(name: str, captured: Capture) -> Step:
         gradients=gradients,
         changed=changed,
         makers=outputs.makers,
-        needs_graph=[] if trains else outputs.needs_graph,
+        needs_graph=[] if trains else [*outputs.needs_graph],
         effects=outputs.effects,
         result=outputs.result,
-        substituted=captured.substitutes.locations,
+        varying=[*captured.substitutes.locations, *inputs.varying],
     )
+    for node in filter(None, (tensor.grad_fn for tensor in with_graphs)) if not trains else ():
+        node.register_prehook(step.note_backward)
+    return step
 
 
 def _require_repeatable(captured: Capture) -> None:
     recording, observer = captured.recording, captured.observer
     if recording.problems:
         raise min(recording.problems, key=lambda problem: problem.may_pass)
+    if reason := observer.walk.hidden_effect:
+        raise Unsupported(reason)
     if source := observer.draws:
         raise Unsupported(f"draws random numbers from {source}. Draw them with torch, or outside the function")
     if used_up := captured.substitutes.overwritten or observer.used_up:
@@ -100,7 +117,7 @@ def _require_repeatable(captured: Capture) -> None:
             reason = f"changes {check.name}, which a compiled step would not do"
             raise Unsupported(reason, may_pass=isinstance(check.subject, dict | set))
     before, after = captured.arguments, Arguments(captured.arguments.args, captured.arguments.kwargs)
-    if list(map(id, after.tensors)) != list(map(id, before.tensors)):
+    if captured.changed_containers() or list(map(id, after.tensors)) != list(map(id, before.tensors)):
         raise Unsupported("changes a container that it is given")
 
 
@@ -134,4 +151,9 @@ def output_array(translation: Translation, source: Ref | StandIn) -> ws.Array:
 def _watch(captured: Capture, inputs: Inputs) -> Watch:
     walk, covers = captured.observer.walk, captured.substitutes.covers
     values = {place: x for place, x in walk.values.values() if place not in inputs.replaced and not covers(place, x)}
+    # People patch the functions that PyTorch's layers call, as to change how attention is computed.
+    called = set(map(id, captured.recording.called))
+    for name, function in (functions := vars(torch.nn.functional)).items():
+        if id(function) in called or is_users_function(function):
+            values[item_location(functions, name, f"torch.nn.functional.{name}")] = function
     return Watch(values, [*walk.contents.values(), *captured.recording.checks], None)

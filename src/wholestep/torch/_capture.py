@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from wholestep._array import standins
-from wholestep._array.standins import derive, peek, scrubbed
+from wholestep._array.standins import derive, peek, plain, scrubbed
 from wholestep._transforms.reads.substitutes import Substitutes
 from wholestep._transforms.reads.watch import MISSING, Location, current_value, is_same
-from wholestep.torch._arguments import Arguments, is_number
+from wholestep.torch._arguments import Arguments, containers_in, is_number, modes
 from wholestep.torch._frames import call_user
 from wholestep.torch._functions import intercepting
 from wholestep.torch._numbers import recording_min_and_max
@@ -29,15 +29,25 @@ class Capture:
     substitutes: Substitutes
     arguments: Arguments
     given: list[Before]  # the arguments' tensors, each in memory of its own
+    varying: Collection[Location]  # those whose numbers or tensors have been seen to change
     result: Any = None  # it may hold stand-ins
     # Each of an optimiser's numbers that the step has set, as a warm-up does, with its new value.
     settings: list[tuple[Location, Any]] = dataclasses.field(default_factory=list)
     _random_state: torch.Tensor = dataclasses.field(default_factory=torch.get_rng_state)
     _memory: list[torch.Tensor] = dataclasses.field(default_factory=list)  # what the arguments had before that
 
+    def __post_init__(self) -> None:
+        found = containers_in((*self.arguments.args, *self.arguments.kwargs.values()))
+        self._containers = [(container, _entries(container)) for container in found]
+
+    def changed_containers(self) -> list[tuple[Any, list[Any]]]:
+        """Those among the arguments that the step has changed, each with the entries that it had."""
+        return [(x, entries) for x, entries in self._containers if not is_same(tuple(_entries(x)), tuple(entries))]
+
     @functools.cached_property
     def assignments(self) -> list[tuple[Location, Any, Any]]:
         """Each location that the step has changed, with its old and its new value."""
+        self.observer.walk.add_changed_fields()
         found = [(place, old, current_value(place)) for place, old in self.observer.walk.values.values()]
         changed = [(place, old, new) for place, old, new in found if not is_same(old, new)]
         return [change for change in changed if not self.substitutes.covers(change[0], None)]
@@ -45,11 +55,7 @@ class Capture:
     @functools.cached_property
     def late(self) -> set[int]:
         """The steps of the recorder that follow from what a scheduler has set. A program runs before that is known."""
-        found = {step for deferred in self.observer.deferred for step in deferred.late}
-        for step, (_, operands) in enumerate(self.recording.numbers.steps if found else ()):
-            if not found.isdisjoint(operands):
-                found.add(step)
-        return found
+        return self.recording.numbers.following({step for call in self.observer.deferred for step in call.late})
 
     def finish(self) -> None:
         """Give the arguments their own memory back, and leave no stand-in in the user's variables."""
@@ -72,6 +78,9 @@ class Capture:
         torch.set_rng_state(self._random_state)
         for before in (*self.given, *self.observer.walk.tensors.values()):
             before.restore()
+        for container, entries in self.changed_containers():
+            container.clear()
+            container.extend(entries) if isinstance(container, list) else container.update(entries)
         for deferred in reversed(self.observer.deferred):
             vars(deferred.scheduler).update(deferred.before)
         self.substitutes.undo()
@@ -86,13 +95,21 @@ class Capture:
                 check.subject.popitem()
 
 
-def capture(name: str, function: Callable[..., Any], arguments: Arguments, varying: Collection[Location]) -> Capture:
-    """Run the step. If it raises, all that it has changed is put back, since the recording may be to blame."""
+def capture(
+    name: str,
+    function: Callable[..., Any],
+    arguments: Arguments,
+    varying: Collection[Location] = (),
+    *,
+    fixes_numbers: bool = False,
+) -> Capture:
+    """Run the step. If it raises, all that it has changed is put back, since the recording may be to blame.
+
+    With `fixes_numbers`, the step is given plain numbers, and the recording holds only for their values.
+    """
     for tensor in arguments.tensors:
         if problem := problem_with(tensor):
             raise Unsupported(f"is given {problem}")
-        if not tensor.is_leaf and torch.is_grad_enabled():
-            raise Unsupported("is given a tensor that is part of an autograd graph from outside")
     recording = Recording()
     substitutes = Substitutes(recording.numbers, enabled=True)
     memory = [tensor.detach() for tensor in arguments.tensors]
@@ -100,13 +117,13 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
         # Arguments may overlap, as a text and the same text shifted do. In later calls they need not.
         tensor.data = tensor.detach().clone() if Geometry.of(tensor).is_dense else tensor.detach().contiguous()
     given = [Before.of(tensor, "an argument") for tensor in arguments.tensors]
-    captured = Capture(recording, TorchObserver(name, recording, substitutes), substitutes, arguments, given)
-    captured._memory, modes = memory, _modes()
+    captured = Capture(recording, TorchObserver(name, recording, substitutes), substitutes, arguments, given, varying)
+    captured._memory, settings = memory, modes()
     try:
-        with _substituting(captured, varying) as (args, kwargs):
+        with _substituting(captured, fixes_numbers) as (args, kwargs):
             for thing in (function, *arguments.objects):
                 captured.observer.walk.add_root(thing, name if thing is function else type(thing).__name__)
-            with intercepting(recording), captured.observer.observing():
+            with _guarding_graphs(captured), intercepting(recording), captured.observer.observing():
                 captured.result = call_user(function, args, kwargs)
             captured.settings = [] if captured.observer.deferred else captured.observer.walk.take_settings()
         for place, value in captured.settings:
@@ -117,8 +134,8 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
                 captured.result = _placed(captured.result, path, number)
         except Unsupported as problem:
             recording.problems.append(problem)
-        if modes != _modes():
-            recording.problems.append(Unsupported("changes PyTorch's grad mode or default dtype, and leaves it so"))
+        if settings != modes():
+            recording.problems.append(Unsupported("changes a setting such as PyTorch's grad mode, and leaves it so"))
         _require_apart(captured)
     except Exception:
         captured.undo()
@@ -130,8 +147,8 @@ def capture(name: str, function: Callable[..., Any], arguments: Arguments, varyi
     return captured
 
 
-def _modes() -> tuple[bool, torch.dtype]:
-    return torch.is_grad_enabled(), torch.get_default_dtype()
+def _entries(container: Any) -> list[Any]:
+    return list(container if isinstance(container, list) else container.items())
 
 
 def _placed(result: Any, path: tuple[int, ...], item: Any) -> Any:
@@ -159,16 +176,28 @@ def _require_apart(captured: Capture) -> None:
 
 
 @contextlib.contextmanager
-def _substituting(captured: Capture, varying: Collection[Location]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+def _guarding_graphs(captured: Capture) -> Iterator[None]:
+    """Notice a backward pass that goes on into an argument's own graph, even by nodes that compute nothing."""
+    with contextlib.ExitStack() as hooks:
+        for node in filter(None, (before.node for before in captured.given)):
+            hooks.enter_context(node.register_prehook(captured.recording.note_earlier_graph))
+        yield
+
+
+@contextlib.contextmanager
+def _substituting(captured: Capture, fixes_numbers: bool) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     """The arguments, with a stand-in for each number."""
     recorder, arguments = captured.recording.numbers, captured.arguments
     numbers = recorder.add(list, (), arguments.numbers)  # the step `ARGUMENTS` of the prologue
     with standins.recording(recorder), recording_min_and_max():
-        rest = (derive(operator.itemgetter(position), numbers) for position in range(len(arguments.numbers)))
+        rest: Iterator[Any] = (
+            derive(operator.itemgetter(position), numbers) for position in range(len(arguments.numbers))
+        )
+        rest = map(plain, rest) if fixes_numbers else rest
         args = [next(rest) if is_number(x) else x for x in arguments.args]
         kwargs = {key: next(rest) if is_number(x) else x for key, x in arguments.kwargs.items()}
         try:
-            captured.substitutes.place(varying)
+            captured.substitutes.place(captured.varying)
             yield args, kwargs
         finally:
             captured.substitutes.restore()

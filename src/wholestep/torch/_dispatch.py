@@ -57,10 +57,11 @@ class DispatchMode(_private.TorchDispatchMode):
         written = [p.name for p in _private.parameters_of(operation) if p.is_written and not is_view]
         recording.save([named.get(parameter) for parameter in (*written, *UNMARKED_WRITES.get(entry or "", ()))])
         refs = recording.refs(given)
-        if torch.Tag.nondeterministic_seeded in operation.tags:
-            results, draw = recording.draws.run(lambda: operation(*args, **kwargs), named.get("generator"))
-        else:
-            results, draw = operation(*args, **kwargs), None
+        with recording.refusing_errors(name):
+            if torch.Tag.nondeterministic_seeded in operation.tags:
+                results, draw = recording.draws.run(lambda: operation(*args, **kwargs), named.get("generator"))
+            else:
+                results, draw = operation(*args, **kwargs), None
         if operation is _private.READ_SCALAR:
             return recording.read_out(refs[0][0], results)
         if not recording.accepts(leaves(results)):

@@ -10,6 +10,8 @@ import torch
 
 from wholestep.torch import _private
 
+BRANCHES_BY_CHANCE = "branches on a random number. Use torch.where, or choose the branch outside the function"
+
 
 class Draws:
     def __init__(self) -> None:

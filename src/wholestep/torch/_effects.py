@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import datetime
+import functools
 import io
+import multiprocessing.queues
 import os
 import queue
 import socket
@@ -13,6 +15,7 @@ from typing import Any
 
 import torch
 
+from wholestep._transforms.reads.ownership import is_users, package_of
 from wholestep.torch import _frames
 
 _LOST = "which a compiled step would not do"
@@ -20,7 +23,11 @@ _THREADS = "hands work to another thread, where it cannot be recorded"
 _CLOCK = "reads the clock. Time the call from outside"
 _READ_MEMORY = frozenset(["numpy", "tolist", "data_ptr", "apply_", "map_", "_to_dlpack", "_to_dlpack_versioned"])
 _CLOCKS = [f"{name}{unit}" for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
+_FILES = (io.IOBase, socket.socket, queue.SimpleQueue)
+_MODULES_OF_FILES = ("sqlite3", "_csv", "mmap")
+_SLOT = types.MethodWrapperType
 _SYSTEM_CALLS = ["open", "read", "write", "mkdir", "remove", "unlink", "rename", "replace", "system", "putenv"]
+_SYSTEM_CALLS += ["stat", "lstat", "access", "listdir", "scandir"]
 _BUILTINS: dict[int, str] = {
     id(print): f"prints, {_LOST}",
     id(input): f"asks for input, {_LOST}",
@@ -36,24 +43,43 @@ FUNCTIONS: dict[types.CodeType, str] = {
     torch.load.__code__: f"calls torch.load, {_LOST}",
     threading.Thread.start.__code__: _THREADS,
     concurrent.futures.ThreadPoolExecutor.submit.__code__: _THREADS,
+    threading.Event.set.__code__: f"sets an event, {_LOST}",
+    threading.Event.clear.__code__: f"clears an event, {_LOST}",
+    multiprocessing.queues.Queue.put.__code__: f"adds to a queue, {_LOST}",
+    multiprocessing.queues.JoinableQueue.put.__code__: f"adds to a queue, {_LOST}",
     queue.Queue.put.__code__: f"adds to a queue, {_LOST}",
     queue.Queue.get.__code__: f"takes from a queue, {_LOST}",
 }
 
 
-def of_builtin(function: Any, frame: types.FrameType) -> str | None:
+def of_builtin(function: Any, frame: types.FrameType | None = None) -> str | None:
     """Why a step cannot be compiled if a frame of it calls this function, which is written in C."""
     name, owner = function.__name__, function.__self__
     if reason := _BUILTINS.get(id(function)):
-        return reason if function is print or not _frames.is_ours_or_torchs(frame) else None
+        return reason if function is print or not (frame and _frames.is_ours_or_torchs(frame)) else None
     if name in _READ_MEMORY and (isinstance(owner, torch.Tensor) or name.startswith("_")):
         return f"reads a tensor's values with {name}(). Return the tensor, and read it outside"
     if name in ("manual_seed", "seed") and type(owner) is torch.Generator:
         return "seeds a random number generator"
     if name in ("now", "utcnow", "today") and owner in (datetime.datetime, datetime.date):
         return _CLOCK
-    if name.startswith(("read", "write", "send", "recv", "put", "get_nowait", "execute")):
-        is_database = type(owner).__module__ == "sqlite3"
-        if is_database or isinstance(owner, io.IOBase | socket.socket | queue.SimpleQueue):
-            return f"reads or writes with {type(owner).__name__}.{name}, {_LOST}"
+    is_file = isinstance(owner, _FILES) or type(owner).__module__ in _MODULES_OF_FILES
+    if is_file and name.startswith(("read", "write", "send", "recv", "put", "get_nowait", "execute")):
+        return f"reads or writes with {type(owner).__name__}.{name}, {_LOST}"
+    if (package := package_of(function.__module__ or _module_of_method(owner, name))) and is_users(package):
+        return f"calls {name}, which is native code of {package} and so cannot be recorded"
     return None
+
+
+def of_wrapper(thing: Any) -> str | None:
+    """The same for a step that can reach `thing`, if that calls C code in a way that Python does not report."""
+    function = thing.func if isinstance(thing, functools.partial) else thing
+    if (function is next and function is not thing) or (type(function) is _SLOT and function.__name__ == "__next__"):
+        return f"takes from an iterator, {_LOST}"
+    return of_builtin(function) if function is not thing and type(function) is types.BuiltinFunctionType else None
+
+
+def _module_of_method(owner: Any, name: str) -> str | None:
+    """That of the class whose C code it is, which may be a base of the user's class."""
+    bases = (base for base in type(owner).__mro__ if isinstance(vars(base).get(name), types.MethodDescriptorType))
+    return next((base.__module__ for base in bases), None)

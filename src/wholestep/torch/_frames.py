@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 import wholestep
@@ -16,12 +17,12 @@ from wholestep._graph.core import Origin
 from wholestep._transforms.reads.ownership import is_installed
 from wholestep.torch import _private
 
-_TORCH, _OURS = (package.__path__[0] + os.sep for package in (torch, wholestep))
+_TORCH, _OURS, _NUMPY = (package.__path__[0] + os.sep for package in (torch, wholestep, np))
 _NOT_THE_USERS = (_TORCH, _OURS, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib")
 _BUILDERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _PUSHERS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL", "EXTENDED_ARG")
-_PLUMBING = (_OURS, *(_TORCH + file for file in _private.PLUMBING))
+_PLUMBING = (_OURS, _NUMPY, *(_TORCH + file for file in _private.PLUMBING))
 
 
 def users_line() -> Origin:
@@ -49,14 +50,26 @@ def call_user(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def caller() -> types.FrameType:
-    """The frame that asked for the operation that is being recorded."""
+    """The frame that asked for the operation that is being recorded, perhaps through NumPy or the standard library."""
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_PLUMBING) and frame.f_back:
+    while _only_passes_on(frame.f_code.co_filename) and frame.f_back:
         frame = frame.f_back
     return frame
 
 
+@functools.cache
+def _only_passes_on(file: str) -> bool:
+    return file.startswith(_PLUMBING) or _is_standard(file)
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith((_STANDARD, "<frozen")) and not is_installed(file)
+
+
 def is_ours_or_torchs(frame: types.FrameType) -> bool:
+    """A frame of the standard library counts as its caller's."""
+    while _is_standard(frame.f_code.co_filename) and frame.f_back:
+        frame = frame.f_back
     return _kind_of_file(frame.f_code.co_filename) == "ours"
 
 

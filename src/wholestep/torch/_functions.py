@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from wholestep._array.standins import derive, peek
+from wholestep._array.standins import derive, peek, plain
 from wholestep._base.observing import unobserved
 from wholestep.torch import _frames, _private
 from wholestep.torch._dispatch import DispatchMode
@@ -53,6 +53,7 @@ class _FunctionMode(TorchFunctionMode):
         recording, args, kwargs = self._recording, tuple(args), kwargs or {}
         if recording.paused:
             return function(*(mapped(peek, args) if function in _CONSTRUCTORS else args), **kwargs)
+        recording.called.add(function)
         if function in _LOOKED_INTO:
             with self:
                 return redispatch_function(function, types, args, kwargs)
@@ -68,7 +69,7 @@ class _FunctionMode(TorchFunctionMode):
                 data = (
                     kwargs.get("data", kwargs.get("obj")) if len(args) <= (at := _CONSTRUCTORS[function]) else args[at]
                 )
-                return _with_listed_tensors(function(*mapped(peek, args), **kwargs), data)
+                return _with_listed_tensors(function(*mapped(plain, args), **mapped(plain, kwargs)), data)
             return function(*args, **kwargs)
         finally:
             recording.function = outer
@@ -103,6 +104,8 @@ class _FunctionMode(TorchFunctionMode):
         recording, read = self._recording, []
         if name in _READ_SIZES and any(isinstance(x, torch.Tensor) for x in (*args[1:], *kwargs.values())):
             recording.refuse(f"gives {name} its sizes in a tensor, so values decide a shape")
+        elif name == "__repr__":
+            recording.refuse("turns a tensor into text. Return the tensor, and do that outside")
         elif name in _READ_LISTS and len(args) > 1:
             read = leaves([part for part in (args[1] if type(args[1]) is tuple else args[1:2]) if type(part) is list])
         elif name in ("__float__", "__int__", "__index__") and _private.hides_operations():  # in `torch.Tensor([x])`
@@ -137,7 +140,7 @@ def _run_whole(recording: Recording, function: Any, given: Any, tensors: list[to
     """Run a function with `tensors` in the place of those that it was given."""
     rest, is_in_place = iter(tensors), function.__name__.endswith("_")
     args, kwargs = mapped(lambda x: next(rest) if isinstance(x, torch.Tensor) else peek(x), given)
-    with recording.pausing():
+    with recording.pausing(), recording.refusing_errors(FUNCTIONS[function]):
         recording.save(tensors if is_in_place else ())
         refs = recording.refs(given)
         results, draw = recording.draws.run(lambda: function(*args, **kwargs), None)
@@ -168,7 +171,7 @@ class _Whole(torch.autograd.Function):
             found = iter(torch.autograd.grad(context.outputs, wanted, cotangents, True, materialize_grads=True))
             # Two gradients may be one tensor, as those of an LSTM's two biases are.
             gradients = [next(found).clone() if x.requires_grad else None for x in context.inputs]
-        context.recorded.differentiated = recording.ran_backward = True
+        context.recorded.differentiated = True
         results = recording.refs(gradients, is_new=True)
         recording.operations.append(
             Recorded("backward", recording.refs(cotangents), {}, results, recording.origin(), context.recorded)

@@ -17,7 +17,7 @@ from wholestep.torch._capture import Capture
 from wholestep.torch._recording import Ref, problem_with
 from wholestep.torch._step import Movable
 from wholestep.torch._surroundings import Before
-from wholestep.torch._tensors import Geometry, Unsupported, reader_for, whole_storage
+from wholestep.torch._tensors import Geometry, Unsupported, borrower_for, whole_storage
 
 Finder: TypeAlias = Callable[[Sequence[torch.Tensor]], Any]  # from the arguments' tensors to some tensor
 
@@ -35,6 +35,12 @@ class Inputs:
         walked, given = captured.observer.walk.tensors, {id(b.tensor): i for i, b in enumerate(captured.given)}
         # The locations whose tensor, or tuple of tensors, the step replaces, as it may a recurrent state.
         self.replaced = {place: old for place, old, new in captured.assignments if _are_alike(old, new)}
+        # With them go those that get another tensor between calls, as when a batch is kept in an attribute.
+        keys, values = {place.key for place in captured.varying}, captured.observer.walk.values.values()
+        self.varying = {
+            place: x for place, x in values if place.key in keys and type(x) is torch.Tensor and not x.requires_grad
+        }
+        self.replaced |= self.varying
         held = collections.Counter(id(x) for _, value in captured.observer.walk.values.values() for x in _items(value))
         olds = [x for old in self.replaced.values() for x in _items(old)]
         held.subtract(map(id, olds))
@@ -84,6 +90,14 @@ class Inputs:
     def is_fixed(self, storage: int) -> bool:
         return self._recording.storages[storage].outside is not None and storage not in self._by_storage
 
+    @property
+    def unnamed(self) -> list[torch.UntypedStorage]:
+        """The fixed storages that no variable leads to, such as those that an earlier autograd graph has saved."""
+        found = (
+            x.outside for at, x in enumerate(self._recording.storages) if self.is_fixed(at) and at not in self._names
+        )
+        return [storage for storage in found if storage is not None]
+
     def name_of(self, storage: int) -> str:
         return self._names.get(storage, "a tensor")
 
@@ -96,11 +110,11 @@ class Inputs:
         return entry.dense or Ref(storage, Geometry((size,), (int(size > 1),), 0), entry.dtype)
 
     def memory(self, storage: int) -> Host:
-        """A fixed storage, as NumPy sees it."""
+        """A fixed storage, as NumPy sees it. The array is valid only while the storage keeps its address."""
         _, geometry, dtype = self.ref(storage)
         whole = whole_storage(self._recording.storages[storage].outside, dtype)
         tensor = whole.as_strided(geometry.shape, geometry.strides)
-        return reader_for(tensor)(tensor)
+        return borrower_for(tensor)(tensor)
 
 
 def _always(tensor: torch.Tensor) -> Finder:
@@ -125,8 +139,11 @@ def _are_alike(old: Any, new: Any) -> bool:
 
 
 def _contents(place: Location, example: Any, position: int) -> Finder:
-    """It finds None if the location's tuples have changed."""
-    if isinstance(example, torch.Tensor):
-        return lambda arguments: place.read()
-    structure = _structure(example)
-    return lambda arguments: _items(value)[position] if _structure(value := place.read()) == structure else None
+    """It finds None if the location's tuples have changed, or if gradients have begun to flow into the tensor."""
+    structure, may_require_grad = _structure(example), _items(example)[position].requires_grad
+
+    def find(arguments: Sequence[torch.Tensor]) -> Any:
+        tensor = _items(value)[position] if _structure(value := place.read()) == structure else None
+        return None if tensor is None or (tensor.requires_grad and not may_require_grad) else tensor
+
+    return find

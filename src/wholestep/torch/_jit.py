@@ -54,6 +54,7 @@ class _Signature:
     fruitless: int = 0  # the recordings since one was last of use
     problems: int = 0
     is_refused: bool = False
+    fixes_numbers: bool = False  # the step has failed on stand-ins, which some of PyTorch's functions do not take
 
 
 class TorchJitted(Wrapper[P, R]):
@@ -100,6 +101,9 @@ class TorchJitted(Wrapper[P, R]):
                     signature.steps = [step, *(other for other in signature.steps if other is not step)]
                 return result
         signature.missed += 1
+        if problem := next(filter(None, (step.problem for step in signature.steps)), None):
+            signature.steps = [step for step in signature.steps if not step.problem]
+            self._refuse(signature, problem)
         if self._is_due(signature):
             return self._record(signature, Arguments(args, kwargs))
         with self._around_pytorch(signature):
@@ -175,11 +179,16 @@ class TorchJitted(Wrapper[P, R]):
                     captured.finish()
                 return plain_result(captured)
         result = self.__wrapped__(*arguments.args, **arguments.kwargs)  # an error of the step's own comes again here
+        if (arguments.numbers or signature.steps) and not (signature.fixes_numbers or isinstance(failure, Unsupported)):
+            signature.fixes_numbers = True
+            return result
         reason = f"raised {type(failure).__name__} while it was being recorded ({failure})"
         self._refuse(signature, failure if isinstance(failure, Unsupported) else Unsupported(reason), failure)
         return result
 
     def _capture(self, signature: _Signature, arguments: Arguments) -> Capture:
+        if signature.fixes_numbers:
+            return capture(self.__name__, self.__wrapped__, arguments, fixes_numbers=True)
         latest = signature.steps[:1] or [step for other in self._signatures.values() for step in other.steps][-1:]
         changes = [change for step in latest for change in step.watch.changes()]
         numbers = [
@@ -187,7 +196,9 @@ class TorchJitted(Wrapper[P, R]):
             for c in changes
             if c.location and all(can_vary(x) and not hasattr(x, "__len__") for x in (c.old, c.new))
         ]
-        varying = [*numbers, *(place for step in latest for place in step.substituted)]
+        # A tensor that is replaced only now and then, as by `load_state_dict`, is cheaper to watch than to look up.
+        tensors = [c.location for c in changes if signature.fruitless and c.location and _is_data(c.old, c.new)]
+        varying = [*numbers, *tensors, *(place for step in latest for place in step.varying)]
         return capture(self.__name__, self.__wrapped__, arguments, varying)
 
     def _keep(self, signature: _Signature, step: Step) -> None:
@@ -244,7 +255,7 @@ class TorchJitted(Wrapper[P, R]):
 
     def _rehearsed(self, arguments: Arguments) -> Step:
         with recording_lock:
-            captured = capture(self.__name__, self.__wrapped__, arguments, ())
+            captured = capture(self.__name__, self.__wrapped__, arguments)
             try:
                 return build_step(self.__name__, captured)
             finally:
@@ -272,6 +283,10 @@ class _Update(TorchJitted[[torch.optim.Optimizer], Any]):
 
 
 recording_lock = new_lock()  # a recording puts stand-ins in PyTorch's own modules
+
+
+def _is_data(*things: Any) -> bool:
+    return all(type(x) is torch.Tensor and not x.requires_grad for x in things)
 
 
 def _is_flag(change: Any) -> bool:

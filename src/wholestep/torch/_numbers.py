@@ -85,6 +85,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if function is torch.broadcast_tensors:  # as a distribution calls it, which takes a stand-in for a tensor
+        dtype = next((x.dtype for x in args if isinstance(x, torch.Tensor)), torch.get_default_dtype())
+        return function(*(torch.tensor(x, dtype=dtype) if type(x) is StandIn else x for x in args))
     keeps_ints = getattr(function, "__name__", "").strip("_") in _ARITHMETIC
 
     def symbolic(x: Any) -> Any:

@@ -1,11 +1,12 @@
 """What a compiled step must make and assign, so that PyTorch's objects end as the recorded call left them."""
 
+import collections
 import copy
 import dataclasses
 import enum
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,15 @@ _CONSTANTS = (*_SETTINGS, int, float, bytes, np.generic, torch.dtype, torch.devi
 
 
 class Outputs:
-    def __init__(self, captured: Capture, inputs: Inputs) -> None:
+    def __init__(self, captured: Capture, inputs: Inputs, shared: Collection[int] = ()) -> None:
+        """The tensors that lie in a `shared` storage are made as views of one output."""
         self._captured, self._inputs = captured, inputs
+        self._bases: dict[int, Fetch | None] = dict.fromkeys(shared)
+        self._made: dict[int, list[torch.Tensor]] = collections.defaultdict(list)  # by their storages
         self.sources: list[Ref | StandIn] = []  # of the program's outputs
         self.gradients: list[tuple[torch.Tensor, Ref]] = []  # the first of those, each with its parameter
         self.makers: list[Callable[[Any], Any]] = []  # from each of the others to a tensor or a number
-        self.needs_graph: list[int] = []  # those that had a `grad_fn`
+        self.needs_graph: dict[int, torch.Tensor] = {}  # those that had a `grad_fn`, by position
         self.effects: list[Effect] = []
         # How a later call finds each tensor, by its id. The tensor is kept so that the id stays its own.
         self._known: dict[int, tuple[Fetch, torch.Tensor]] = {
@@ -52,6 +56,18 @@ class Outputs:
         self._settled.update(*{id(d.scheduler.optimizer): d.late for d in captured.observer.deferred}.values())
         self.result = self._fetch(captured.result)
 
+    @property
+    def shared(self) -> list[int]:
+        """The new storages in which one of the tensors that it makes may overlap another."""
+        storages = self._captured.recording.storages
+        return [
+            at
+            for at, group in self._made.items()
+            if len(group) > 1 and storages[at].outside is None and (dense := storages[at].dense) is not None
+            if all(x.dtype == dense.dtype and not (x.is_leaf and x.requires_grad) for x in group)
+            if not any(x.retains_grad for x in group)
+        ]
+
     def _add_changes(self, holder: Holder) -> None:
         before, tensor = holder.before, holder.before.tensor
         if any(map(operator.is_not, before.hooks, _private.hooks_of(tensor))):
@@ -59,32 +75,37 @@ class Outputs:
         changes: dict[str, Any] = {"data": tensor.detach()} if before.has_moved else {}
         if tensor.requires_grad != before.requires_grad:
             changes["requires_grad"] = tensor.requires_grad
-        if not tensor.is_leaf and before.is_leaf:
-            raise Unsupported(f"makes {before.name} part of an autograd graph, by changing it in place")
+        if tensor.grad_fn is not before.node:
+            raise Unsupported(f"changes the autograd graph of {before.name}, by an operation in place")
         if tensor.is_leaf and tensor.grad is not before.grad:
             changes["grad"] = tensor.grad
         if list(changes) == ["grad"] and id(tensor) in self._fixed and self._is_new(gradient := changes["grad"]):
             self.sources.insert(len(self.gradients), ref := self._captured.recording.ref(gradient))
             self.gradients.append((tensor, ref))
             self._known[id(gradient)] = (lambda call: tensor.grad), gradient
+            self._bases[ref.storage] = self._known[id(gradient)][0]
             return
         for attribute, value in changes.items():
             self.effects.append((_setter(holder.find, attribute), self._fetch(value)))
 
     def _is_new(self, tensor: torch.Tensor | None) -> bool:
-        """Whether it is a plain tensor that the step has made, and that has no other place so far."""
+        """Whether it is a plain tensor that the step has made, in a storage that has no other place so far."""
         if tensor is None or id(tensor) in self._known or tensor.requires_grad or problem_with(tensor):
             return False
         recording = self._captured.recording
-        return recording.storages[recording.ref(tensor).storage].outside is None
+        at, geometry, _ = recording.ref(tensor)
+        entry = recording.storages[at]
+        fills_storage = geometry.is_dense and tensor.nbytes == entry.nbytes
+        return fills_storage and entry.outside is None and at not in self._bases and at not in self._made
 
     def _add_assignment(self, place: Location, old: Any, new: Any) -> None:
         """A step applies only while a location has its old value, so assigning the recorded setting is right."""
         is_setting = isinstance(new, _SETTINGS) and (old is MISSING or isinstance(old, _SETTINGS))
         is_data = isinstance(new, torch.Tensor) or place in self._inputs.replaced
         if place.write is None or not (is_setting or is_data):
+            is_cache = isinstance(old, list) and "._" in place.name  # as a recurrent layer's list of its weights
             reason = f"changes {place.name}, which a compiled step would not do"
-            raise Unsupported(reason, may_pass=old is None or old is MISSING)
+            raise Unsupported(reason, may_pass=old is None or old is MISSING or is_cache)
         self.effects.append((_writer(place), self._fetch(new)))
 
     def _fetch(self, thing: Any) -> Fetch:
@@ -120,6 +141,8 @@ class Outputs:
             return self._movable(tensor)
         if problem := problem_with(tensor):
             raise Unsupported(f"returns {problem}")
+        if type(tensor) is not torch.Tensor or vars(tensor):
+            raise Unsupported("returns or keeps a new tensor that has a class or attributes of its own", may_pass=True)
         ref = self._captured.recording.ref(tensor)
         if self._inputs.is_fixed(ref.storage) and not tensor.requires_grad:
             view = tensor.detach()
@@ -128,8 +151,13 @@ class Outputs:
         if given and given.data.dtype == ref.dtype and not (tensor.requires_grad or given.has_moved):
             geometry = Geometry(tuple(tensor.shape), tensor.stride(), ref.geometry.offset)
             return functools.partial(_view, self._movable(given.tensor), given.data.stride(), geometry)
+        if self._captured.recording.storages[ref.storage].constant is not None and _is_borrowed(tensor):
+            raise Unsupported("returns or keeps a tensor that shares a NumPy array's memory. Clone it")
+        if ref.storage in self._bases:
+            return self._part(ref, tensor.stride())
+        self._made[ref.storage].append(tensor)
         if tensor.grad_fn is not None:
-            self.needs_graph.append(len(self.makers))
+            self.needs_graph[len(self.makers)] = tensor
         fetch = self._output(ref, maker_for(ref.geometry.without_gaps, ref.dtype))
         if tensor.is_leaf and tensor.requires_grad:  # such as an adversarial example
             if not self._captured.recording.accumulated or self._inputs.is_fixed(ref.storage) or given:
@@ -139,6 +167,15 @@ class Outputs:
             gradient = self._fetch(tensor.grad)
             self.effects.append((_store_gradient, lambda call: (fetch(call), gradient(call))))
         return fetch
+
+    def _part(self, ref: Ref, strides: tuple[int, ...]) -> Fetch:
+        whole = self._captured.recording.storages[ref.storage].dense
+        assert whole is not None
+        if whole.dtype != ref.dtype:
+            raise Unsupported(f"returns or keeps a gradient's memory as {ref.dtype}")
+        base = self._bases[ref.storage] or self._output(whole, maker_for(whole.geometry, whole.dtype))
+        self._bases[ref.storage] = base
+        return lambda call: base(call).as_strided(ref.geometry.shape, strides, ref.geometry.offset)
 
     def _movable(self, tensor: torch.Tensor) -> Fetch:
         position = self._inputs.movable_of[id(tensor)]
@@ -191,7 +228,12 @@ def plain_result(captured: Capture) -> Any:
         parts = list(map(plain, children))
         return thing if all(map(operator.is_, parts, children)) else make(parts)
 
+    plain([new for _, _, new in captured.assignments if isinstance(new, torch.Tensor | tuple)])
     return plain(captured.result)
+
+
+def _is_borrowed(tensor: torch.Tensor) -> bool:
+    return not tensor.untyped_storage().resizable()
 
 
 def _constant(thing: Any) -> Fetch:

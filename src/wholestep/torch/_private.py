@@ -31,6 +31,7 @@ hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 # The numbers of references from PyTorch's C++ code to a tensor, and to a storage that is given by its handle.
 owners_of_tensor, owners_of_storage = torch.Tensor._use_count, torch._C._storage_Use_Count
 handle_of = operator.attrgetter("_cdata")
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack  # a default device is one
 note_changes_in_place: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
 
 
@@ -77,9 +78,22 @@ def _core_decompositions() -> dict[Any, Any]:
     return dict(core_aten_decompositions()) | plain_forms
 
 
+def is_member_table(field: str) -> bool:
+    """Whether a field of a module holds its submodules, its parameters or its buffers."""
+    return field in ("_modules", "_parameters", "_buffers")
+
+
 def is_hook_table(field: str) -> bool:
     """Whether a field of a module or an optimiser is a table of hooks. Those are changed, but never replaced."""
     return field.startswith("_") and ("hooks" in field or field == "_non_persistent_buffers_set")
+
+
+def scripted_fields(thing: Any) -> list[str]:
+    """The tensors, numbers and flags of a TorchScript module, such as `training`. They are not in its `__dict__`."""
+    if not isinstance(thing, torch.jit.ScriptModule):
+        return []
+    names = torch._C.ConcreteModuleType.from_jit_type(thing._c._type()).get_attributes()
+    return [name for name in names if isinstance(getattr(thing, name, ()), torch.Tensor | int | float | str | None)]
 
 
 def global_hook_tables() -> list[Any]:
@@ -96,6 +110,19 @@ def running_backward_node() -> Any:
 def serial_number(node: Any = None) -> int:
     """That of an autograd node, or without one, that of the latest node to have been made."""
     return torch._C._autograd._get_sequence_nr() - 1 if node is None else int(node._sequence_nr())
+
+
+def has_lost_saved_tensors(node: Any) -> bool:
+    """Whether a tensor that an autograd node has saved has been freed by a backward pass, or changed in place."""
+    try:
+        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+            saved = getattr(node, name)
+            # To unpack a tensor that is still held by hooks would run them, as a checkpoint's repeats its layers.
+            if not any(x.unpack_hook for x in (saved if type(saved) is tuple else [saved]) if x is not None):
+                getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:

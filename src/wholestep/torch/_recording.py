@@ -71,6 +71,14 @@ class Numbers(Recorder):
             self.from_tensors.add(len(self.steps))
         return super().add(function, operands, result)
 
+    def following(self, steps: set[int]) -> set[int]:
+        """Those steps, and all that are computed from them."""
+        found = set(steps)
+        for step, (_, operands) in enumerate(self.steps if found else ()):
+            if not found.isdisjoint(operands):
+                found.add(step)
+        return found
+
     def pin(self, step: int) -> None:
         if step in self.from_tensors:
             self._on_branch()
@@ -84,9 +92,11 @@ class Recording:
         self.numbers = Numbers(self._note_branch)
         self.problems: list[Unsupported] = []
         self.accumulated: list[torch.Tensor] = []  # the leaves whose gradients it has stored
-        self.ran_backward = self.paused = False
+        self.enters_earlier_graph = self.paused = False
+        self.first_node = _private.serial_number() + 1
         self.draws = Draws()
         self.checks: list[Contents] = []  # on things from outside that are not dense tensors
+        self.called: set[Any] = set()  # the functions of PyTorch's that Python has called
         self.function: str | None = None  # the function of PyTorch's that is running, if Python called it
         self.returned: dict[tuple[int, ...], Any] = {}  # stand-ins for `float(tensor)`, by their places in the result
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -104,6 +114,15 @@ class Recording:
         """Note why the step cannot be compiled. It still runs to its end."""
         self.problems.append(problem := Unsupported(reason, may_pass=may_pass))
         problem.place = self.origin()[:2]
+
+    @contextlib.contextmanager
+    def refusing_errors(self, name: str) -> Iterator[None]:
+        """The step may catch an operation's error and go on. Whether that comes again may depend on values."""
+        try:
+            yield
+        except Exception:
+            self.refuse(f"catches an error from {name}", may_pass=True)
+            raise
 
     def origin(self) -> Origin:
         if (node := _private.running_backward_node()) is not None:
@@ -167,9 +186,24 @@ class Recording:
                 if entry.outside is not None and entry.before is None:
                     entry.before = whole_storage(entry.outside, torch.uint8).clone()
 
+    def numbers_from_draws(self) -> set[int]:
+        """The steps of the recorder whose values depend on random bits."""
+        storages: set[int] = set()
+        steps: set[int] = set()
+        for recorded in self.operations:
+            read = [x.storage for x in leaves((recorded.args, recorded.kwargs)) if isinstance(x, Ref)]
+            if recorded.draw is not None or not storages.isdisjoint(read):
+                results = leaves(recorded.results)
+                storages.update(x.storage for x in results if isinstance(x, Ref))
+                steps.update(x._step for x in results if type(x) is StandIn)
+        return self.numbers.following(steps)
+
+    def note_earlier_graph(self, *gradients: Any) -> None:
+        self.enters_earlier_graph = True
+
     def note_backward(self) -> None:
         if (node := _private.running_backward_node()) is not None:
-            self.ran_backward = True
+            self.enters_earlier_graph |= _private.serial_number(node) < self.first_node
             if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
                 self.accumulated.append(leaf)
 

@@ -13,12 +13,14 @@ from wholestep._backends.interface import Executable
 from wholestep._base.errors import BoundsError, StateError
 from wholestep._graph.core import Graph, Host
 from wholestep._transforms.prologue import Prologue
-from wholestep._transforms.reads.watch import Location, Watch
+from wholestep._transforms.reads.watch import Location, Watch, current_value, is_same
 from wholestep.torch import _private
 from wholestep.torch._arguments import Arguments
+from wholestep.torch._differentiable import LEAVES_BACKWARD, Recomputed
+from wholestep.torch._draws import BRANCHES_BY_CHANCE
 from wholestep.torch._gradients import Gradients
 from wholestep.torch._surroundings import Before
-from wholestep.torch._tensors import borrower_for
+from wholestep.torch._tensors import Unsupported, borrower_for
 
 MISSED: Any = object()
 
@@ -36,7 +38,7 @@ Effect: TypeAlias = tuple[Callable[[Sequence[torch.Tensor], Any], None], Fetch] 
 _form = operator.attrgetter("shape", "dtype", "is_cpu", "layout")
 _type, _grad = operator.attrgetter("shape", "dtype"), operator.attrgetter("grad")
 _requires_grad = operator.attrgetter("requires_grad")
-_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
+_address, _strides, _start = torch.Tensor.data_ptr, torch.Tensor.stride, torch.UntypedStorage.data_ptr
 
 
 class Movable(NamedTuple):
@@ -54,12 +56,14 @@ class Movable(NamedTuple):
 class TensorWatch:
     """The check that each fixed tensor has the memory, the type, the flags and the hooks that it had."""
 
-    def __init__(self, tensors: Sequence[Before]) -> None:
-        self.leaves = [before.tensor for before in tensors if before.requires_grad or before.grad is not None]
+    def __init__(self, tensors: Sequence[Before], storages: Sequence[torch.UntypedStorage]) -> None:
+        """`storages` are the other fixed ones. Any storage can be moved, as by `resize_`."""
+        self._storages, self._starts = storages, [*map(_start, storages)]
+        leaves = [before for before in tensors if before.may_have_gradient]
+        self._leaves = [before.tensor for before in leaves]
         still = [before for before in tensors if not before.has_moved]
-        self._tensors, self._still = [before.tensor for before in tensors], [before.tensor for before in still]
+        self.all, self._still = [before.tensor for before in tensors], [before.tensor for before in still]
         self._memory = [before.data for before in still]  # it stays allocated, so no other tensor can get its address
-        leaves = [before for before in tensors if before.requires_grad or before.grad is not None]
         self._addresses, self._hooks = [*map(_address, self._memory)], [before.hooks for before in leaves]
         self._kinds_of_gradient = [type(before.grad) for before in leaves]
         self._forms = [*map(_strides, self._memory), *map(_type, self._memory)]
@@ -67,19 +71,20 @@ class TensorWatch:
         self._has_forms: Callable[..., bool] = lambda *tensors: False  # a quicker form of the last check that passed
 
     def holds(self) -> bool:
-        leaves = self.leaves
+        leaves = self._leaves
         return (
-            (self._has_forms(*self._tensors) or self._forms_hold())
+            (self._has_forms(*self.all) or self._forms_hold())
             and [*map(_address, self._still)] == self._addresses
+            and (not self._storages or [*map(_start, self._storages)] == self._starts)
             and [*map(type, map(_grad, leaves))] == self._kinds_of_gradient
             and [*map(_private.hooks_of, leaves)] == self._hooks
         )
 
     def _forms_hold(self) -> bool:
-        forms, flags = [*map(_strides, self._still), *map(_type, self._still)], [*map(_requires_grad, self._tensors)]
+        forms, flags = [*map(_strides, self._still), *map(_type, self._still)], [*map(_requires_grad, self.all)]
         if forms != self._forms or flags != self._flags:
             return False
-        self._has_forms = _private.form_check(self._tensors)
+        self._has_forms = _private.form_check(self.all)
         return True
 
 
@@ -108,8 +113,9 @@ class Step:
     needs_graph: list[int]  # the made tensors that the caller may differentiate
     effects: list[Effect]
     result: Fetch
-    substituted: list[Location]
+    varying: list[Location]  # whose numbers or tensors may change from call to call
     executable: Executable | None = None
+    problem: Unsupported | None = None  # what has shown, since the recording, that PyTorch should run such calls
     _passed_on: list[int] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -155,13 +161,16 @@ class Step:
 
     def __call__(self, arguments: Arguments, function: Callable[..., Any]) -> Any:
         """The step's result, or `MISSED` with nothing changed."""
-        if (found := self.inputs(arguments)) is None:
+        if self.problem or (found := self.inputs(arguments)) is None:
             return MISSED
         inputs, movables = found
         assert self.executable is not None
         try:
             outputs = self.executable.run(tuple(inputs))
-        except BoundsError:  # an assumption has failed, or an index is out of range and PyTorch will say so
+        except BoundsError as error:  # an assumption has failed, or an index is out of range and PyTorch will say so
+            # PyTorch will draw again. If that happened each time, the recorded branch would be taken too often.
+            if str(error).startswith(BRANCHES_BY_CHANCE):
+                self.problem = Unsupported(BRANCHES_BY_CHANCE)
             return MISSED
         if donated := self.donated:
             if not all(map(operator.is_, outputs, map(inputs.__getitem__, donated.values()))):  # as on a GPU
@@ -177,49 +186,24 @@ class Step:
             apply(arguments.tensors, fetch(call))
         return self.result(call)
 
-    def _connect(self, call: Call, arguments: Arguments, function: Callable[..., Any]) -> None:
-        sources = [x for x in (*self.tensors.leaves, *arguments.tensors) if x.requires_grad]
+    def note_backward(self, *gradients: Any) -> None:
+        """The caller differentiates a result. That runs the function a second time, which is slower than PyTorch."""
+        self.problem = Unsupported(LEAVES_BACKWARD)
 
-        def recompute() -> list[torch.Tensor]:
-            if not self.watch.holds():
+    def _connect(self, call: Call, arguments: Arguments, function: Callable[..., Any]) -> None:
+        saved, varying = [*self.tensors.all, *arguments.tensors], (*map(current_value, self.varying),)
+
+        def recompute() -> Any:
+            self.note_backward()
+            if not (self.watch.holds() and is_same((*map(current_value, self.varying),), varying)):
                 raise StateError(
                     f"Something that {self.name} reads has changed between its call and the backward pass."
                 )
-            return _differentiable(function(*arguments.args, **arguments.kwargs))
+            return function(*arguments.args, **arguments.kwargs)
 
-        made = [call.made[position] for position in self.needs_graph]
-        saved = [*sources, *self.tensors._tensors, *arguments.tensors]
-        for position, tensor in zip(self.needs_graph, _Recomputed.apply(recompute, made, saved, *sources), strict=True):
+        made, sources = [call.made[position] for position in self.needs_graph], filter(_requires_grad, saved)
+        for position, tensor in zip(self.needs_graph, Recomputed.apply(recompute, made, saved, *sources), strict=True):
             call.made[position] = tensor
-
-
-class _Recomputed(torch.autograd.Function):
-    """The results of a function that only infers, outside `no_grad`. A backward pass runs it again in PyTorch."""
-
-    @staticmethod
-    def forward(context: Any, recompute: Any, results: list[torch.Tensor], saved: Any, *sources: torch.Tensor) -> Any:
-        context.recompute, context.sources = recompute, sources
-        context.save_for_backward(*saved)
-        return tuple(results)
-
-    @staticmethod
-    def backward(context: Any, *cotangents: torch.Tensor) -> Any:
-        context.saved_tensors  # noqa: B018  It raises if one has been changed in place
-        again = torch.is_grad_enabled()
-        with torch.enable_grad():
-            results = context.recompute()
-        gradients = torch.autograd.grad(results, context.sources, cotangents, create_graph=again, allow_unused=True)
-        return None, None, None, *gradients
-
-
-def _differentiable(result: Any) -> list[torch.Tensor]:
-    """The distinct tensors of a result that have a `grad_fn`, in the order in which the builder meets them."""
-    if isinstance(result, torch.Tensor):
-        return [result] if result.grad_fn is not None else []
-    children = (_private.split_container(result) or [[]])[0]
-    if dataclasses.is_dataclass(result) and not children:
-        children = [getattr(result, field.name) for field in dataclasses.fields(result)]
-    return list({id(x): x for child in children for x in _differentiable(child)}.values())
 
 
 def draw_key(generator: torch.Generator | None) -> Host:

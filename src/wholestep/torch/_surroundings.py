@@ -7,6 +7,7 @@ an optimiser counts as read. A location that code assigns to is watched as well,
 import dataclasses
 import functools
 import logging
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -16,16 +17,17 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from wholestep._array import standins
-from wholestep._transforms.reads.objects import fields_of
+from wholestep._transforms.reads.objects import fields_of, is_users_class
 from wholestep._transforms.reads.observer import REPORTING_PACKAGES, Observer
 from wholestep._transforms.reads.ownership import package_of
 from wholestep._transforms.reads.substitutes import Substitutes, can_vary
-from wholestep._transforms.reads.uses import Use
+from wholestep._transforms.reads.uses import Use, parameters_of, uses_of
 from wholestep._transforms.reads.walk import ESCAPES, Walk, item_location
-from wholestep._transforms.reads.watch import Contents, Location, current_value, keys, length
-from wholestep.torch import _effects, _private
+from wholestep._transforms.reads.watch import MISSING, Contents, Location, current_value, keys, length
+from wholestep.torch import _effects, _frames, _private
 from wholestep.torch._recording import Recording, problem_with
 
+_FORWARD_OF_CLASS = operator.attrgetter("__class__.forward")
 _NOTED_NAMES = frozenset(["step", "emit", "write", "isEnabledFor", *(code.co_name for code in _effects.FUNCTIONS)])
 
 
@@ -37,7 +39,7 @@ class Before:
     tensor: torch.Tensor
     data: torch.Tensor  # it shares the memory that the tensor had
     grad: torch.Tensor | None
-    is_leaf: bool
+    node: Any  # its `grad_fn`
     requires_grad: bool
     hooks: tuple[Any, ...]
 
@@ -46,8 +48,14 @@ class Before:
         with _private.without_function_modes(), _private.without_dispatch_modes():
             grad = tensor.grad if tensor.is_leaf else None
             return cls(
-                name, tensor, tensor.detach(), grad, tensor.is_leaf, tensor.requires_grad, _private.hooks_of(tensor)
+                name, tensor, tensor.detach(), grad, tensor.grad_fn, tensor.requires_grad, _private.hooks_of(tensor)
             )
+
+    @property
+    def may_have_gradient(self) -> bool:
+        """A step may thaw a frozen parameter, or its caller may give that a gradient."""
+        has_had = self.requires_grad or self.grad is not None or isinstance(self.tensor, torch.nn.Parameter)
+        return self.node is None and (has_had or self.tensor.grad is not None)
 
     @property
     def has_moved(self) -> bool:
@@ -68,8 +76,10 @@ class TorchWalk(Walk):
     def __init__(self, substitutes: Substitutes) -> None:
         super().__init__(substitutes.offer_twin)
         self.tensors: dict[int, Before] = {}
+        self.hidden_effect: str | None = None  # of a function whose calls Python would not report
         self._substitutes = substitutes
         self._groups: set[int] = set()
+        self._copies: list[tuple[dict[str, Any], dict[str, Any], str]] = []  # the fields of the objects that escaped
         self._settings: list[tuple[Location, Any]] = []  # the optimisers' numbers, each with its stand-in
 
     def take_settings(self) -> list[tuple[Location, Any]]:
@@ -80,6 +90,14 @@ class TorchWalk(Walk):
                 taken.append((place, value))
                 place.write(stand_in)
         return taken
+
+    def add_changed_fields(self) -> None:
+        """Take in each field that the step has set in a way that its bytecode does not show."""
+        for fields, copy, name in self._copies:
+            for field, old in copy.items():
+                if fields.get(field, MISSING) is not old:
+                    place = item_location(fields, field, f"{name}.{field}")
+                    self.values.setdefault(place.key, (place, standins.peek(old)))
 
     def _add_group(self, group: dict[str, Any], name: str) -> None:
         """Whatever the route to an optimiser's group, the walk gets there before any code has read it."""
@@ -97,13 +115,14 @@ class TorchWalk(Walk):
             and id(thing) not in self._groups
         ):
             self._add_group(thing, name)
+        self.hidden_effect = self.hidden_effect or _effects.of_wrapper(thing)
         if thing is torch or type(thing) is torch.Generator:
             self.generators.setdefault(id(thing), (name, bool, False))  # a step may draw from PyTorch's own
         if not isinstance(thing, torch.Tensor):
             super()._visit(thing, use, name, is_guess)
         elif id(thing) not in self.tensors and not torch.nn.parameter.is_lazy(thing) and not problem_with(thing):
             self.tensors[id(thing)] = before = Before.of(thing, name)
-            for held in (*before.hooks, vars(thing) or None):
+            for held in (*before.hooks, vars(thing)):
                 self._reach(held, ESCAPES, name)
         return None
 
@@ -118,6 +137,8 @@ class TorchWalk(Walk):
         self.contents.setdefault(id(fields), (length if is_torchs else keys)(name, fields))
         if is_torchs and not isinstance(thing, LRScheduler):
             self._all_fields(thing, name)
+        elif not is_torchs:
+            self._copies.append((fields, dict(fields), name))
         return None
 
     def _missing(self, thing: Any, attribute: str, name: str) -> None:
@@ -135,12 +156,19 @@ class TorchWalk(Walk):
 
     def _all_fields(self, thing: Any, name: str) -> None:
         for field, value in list(fields_of(thing).items()):
-            if _private.is_hook_table(field) or field in ("_modules", "_parameters", "_buffers"):
+            if _private.is_hook_table(field) or _private.is_member_table(field):
                 self._reach(value, ESCAPES, name)
             elif field != "defaults":  # an optimiser's groups have copies of those
                 self._item(fields_of(thing), field, ESCAPES, f"{name}.{field}")
+        for field in _private.scripted_fields(thing):
+            read = functools.partial(getattr, thing, field)
+            self._read(Location((id(thing), "scripted", field), f"{name}.{field}", read), ESCAPES)
         if isinstance(thing, torch.nn.Module):
             self._class_attribute(type(thing), "forward", ESCAPES, type(thing).__name__)
+            # People patch PyTorch's own layers too. A scripted module's class has no `forward`.
+            if not is_users_class(type(thing)) and hasattr(type(thing), "forward"):
+                read = functools.partial(_FORWARD_OF_CLASS, thing)
+                self._read(Location((id(thing), "forward of class"), f"the class of {name}", read), ESCAPES)
 
 
 def _numbers_of(group: dict[str, Any], name: str) -> list[Location]:
@@ -181,6 +209,8 @@ class TorchObserver(Observer):
                 self._c_call(frame, argument)
         elif event == "call" and frame.f_code.co_name in _NOTED_NAMES:
             self._named_call(frame)
+        elif event == "call" and frame.f_globals.get("__package__") == "wholestep.track":
+            self._recording.refuse("uses wholestep.track, which a compiled step would not do")
         super()._event(frame, event, argument)
         if (action := self._on_unmuting) and self._muted_by is None:
             self._on_unmuting = None
@@ -191,6 +221,11 @@ class TorchObserver(Observer):
         package = package_of(frame.f_globals.get("__name__"))
         if self._muted_by is frame and package in REPORTING_PACKAGES and frame.f_code.co_name != "__del__":
             self._recording.refuse(f"reports through {package}, which a compiled step would not do")
+        elif _frames.is_users(frame) and uses_of(frame.f_code).compares_types:  # `type` would expose a stand-in
+            variables = frame.f_locals
+            for name in parameters_of(frame.f_code):
+                if standins.is_stand_in(variables.get(name)):
+                    variables[name] = standins.plain(variables[name])
 
     def _c_call(self, frame: types.FrameType, function: Any) -> None:
         if reason := _effects.of_builtin(function, frame):

@@ -79,7 +79,7 @@ def reader_for(example: torch.Tensor) -> Callable[[torch.Tensor], Host]:
 
 
 def borrower_for(example: torch.Tensor) -> Callable[[torch.Tensor], Host]:
-    """As `reader_for`, for an array that lasts only as long as a call.
+    """As `reader_for`, for an array that is used only while the tensor keeps its memory.
 
     It takes a third of the time of `Tensor.numpy`, which also forbids the tensor's storage ever to be resized.
     """

@@ -17,6 +17,7 @@ from wholestep._graph.core import Host, Type, Value, tape
 from wholestep._graph.indexing import Check
 from wholestep._graph.scalar import Bitcast
 from wholestep.torch import _views
+from wholestep.torch._draws import BRANCHES_BY_CHANCE
 from wholestep.torch._numbers import float_max, float_min, leaves, mapped
 from wholestep.torch._recording import Recorded, Recording, Ref
 from wholestep.torch._rules.registry import RULES, Operation, rule_name
@@ -84,13 +85,18 @@ class Translation:
                 raise problem from error
 
     def assumptions(self) -> list[Value]:
-        """A check that each value which Python read out of a tensor, or each test of one, is what it was."""
+        """The checks that each value which Python read out of a tensor, or each test of one, is what it was."""
         numbers = self._recording.numbers
-        tests = [self.number(step) == value for step, value in numbers.pinned.items() if step in numbers.from_tensors]
-        if not (tests := tests + self._required):
-            return []
-        holds = functools.reduce(operator.and_, tests).astype(ws.int32)
-        return [Check(1, 2, "A value that Python reads has changed.")(holds._value)]
+        pinned = {step: value for step, value in numbers.pinned.items() if step in numbers.from_tensors}
+        random = self._recording.numbers_from_draws() if pinned and self.key_inputs else set()
+        by_chance = [self.number(step) == value for step, value in pinned.items() if step in random]
+        by_data = [self.number(step) == value for step, value in pinned.items() if step not in random]
+        groups = {"A value that Python reads has changed.": by_data + self._required, BRANCHES_BY_CHANCE: by_chance}
+        return [
+            Check(1, 2, message)(functools.reduce(operator.and_, tests).astype(ws.int32)._value)
+            for message, tests in groups.items()
+            if tests
+        ]
 
     # Tensors.
 
@@ -134,7 +140,7 @@ class Translation:
             memory = entry.constant.view(ref.dtype)
         else:
             return None
-        contents = memory.as_strided(*ref.geometry).contiguous()
+        contents = memory.as_strided(*ref.geometry).clone(memory_format=torch.contiguous_format)
         return reader_for(contents)(contents)
 
     def _storage(self, ref: Ref) -> _Contents:

@@ -65,6 +65,7 @@ _SILENT = frozenset(["EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"])
 _VARIABLES = ("global", "cell", "local")
 _LOADS = (*_VARIABLES, "constant")
 _REFLECTORS = frozenset(["getattr", "hasattr", "vars"])
+_ASSIGNERS = frozenset(["setattr", "delattr"])
 _DICT = _Token("attribute", "__dict__")
 _REPORTERS = frozenset(["print", "debug", "info", "warning", "warn"])
 _LOGGERS = frozenset(["logging", "logger", "log", "warnings"])
@@ -203,6 +204,8 @@ def _as_loads(token: _Token, code: types.CodeType) -> list[_Token]:
         return [_Token("cell" if is_cell else "global", token.value), _Token("other")]
     if token.kind == "store attribute":
         return [_Token("attribute", token.value), _Token("other")]
+    if token.kind == "global" and token.value in _ASSIGNERS:
+        return [_Token("global", "getattr")]
     return [_Token("other")] if token.kind in ("store item", "copy") else [token]
 
 

@@ -14,6 +14,7 @@ import itertools
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -151,6 +152,8 @@ class Walk:
             self._queue += [(thing, use, name, True) for thing, name in self._guessed.values()]
 
     def _reach(self, thing: Any, use: Use, name: str) -> None:
+        if type(thing) in weakref.ProxyTypes:  # it passes on every attribute, so a method leads to its object
+            thing = getattr(thing.__getattribute__, "__self__", None)
         if not isinstance(thing, _INERT) and thing is not MISSING and type(thing) is not StandIn:
             self._queue.append((thing, use, name, False))
 

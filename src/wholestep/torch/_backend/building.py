@@ -11,8 +11,9 @@ import wholestep as ws
 from wholestep._backends.interface import Backend
 from wholestep._graph.core import Graph, Host, Value, tape, trace
 from wholestep._transforms.placement import dense
+from wholestep.torch._arguments import autocast_state
 from wholestep.torch._backend.halves import cut_in_two
-from wholestep.torch._backend.rehearsal import Rehearsal, autocast_state
+from wholestep.torch._backend.rehearsal import Rehearsal
 from wholestep.torch._backend.running import Backward, Program, compile_half
 from wholestep.torch._backend.second import Rerun
 from wholestep.torch._building import output_array

@@ -12,6 +12,7 @@ import torch
 from wholestep._array import standins
 from wholestep._graph.core import Origin
 from wholestep.torch import _private
+from wholestep.torch._arguments import autocast_state
 from wholestep.torch._backend.aliases import HOOKED, Results
 from wholestep.torch._functions import intercepting
 from wholestep.torch._recording import Recording, Ref, problem_with
@@ -157,10 +158,6 @@ def _restoring_state() -> Iterator[None]:
         finally:
             torch.set_autocast_enabled("cpu", enabled)
             torch.set_autocast_dtype("cpu", dtype)
-
-
-def autocast_state() -> tuple[bool, torch.dtype]:
-    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
 
 
 def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
