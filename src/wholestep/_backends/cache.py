@@ -66,9 +66,8 @@ def _source_digest() -> bytes:
     digest = hashlib.sha256()
     for part in ("_base", "_graph", "_compiler", "_backends"):
         folders = os.walk(os.path.join(package, part))
-        for path in sorted(
-            [f"{folder}/{name}" for folder, _, names in folders for name in names if name[-3:] == ".py"]
-        ):
+        sources = [f"{folder}/{name}" for folder, _, names in folders for name in names if name.endswith(".py")]
+        for path in sorted(sources):
             with open(path, "rb", buffering=0) as file:
                 digest.update(file.read())
     return digest.digest()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -70,6 +71,8 @@ class Library:
     def __init__(self, objects: Sequence[bytes], *symbols: str) -> None:
         link = _link_with_mcjit if host().uses_mcjit else _link_with_orc
         self._owner, self._addresses = link(objects, symbols)
+        # In a reference cycle, Python could otherwise free an engine's LLVM context before the engine.
+        weakref.finalize(self, self._owner.close).atexit = False
 
     def __getitem__(self, symbol: str) -> int:
         return self._addresses[symbol]
@@ -79,7 +82,7 @@ class Library:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
-def _link_with_orc(objects: Sequence[bytes], symbols: Sequence[str]) -> tuple[object, dict[str, int]]:
+def _link_with_orc(objects: Sequence[bytes], symbols: Sequence[str]) -> tuple[Any, dict[str, int]]:
     """The object that owns the linked code, and the address of each symbol."""
     builder = llvm.JITLibraryBuilder().add_current_process()
     for code in objects:
@@ -97,7 +100,7 @@ def _orc() -> Any:
     return linker
 
 
-def _link_with_mcjit(objects: Sequence[bytes], symbols: Sequence[str]) -> tuple[object, dict[str, int]]:
+def _link_with_mcjit(objects: Sequence[bytes], symbols: Sequence[str]) -> tuple[Any, dict[str, int]]:
     engine = llvm.create_mcjit_compiler(_parsed("", host()), _new_machine(host()))  # it owns both of these
     for code in objects:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
