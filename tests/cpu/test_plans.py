@@ -31,10 +31,10 @@ def built(name):
 @pytest.mark.parametrize(
     "name, kernels, arena_bytes",
     [
-        ("tiny", 22, 7_552),
-        ("mlp", 20, 402_432),
+        ("tiny", 23, 7_552),
+        ("mlp", 21, 402_432),
         ("cnn", 51, 16_611_840),
-        ("nnue", 33, 39_059_648),
+        ("nnue", 34, 39_059_648),
         pytest.param("linear-full", 16, 2_099_072, marks=pytest.mark.slow),
         pytest.param("gpt", 244, 39_068_672, marks=pytest.mark.slow),
     ],

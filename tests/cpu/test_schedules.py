@@ -31,7 +31,7 @@ def test_a_sum_to_one_number_is_correctly_rounded(rows):
     assert float(total) == float(np.float32(rows * float(x[0, 0])))
 
 
-@pytest.mark.parametrize("rows", [2048, 6000, 12_288, 20_011, 2 * 10_007])
+@pytest.mark.parametrize("rows", [2048, 6000, 12_288, 40_009, 2 * 20_011])
 def test_a_batch_goes_forward_and_backward_a_block_at_a_time(rows):
     def step(weights, x):
         def loss(weights):
