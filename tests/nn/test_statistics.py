@@ -119,6 +119,14 @@ def test_the_buffers_from_a_compiled_gradient_may_be_merged_in_after_the_update(
     assert model[1].num_batches_tracked == 3
 
 
+def test_so_is_a_compiled_one_that_runs_a_cast_of_the_model_and_its_buffers():
+    def loss(model):
+        return dropping(ws.tree.map(lambda x: x.astype(ws.float64) if x.ndim else x, model))
+
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        ws.jit(lambda state: state.apply_gradients(ws.grad(loss)(state.model)), device="interpreter")(start())
+
+
 def held_but_not_used(model):
     grads, _held = ws.grad(keeping, has_aux=True)(model)
     return descended(model, grads)

@@ -18,7 +18,7 @@ from wholestep._array import record
 from wholestep._base.errors import StateError
 from wholestep._graph import varying
 from wholestep._graph.core import Alias, Node, Value, Values, differentiating, live_nodes, tape
-from wholestep._graph.scalar import is_float
+from wholestep._graph.scalar import Cast, is_float
 from wholestep.nn._module import walk
 
 # Plain Python that updates weights with its own arithmetic is seen only by its passes. A right program may take a few
@@ -172,9 +172,12 @@ def _judge_step(layer: Stateful, history: _History, nodes: Sequence[Node], outpu
 def _judge_pass(layer: Stateful, history: _History, nodes: Sequence[Node], outputs: Values) -> None:
     """At the end of a traced function that made a pass. It may have updated the weights with its own arithmetic."""
     results = set(outputs)
-    # A weight that is being differentiated is an alias of the function's own.
-    sources = {node.outputs[0]: node.inputs[0] for node in nodes if type(node.primitive) is Alias}
-    originals = {sources[x._value] for x in layer.weights.values() if x._value in sources}
+    # A weight that is being differentiated is an alias of the function's own. The pass may have run on a cast of that.
+    sources, casts = (
+        {node.outputs[0]: node.inputs[0] for node in nodes if type(node.primitive) is kind} for kind in (Alias, Cast)
+    )
+    weights, buffers = ({casts.get(x._value, x._value) for x in own} for own in (layer.weights.values(), layer.buffers))
+    originals = {sources[x] for x in weights if x in sources}
     if not results.isdisjoint(history.traced_updates):
         history.has_escaped = True
         if originals and originals <= {sources.get(x, x) for x in results}:
@@ -185,7 +188,7 @@ def _judge_pass(layer: Stateful, history: _History, nodes: Sequence[Node], outpu
     history.has_escaped |= not _live(nodes, outputs).isdisjoint(history.traced_updates)
     if not originals or history.is_fresh:
         return
-    if {x._value for x in layer.buffers} <= results and not originals <= results:
+    if buffers <= results and not originals <= results:
         raise _dropped(layer)
     if not history.has_escaped:  # the function may return only the gradients, for its caller to apply
         _history(_given(layer.buffers)).is_outdated = True
