@@ -302,9 +302,37 @@ def jit(
 def jit(fn: Callable[..., Any] | None = None, *, device: str | None = None, strict: bool = False) -> Any:
     """Compile a PyTorch step, with its `zero_grad`, `backward` and `optimizer.step`, into one native program.
 
-    After each call, parameters, buffers, gradients and the optimiser's state are as PyTorch would have left them, to
-    rounding. The first few calls run in PyTorch. So does any step that cannot be compiled, with one warning that gives
-    the cause. With `strict`, a signature is compiled by its second call, and `TraceError` takes the warning's place.
+    After each call, the parameters, buffers, gradients and the optimiser's state are as PyTorch would have left them,
+    to rounding. The first few calls run in PyTorch. So does any step that cannot be compiled, with one warning that
+    gives the cause and your line.
+
+    Args:
+        fn: A function, a closure or a method. Its arguments and results may be tensors and numbers, in any tuples,
+            lists, mappings and dataclasses.
+        device: Where the program runs, as for `ws.jit`. The tensors stay on the CPU, so a GPU copies them on each call.
+        strict: Whether to compile each set of shapes by its second call, and to raise an error in place of the warning.
+
+    Returns:
+        A function that takes the same arguments as `fn`, and has the same effects.
+
+    Raises:
+        TraceError: With `strict`, a call cannot be compiled.
+
+    Example:
+        >>> import torch
+        >>> import wholestep.torch
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        >>> @wholestep.torch.jit(strict=True)
+        ... def train_step(x, y):
+        ...     optimizer.zero_grad()
+        ...     loss = torch.nn.functional.mse_loss(model(x), y)
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss.item()
+        >>> losses = [train_step(torch.ones(8, 4), torch.ones(8, 1)) for _ in range(20)]
+        >>> losses[-1] < 1e-6
+        True
     """
     if fn is None:
         return lambda fn: TorchJitted(fn, device, strict)
