@@ -61,12 +61,26 @@ def test_a_model_links_with_nothing_but_the_c_library(tmp_path, run_tool, networ
     assert "net" in symbols and symbols <= {"net", "memcpy", "memset", "floorf", "rintf", "roundevenf"}
 
 
+def test_a_single_row_agrees_in_each_layout_of_the_weights(tmp_path, run_tool):
+    model = nn.Sequential(nn.Linear(5, 64), nn.Linear(64, 7), nn.Linear(7, 9))
+    ws.export.c(tmp_path, model, draw(1, 5))
+    body = f"""
+        static char scratch[MODEL_SCRATCH_BYTES];
+        float input[] = {literal(draw(1, 5))}, output[MODEL_OUTPUT_SIZE];
+        if (model(input, output, scratch)) return 1;
+        for (int i = 0; i < MODEL_OUTPUT_SIZE; i++) printf("%.9g\\n", output[i]);
+    """
+    write_main(tmp_path, body, "model")
+    run_tool("cc", "main.c", "model.o", "-lm")
+    assert_allclose(numbers(run_tool(tmp_path / "a.out")), model(draw(1, 5))[0], atol=1e-6)
+
+
 @on_x86_linux
-def test_the_default_target_runs_on_a_processor_without_avx(tmp_path, run_tool, network):
+def test_the_default_target_runs_on_processors_with_narrower_vectors(tmp_path, run_tool, network):
     expected = export_prediction(tmp_path, network)
-    assert "vfmadd" in run_tool("objdump", "-d", "net.o")
+    assert "%zmm" in run_tool("objdump", "-d", "net.o")
     run_tool("cc", "main.c", "net.o", "-lm")
-    for processor in ("core2duo", "SandyBridge"):
+    for processor in ("core2duo", "SandyBridge", "Haswell"):
         assert_allclose(numbers(run_tool("qemu-x86_64", "-cpu", processor, "a.out")), expected, rtol=1e-5)
 
 

@@ -1,7 +1,7 @@
 """A graph as one object file that a C program can link: no Python, no allocation and no threads.
 
 The file exports a function that takes a pointer for each input and output, and then one to scratch memory. The weights
-are read-only data. The file may hold code for two processors, and the function then chooses by what the processor has.
+are read-only data. The file may hold code for several processors, and the function then chooses by what the processor has.
 """
 
 import dataclasses
@@ -27,15 +27,16 @@ _POINTER_BYTES = 8
 # A failed check reports its values in the words before the table of addresses, so the table starts one line in.
 _TABLE_OFFSET = LINE
 
-# Bit 12 of leaf 1 is FMA, bit 27 says that `xgetbv` exists, and bit 5 of leaf 7 is AVX2. `xgetbv` tells whether the
-# operating system saves the wide registers. A virtual machine takes tens of microseconds to answer, so the answer is
-# kept: 0 until it is known, then 1 for no and 2 for yes.
-_HAS_AVX2 = """
-@known.avx2 = internal global i8 0
-define internal i1 @has.avx2() nounwind {
+# This gives the widest variant that the processor can run: 0 for SSE2, 1 for AVX2 and 2 for AVX-512. Bit 12 of leaf 1
+# is FMA, and bit 27 says that `xgetbv` exists. Bit 5 of leaf 7 is AVX2, and bits 16, 17, 28, 30 and 31 are AVX-512's
+# F, DQ, CD, BW and VL. `xgetbv` tells which registers the operating system saves. A virtual machine takes tens of
+# microseconds to answer, so the answer is kept.
+_WIDEST_VARIANT = """
+@known.variant = internal global i8 -1
+define internal i8 @widest.variant() nounwind {
 entry:
-  %known = load atomic i8, ptr @known.avx2 monotonic, align 1
-  switch i8 %known, label %done [i8 0, label %ask]
+  %known = load atomic i8, ptr @known.variant monotonic, align 1
+  switch i8 %known, label %done [i8 -1, label %ask]
 ask:
   %leaf1 = call {i32, i32, i32, i32} asm sideeffect "cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}"(i32 1, i32 0)
   %flags = extractvalue {i32, i32, i32, i32} %leaf1, 2
@@ -46,20 +47,31 @@ look:
   %more = extractvalue {i32, i32, i32, i32} %leaf7, 1
   %saved = call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)
   %avx2 = and i32 %more, 32
-  %wide = and i32 %saved, 6
-  %both = or i32 %avx2, %wide
-  %has = icmp eq i32 %both, 38
-  %found = select i1 %has, i8 2, i8 1
+  %ymm = and i32 %saved, 6
+  %both.avx2 = or i32 %avx2, %ymm
+  %has.avx2 = icmp eq i32 %both.avx2, 38
+  %avx512 = and i32 %more, u0xD0030000
+  %zmm = and i32 %saved, u0xE6
+  %both.avx512 = or i32 %avx512, %zmm
+  %has.avx512 = icmp eq i32 %both.avx512, u0xD00300E6
+  %wide = select i1 %has.avx512, i8 2, i8 1
+  %found = select i1 %has.avx2, i8 %wide, i8 0
   br label %keep
 keep:
-  %new = phi i8 [1, %ask], [%found, %look]
-  store atomic i8 %new, ptr @known.avx2 monotonic, align 1
+  %new = phi i8 [0, %ask], [%found, %look]
+  store atomic i8 %new, ptr @known.variant monotonic, align 1
   br label %done
 done:
   %answer = phi i8 [%known, %entry], [%new, %keep]
-  %yes = icmp eq i8 %answer, 2
-  ret i1 %yes
+  ret i8 %answer
 }
+"""
+_CHOICE = """
+  %widest = call i8 @widest.variant()
+  %is.plain = icmp eq i8 %widest, 0
+  %is.avx2 = icmp eq i8 %widest, 1
+  %wide = select i1 %is.avx2, ptr @variant.1, ptr @variant.2
+  %run = select i1 %is.plain, ptr @variant.0, ptr %wide
 """
 
 
@@ -70,7 +82,7 @@ class ObjectFile(NamedTuple):
 
 
 def processors_for(target: str | None) -> list[Processor]:
-    """The processors to generate code for. The first runs everywhere, and a second is chosen where AVX2 is there."""
+    """The processors to generate code for. The first runs everywhere. On x86-64, AVX2 and AVX-512 follow."""
     here = dataclasses.replace(host(), triple=host().triple.removesuffix(MCJIT_FORMAT))
     if target == "native":
         return [here]
@@ -86,10 +98,12 @@ def processors_for(target: str | None) -> list[Processor]:
     if architecture == "aarch64":
         return [Processor(f"aarch64-{system}", "generic", "+neon")]
     plain = Processor(f"x86_64-{system}", "x86-64", "+sse2")
-    # This processor's name gives the best instruction order. The features that `_HAS_AVX2` ignores are turned off.
-    wide = Processor(plain.triple, "x86-64-v3", "+avx,+avx2,+fma,-bmi,-bmi2,-f16c,-lzcnt,-movbe")
-    # llvmlite can assemble the test for AVX2 only on a machine of this architecture.
-    return [plain, wide] if host().is_x86 else [plain]
+    # These names give the best instruction order. The features that `_WIDEST_VARIANT` ignores are turned off.
+    features = "+avx,+avx2,+fma,-bmi,-bmi2,-f16c,-lzcnt,-movbe"
+    avx2 = Processor(plain.triple, "x86-64-v3", features)
+    avx512 = Processor(plain.triple, "x86-64-v4", f"{features},+avx512f,+avx512dq,+avx512cd,+avx512bw,+avx512vl")
+    # llvmlite can assemble that test only on a machine of this architecture.
+    return [plain, avx2, avx512] if host().is_x86 else [plain]
 
 
 def object_file(
@@ -111,18 +125,9 @@ def object_file(
     constants = {**data, **{f"weight.{n}": weight.tobytes() for n, weight in enumerate(weights)}}
     main = [f'@{key} = constant [{len(x)} x i8] c"{_escaped(x)}", align {LINE}' for key, x in constants.items()]
     main += [f"declare i32 @variant.{n}({parameters})" for n in range(len(variants))]
-    choice = ["%wide = call i1 @has.avx2()", "%run = select i1 %wide, ptr @variant.1, ptr @variant.0"]
-    body = [
-        *choice * (len(variants) > 1),
-        f"%status = call i32 {'%run' if variants[1:] else '@variant.0'}({parameters})",
-    ]
-    main += [
-        f"define i32 @{name}({parameters}) nounwind {{",
-        *body,
-        "ret i32 %status",
-        "}",
-        _HAS_AVX2 * (len(variants) > 1),
-    ]
+    detection, choice, callee = (_WIDEST_VARIANT, _CHOICE, "%run") if variants[1:] else ("", "", "@variant.0")
+    main += [detection, f"define i32 @{name}({parameters}) nounwind {{", choice]
+    main += [f"%status = call i32 {callee}({parameters})", "ret i32 %status", "}"]
     code = native.linked_object_code(["\n".join(main), *(text for text, _ in variants)], processors[0], {name, *data})
     return ObjectFile(code, max(size for _, size in variants), list(sites.checks))
 

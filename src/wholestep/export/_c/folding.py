@@ -44,4 +44,6 @@ def _layout(node: Node) -> tuple[Shape, tuple[int, ...]] | None:
             return shape, (*range(2, len(shape)), 1, 0)
         case Dot(), [(1, _), (rows, columns)] if columns % _PANEL_COLUMNS == 0:  # it is then read as one stream
             return (rows, columns // _PANEL_COLUMNS, _PANEL_COLUMNS), (1, 0, 2)
+        case Dot(), [(1, _), (rows, columns)] if rows > columns:  # vectors run along the sum, which is longer
+            return (rows, columns), (1, 0)
     return None
