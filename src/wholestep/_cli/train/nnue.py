@@ -103,6 +103,7 @@ def nnue(
     stream = chess.stream(positions, batch_size, seed=job.seed)
     header = f"data: {len(positions):,} positions in {data[0] if len(data) == 1 else f'{len(data)} files'}"
     falls_in_steps = lr_schedule is _Schedule.step
+    description = Description("nnue", {"hidden": hidden, "buckets": buckets})
     model = job.start(
         recipe.NNUE(hidden, buckets=buckets),
         header=header + (f", and {len(held_out):,} for validation" if held_out else ""),
@@ -122,7 +123,7 @@ def nnue(
         rate_follows_length=not falls_in_steps,
         data=[[len(positions), stream.state_dict()["fingerprint"]]],
         params={"validation": list(map(str, validation or ()))},
-        description=Description("nnue", {"hidden": hidden, "buckets": buckets}),
+        description=description,
     )
     trainer = job.trainer(loss_fn, progress=ws.train.Progress(unit="positions", line=_superbatch_line))
     state, history = trainer.fit(
@@ -139,7 +140,7 @@ def nnue(
         job.finish(state.model, f"Training loss {last['train/loss']:.6f}{checked} after superbatch {superbatches}.")
     finally:
         if export is not None and job.leads:
-            _export(export, state.model)
+            _export(export, state.model, description.metadata())
             job.print(f"exported the quantised network to {export}")
 
 
@@ -156,7 +157,7 @@ def example(name: str, device: str) -> tuple[Any, tuple[Any, ...]]:
     return ws.Trainer(recipe.loss_fn(), device=device).step, (state, np.array([_KINGS_ALONE] * _BATCH, np.uint32))
 
 
-def _export(path: Path, model: "NNUE") -> None:
+def _export(path: Path, model: "NNUE", metadata: dict[str, str]) -> None:
     """If the export fails, the weights go beside it: the command may have been told to keep them nowhere else."""
     import wholestep as ws
     from wholestep.recipes import nnue as recipe
@@ -167,7 +168,7 @@ def _export(path: Path, model: "NNUE") -> None:
         names = (f"{path}{f'.{number}' * (number > 1)}.safetensors" for number in itertools.count(1))
         spare = next(name for name in names if not os.path.lexists(name))
         try:
-            ws.save(spare, model)
+            ws.save(spare, model, metadata=metadata)
         except Error:
             raise error from None
         raise type(error)(f"{error}\nThe trained weights are in {spare}, which --load takes.") from error
