@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,14 @@ def test_names_stay_text(predict):
     assert predict("w", file).out.splitlines()[1].split()[:2] == [r'a,"b"\n[bold].png', r"=1+[red]\x1b[2J"]
     _, row = csv.reader(io.StringIO(predict("w --format csv", file).out))
     assert row[:2] == [r'a,"b"\n[bold].png', r"'=1+[red]\x1b[2J"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows always gets UTF-8")
+@pytest.mark.parametrize("form", ["table", "csv"])
+def test_a_name_that_the_terminal_lacks_is_escaped(predict, monkeypatch, form):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True))
+    assert predict(f"w a.png --top 2 --format {form}").code == 0
+    assert b"\\u53f3" in terminal.buffer.getvalue()
 
 
 def test_readable_files_get_their_rows_and_the_others_are_named(predict):

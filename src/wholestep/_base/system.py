@@ -112,10 +112,13 @@ def return_freed_memory() -> None:
 
 
 def write_utf8() -> None:
-    """Make redirected output UTF-8. On Windows it would be a code page that cannot hold every file name."""
+    """Make redirected output UTF-8. On Windows it would be a code page that cannot hold every file name.
+
+    Elsewhere the locale's encoding stays, and a character that it lacks is written as an escape.
+    """
     for stream in (sys.stdout, sys.stderr):
-        if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="backslashreplace")
 
 
 def sysctl(name: str) -> int:

@@ -1,7 +1,6 @@
 """`wholestep predict`: the classes of pictures, or the continuation of a text."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,8 +62,7 @@ def predict(
         network, text = models.load_gpt(description, weights), _prompt(inputs or (), prompt)
         written = gpt.generate(network, text, length, temperature=temperature, seed=seed, device=device)
         if form is Format.table:
-            encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack some of the text's characters
-            print(printable_lines(text + written).encode(encoding, "replace").decode(encoding))
+            print(printable_lines(text + written))
         else:
             output.print_records(form, ("prompt", "continuation"), [(text, written)])
         return
