@@ -1,7 +1,7 @@
 """A graph as one object file that a C program can link: no Python, no allocation and no threads.
 
 The file exports a function that takes a pointer for each input and output, and then one to scratch memory. The weights
-are read-only data. The file may hold code for several processors, and the function then chooses by what the processor has.
+are read-only data. The file may hold code for several processors, among which the function chooses when it runs.
 """
 
 import dataclasses
