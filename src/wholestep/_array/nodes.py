@@ -45,7 +45,7 @@ def register(
             _admitted.remove(kind)
             optree.unregister_pytree_node(kind, namespace=NAMESPACE)
         try:
-            optree.register_pytree_node(kind, flatten, unflatten, namespace=NAMESPACE)  # type: ignore[arg-type]
+            optree.register_pytree_node(kind, flatten, unflatten, namespace=NAMESPACE)
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"{operation} cannot register {kind!r}: {error}") from None
 
@@ -80,7 +80,7 @@ def register_dataclass(kind: Any, static: Collection[str] | None = None) -> None
 
 def _admit(kind: type) -> None:
     with _registry:
-        if optree.register_pytree_node.get(kind, namespace=NAMESPACE) is None:  # type: ignore[attr-defined]
+        if optree.register_pytree_node.get(kind, namespace=NAMESPACE) is None:
             register_dataclass(kind)
             _admitted.add(kind)
 
@@ -91,7 +91,7 @@ def _is_container(leaf: Any) -> bool:
 
 def _holds_arrays(node: Any, seen: set[int]) -> bool:
     seen.add(id(node))
-    fields = [getattr(node, field.name, None) for field in dataclasses.fields(node)]
+    fields: Any = [getattr(node, field.name, None) for field in dataclasses.fields(node)]
     return any(
         isinstance(leaf, Array | np.ndarray)
         or (dataclasses.is_dataclass(type(leaf)) and id(leaf) not in seen and _holds_arrays(leaf, seen))

@@ -1,5 +1,6 @@
 """Errors that answer another library's spelling with ours. Their table, `habits`, is imported on first need."""
 
+import collections
 import functools
 import sys
 import types
@@ -91,9 +92,9 @@ def explain_call(name: str, function: Callable[..., Any], args: tuple[Any, ...],
     from wholestep._base import habits
 
     parameters = inspect.signature(function).parameters if function is not object.__init__ else {}
-    kinds = {
-        kind: [p.name for p in parameters.values() if p.kind == kind] for kind in type(inspect.Parameter.KEYWORD_ONLY)
-    }
+    kinds: dict[object, list[str]] = collections.defaultdict(list)
+    for parameter in parameters.values():
+        kinds[parameter.kind].append(parameter.name)
     for keyword in () if kinds[inspect.Parameter.VAR_KEYWORD] else [x for x in kwargs if x not in parameters]:
         for row in (rows[keyword] for rows in habits.KEYWORDS if keyword in rows):
             if not row.parameter or row.parameter in parameters:

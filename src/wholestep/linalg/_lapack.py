@@ -125,7 +125,7 @@ def _unless_singular(triangle: Host, solutions: Host) -> Host:
 
 def _of_finite(factorise: Callable[[Host], Sequence[Host]], a: Host) -> list[Host]:
     """The results are NaN for a matrix with NaN or an infinity, on which an iterative routine may fail or never end."""
-    is_finite = np.isfinite(a).all(axis=(-2, -1))
+    is_finite = np.asarray(np.isfinite(a).all(axis=(-2, -1)))
     results = list(factorise(a if is_finite.all() else np.where(is_finite[..., None, None], a, 0)))
     for result in results:
         result[~is_finite] = np.nan

@@ -155,7 +155,7 @@ def _cofactors(a: Array, determinant: Array) -> Array:
     def cofactors(a: Array, determinant: Array) -> Arrays:
         is_singular = determinant == 0
         call = Factorisation("cofactors", (), (Type(a.shape[-2:], a.dtype),))
-        by_svd = Array(*bind(call, [a._value, is_singular._value]))
+        by_svd = Array(bind(call, [a._value, is_singular._value])[0])
         return [where(is_singular[..., None, None], by_svd, determinant[..., None, None] * _inverse(a).mT)]
 
     def tangents(inputs: Arrays, results: Arrays, dots: Arrays) -> Arrays:

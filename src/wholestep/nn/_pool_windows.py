@@ -75,10 +75,9 @@ def views(x: ws.Array, axes: Sequence[Windows]) -> Iterator[tuple[tuple[int, ...
 
 def maxima(x: ws.Array, axes: Sequence[Windows]) -> ws.Array:
     """The maximum of each window. A tie goes to the first in row-major order, as in PyTorch."""
-    if math.prod(windows.taps for windows in axes) <= _MAX_TAPS_AT_ONCE:
-        return _maxima(x, tuple(axes))
-    for windows in reversed(axes):
-        x = _maxima(x, (windows,))
+    is_small = math.prod(windows.taps for windows in axes) <= _MAX_TAPS_AT_ONCE
+    for group in [tuple(axes)] if is_small else [(windows,) for windows in reversed(axes)]:
+        x = _maxima(x, group)
     return x
 
 
@@ -117,8 +116,8 @@ def _maxima_jvp(
     for shifts in itertools.product(*(windows.shifts for windows in axes)):
         starts = [before - shift for (before, _), shift in zip(margins, shifts, strict=True)]
         spans = [slice(start, start + windows.cells) for start, windows in zip(starts, axes, strict=True)]
-        offsets = [place + (shift * w.stride + w.padding) for place, shift, w in zip(places, shifts, axes, strict=True)]
-        wins = ws.expand_dims(_sliced(winners, axes, spans), axis=inner) == label(offsets)
+        taps = [place + (shift * w.stride + w.padding) for place, shift, w in zip(places, shifts, axes, strict=True)]
+        wins = ws.expand_dims(_sliced(winners, axes, spans), axis=inner) == label(taps)
         around = [(span.start, winners.shape[w.axis] - span.stop) for span, w in zip(spans, axes, strict=True)]
         parts.append(_padded(ws.where(wins, tangent, 0).sum(axis=inner), axes, around))
     inside = [slice(before, before + windows.count) for (before, _), windows in zip(margins, axes, strict=True)]

@@ -1,5 +1,6 @@
 """The Poisson distribution."""
 
+import functools
 import itertools
 import math
 
@@ -62,7 +63,7 @@ def poisson_draws(key: Array, rate: Array, dtype: DType) -> Array:
     for_small, for_large = split(key)
     is_large, whole = rate >= _REJECTION_FROM, floor(rate)
     small = _by_inversion(for_small, rate) - whole
-    offset = first_accepted(for_large, lambda *keys: _proposal(*keys, rate), small, is_large & isfinite(rate))
+    offset = first_accepted(for_large, functools.partial(_proposal, rate), small, is_large & isfinite(rate))
     wide = dtypes.int64 if dtype.itemsize == 8 or dtype == dtypes.uint32 else dtypes.int32
     return (whole.astype(wide) + offset.astype(wide)).astype(dtype, copy=False)
 
@@ -79,7 +80,7 @@ def _by_inversion(key: Array, rate: Array) -> Array:
     return found
 
 
-def _proposal(for_count: Array, for_test: Array, rate: Array) -> tuple[Array, Array]:
+def _proposal(rate: Array, for_count: Array, for_test: Array) -> tuple[Array, Array]:
     """Offsets from the rate's whole part, by transformed rejection (Hörmann, 1993), whose constants these are."""
     u, v = (unit_floats("random.poisson", key, rate.shape, rate.dtype, centred=True) for key in (for_count, for_test))
     b = 0.931 + 2.53 * sqrt(rate)
