@@ -26,7 +26,7 @@ exclude_patterns = [".*", "build"]
 
 myst_heading_anchors = 3
 default_role = "literal"  # Docstrings put code in single backticks, as Markdown does.
-add_module_names = False
+smartquotes = False
 autodoc_member_order = "bysource"
 autodoc_mock_imports = ["torch"]
 autodoc_preserve_defaults = True

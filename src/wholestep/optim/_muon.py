@@ -36,9 +36,11 @@ def muon(
 ) -> Optimizer:
     """Muon for matrices, and `adamw` with the `adam_` settings for the other parameters. It is a `partition`.
 
-    X = momentum / (norm(momentum) + eps), with the momentum of `adamw`
-    X = a * X + (b * A + c * A @ A) @ X, where A = X @ X.T, `ns_steps` times, with `a, b, c = ns_coeffs`
-    p -= rate * (scale * X + weight_decay * p)
+    For each parameter p with the gradient g::
+
+        X = momentum / (norm(momentum) + eps), with the momentum of `adamw`
+        X = a * X + (b * A + c * A @ A) @ X, where A = X @ X.T, `ns_steps` times, with `a, b, c = ns_coeffs`
+        p -= rate * (scale * X + weight_decay * p)
 
     The scale is `sqrt(max(1, rows / columns))`, or `consistent_rms * sqrt(max(rows, columns))`, with which 0.2 suits
     Adam's rates. `matrices` is a mask of the parameters for Muon, by default all with two axes. Use it to leave

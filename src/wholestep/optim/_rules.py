@@ -203,11 +203,13 @@ def rmsprop(
 ) -> Optimizer:
     """RMSprop. PyTorch's has `decay=0.99` and `eps_in_sqrt=False`.
 
-    nu = decay * nu + (1 - decay) * g**2
-    trace = g / sqrt(nu + eps) + momentum * trace
-    p -= rate * trace
+    For each parameter p with the gradient g::
 
-    With `centered`, the square of the like average of g is taken from nu under the root.
+        nu = decay * nu + (1 - decay) * g**2
+        trace = g / sqrt(nu + eps) + momentum * trace
+        p -= rate * trace
+
+    With `centered`, g is averaged in the same way, and the square of that average is subtracted from nu under the root.
     """
     check_bools("rmsprop", eps_in_sqrt=eps_in_sqrt, centered=centered)
     decay, eps = decay_rate("rmsprop", "decay", decay), real("rmsprop", "eps", eps)
@@ -247,8 +249,10 @@ def adagrad(
 ) -> Optimizer:
     """Adagrad. PyTorch's has `initial_accumulator_value=0`, `eps=1e-10` and `eps_in_sqrt=False`.
 
-    nu += g**2
-    p -= rate * g / sqrt(initial_accumulator_value + nu + eps)
+    For each parameter p with the gradient g::
+
+        nu += g**2
+        p -= rate * g / sqrt(initial_accumulator_value + nu + eps)
 
     >>> optimizer = optim.adagrad(1.0, 9.0, 0.0)
     >>> round(float(optimizer.update(4.0, optimizer.init(0.0))[0]), 4)
@@ -282,10 +286,12 @@ def adadelta(
 ) -> Optimizer:
     """Adadelta, whose steps have the size of its earlier ones. `weight_decay * p` is added to the gradient first.
 
-    nu = rho * nu + (1 - rho) * g**2
-    step = g * sqrt(steps + eps) / sqrt(nu + eps)
-    steps = rho * steps + (1 - rho) * step**2
-    p -= rate * step
+    For each parameter p with the gradient g::
+
+        nu = rho * nu + (1 - rho) * g**2
+        step = g * sqrt(steps + eps) / sqrt(nu + eps)
+        steps = rho * steps + (1 - rho) * step**2
+        p -= rate * step
 
     >>> optimizer = optim.adadelta()
     >>> round(float(optimizer.update(4.0, optimizer.init(0.0))[0]), 4)
@@ -321,8 +327,10 @@ def lion(
 ) -> Optimizer:
     """Lion, which steps by a sign and so wants a rate some ten times lower than Adam's.
 
-    p -= rate * (sign(b1 * mu + (1 - b1) * g) + weight_decay * p)
-    mu = b2 * mu + (1 - b2) * g
+    For each parameter p with the gradient g::
+
+        p -= rate * (sign(b1 * mu + (1 - b1) * g) + weight_decay * p)
+        mu = b2 * mu + (1 - b2) * g
     """
     b1, b2 = decay_rate("lion", "b1", b1), decay_rate("lion", "b2", b2)
     return Lion(learning_rate, b1, b2, real("lion", "weight_decay", weight_decay), as_mask("lion", mask))
