@@ -94,7 +94,9 @@ def test_a_donated_array_can_be_printed_but_not_read(device):
 def test_a_copy_into_numpy_is_the_callers_to_write():
     x = ws.ones(3) + 0
     for mine in (np.array(x), np.from_dlpack(x, copy=True)):
-        mine[0] = 5
+        assert not np.shares_memory(mine, np.asarray(x))
+        if np.from_dlpack(np.ones(1)).flags.writeable:  # Before NumPy 2.2.5, not even its own arrays are.
+            mine[0] = 5
     assert_array_equal(x, 1)
 
 

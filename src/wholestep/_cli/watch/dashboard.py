@@ -91,7 +91,7 @@ class Dashboard(App[None]):
             yield self._grid
             yield Vertical(self._card, self._texts["legend"], id="large")
             yield self._page
-        yield Footer(compact=False)
+        yield Footer()
 
     def on_mount(self) -> None:
         self.run_worker(self._follow())
