@@ -57,8 +57,8 @@ def test_a_long_call_stops_after_the_step_and_resumes_to_the_same_bits(source, t
 
 def test_a_call_that_is_run_in_parts_compiles_once_and_is_still_one_call(monkeypatch):
     monkeypatch.setattr(_steps, "_SECONDS_PER_RUN", 1e-12)
-    programs, make = [], _steps._program
-    monkeypatch.setattr(_steps, "_program", lambda *form: programs.append(form) or make(*form))
+    programs, make = [], _steps._train_step
+    monkeypatch.setattr(_steps, "_train_step", lambda *form: programs.append(form) or make(*form))
 
     class Lengths(ws.train.Callback):
         def on_batch_end(self, loop):

@@ -4,7 +4,7 @@ import abc
 import ctypes
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from wholestep._base.collecting import collecting_rarely
@@ -22,6 +22,10 @@ class DeviceArray(abc.ABC):
     @abc.abstractmethod
     def to_host(self) -> Host:
         """A new NumPy array with the same contents."""
+
+    def start_download(self) -> Callable[[], Host]:
+        """Queue the copy that `to_host` makes. The function that is returned waits for it, and not for later work."""
+        return self.to_host
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Host:
         return self.to_host() if dtype is None else self.to_host().astype(dtype, copy=False)

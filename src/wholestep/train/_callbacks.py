@@ -233,6 +233,13 @@ class ReduceLROnPlateau(_Watcher):
 BUILT_IN = (Evaluation, EarlyStopping, ReduceLROnPlateau)
 
 
+def sees_steps(callback: Callback) -> bool:
+    """Whether its `on_batch_end` may do anything."""
+    if type(callback) is Evaluation:
+        return callback.every is not None
+    return getattr(callback.on_batch_end, "__func__", None) is not Callback.on_batch_end
+
+
 def scalars(results: Mapping[str, Any]) -> dict[str, float]:
     """The scores among some results: single numbers, other than the epoch and the step."""
     return {

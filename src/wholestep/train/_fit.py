@@ -1,7 +1,8 @@
 """The loop of one fit.
 
 Between two calls everything agrees: the state, the ledger, the callbacks and the position in the data all describe
-the same moment. Checkpoints are taken, and stops obeyed, only there.
+the same moment. Checkpoints are taken, and stops obeyed, only there. On a GPU the next call may already be queued,
+but only if nothing needs the state of the moment before it.
 """
 
 import contextlib
@@ -17,9 +18,10 @@ import wholestep as ws
 from wholestep._base.errors import BoundsError, Error, NonFiniteError
 from wholestep.train import _window
 from wholestep.train._agreement import different_data, require_same_state
+from wholestep.train._ahead import StepsAhead
 from wholestep.train._batch import Batch
 from wholestep.train._blame import RecentBatches
-from wholestep.train._callbacks import Callback, scalars
+from wholestep.train._callbacks import Callback, scalars, sees_steps
 from wholestep.train._cursor import is_resumable
 from wholestep.train._evaluator import metric_values
 from wholestep.train._feed import Call, Feed
@@ -54,6 +56,8 @@ class Fit:
         self._unsaved = self._save_is_due = False
         self._idle_since = 0.0
         self._recent = RecentBatches()
+        self._ahead = self.steps if isinstance(self.steps, StepsAhead) else None
+        self._following: Batch | None = None  # what may be queued behind the call under way
 
     def run(self) -> int:
         """Train to the end or to a stop, and save. Returns the number of the signal that stopped it, or 0."""
@@ -85,8 +89,10 @@ class Fit:
                 if experiment is not None and call.batches:
                     experiment.code.note_first_batch(loop.state, call.batches[0])
                     experiment = None
+                if self._ahead is not None:
+                    self._following = self._may_follow(call, loader.peek())
                 self._take(call)
-                if self._must_stop():
+                if self._must_stop() and not (self._ahead and self._ahead.queued):
                     break
             if self._unsaved:
                 self._save()
@@ -95,6 +101,16 @@ class Fit:
         # The loader may have read ahead. Wind the source back, so that another fit goes on from the right batch.
         if stopped and is_resumable(self.feed.source) and (loop.epochs is None or loop.epoch <= loop.epochs):
             self.feed.source.load_state_dict(self.ledger.position)
+
+    def _may_follow(self, call: Call, following: Call | None) -> Batch | None:
+        """The batch of the `following` call, unless a callback, a save, a stop or the epoch's end comes between."""
+        if following is None or call.ends_epoch or not len(call.batches) == len(following.batches) == 1:
+            return None
+        step = self.loop.step + call.batches[0].steps
+        intervals = [self.save_every or 0, *(c.every or 1 for c in self.callbacks if sees_steps(c))]
+        if self._must_stop() or any(every and step % every == 0 for every in intervals):
+            return None
+        return following.batches[0] if following.batches[0].steps == call.batches[0].steps else None
 
     def _next_call(self, loader: Loader) -> Call | None:
         try:
@@ -151,7 +167,10 @@ class Fit:
     def _take_steps(self, call: Call) -> Call:
         """Take the steps of a call, and return the call as it was run: after a signal, a long one is cut short."""
         if len(call.batches) == 1 and call.batches[0].steps == 1:
-            self._step(call.batches[0], _ONE_STEP)
+            self._step(call.batches[0], _ONE_STEP, self._following)
+            return call
+        if self._ahead and self._ahead.queued:
+            self._step(call.batches[0], range(call.batches[0].steps), self._following)
             return call
         done, total = 0, sum([batch.steps for batch in call.batches])
         for piece in (piece for batch in call.batches for piece in self.steps.pieces(batch)):
@@ -161,17 +180,18 @@ class Fit:
                 if stops and call.waypoints.has(done):
                     return call._replace(position=call.waypoints.position(done), ends_epoch=False)
                 count = 1 if stops or piece.steps == 1 else self.steps.steps_at_once(piece.steps - start)
-                self._step(piece, range(start, start + count))
+                self._step(piece, range(start, start + count), self._following if count == total else None)
                 start, done = start + count, done + count
         return call
 
-    def _step(self, batch: Batch, span: range) -> None:
+    def _step(self, batch: Batch, span: range, following: Batch | None = None) -> None:
         loop, ledger = self.loop, self.ledger
-        rates = None
-        if loop._rate_function is not None:
-            rates = [loop._host_rate(number, loop.epoch) for number in range(loop.batch, loop.batch + len(span))]
         try:
-            loop._state, (losses, used, *terms), description, compiled = self.steps.run(loop._state, batch, span, rates)
+            if self._ahead is None:
+                outcome = self.steps.run(loop._state, batch, span, loop._host_rates(len(span)))
+            else:
+                outcome = self._ahead.run_ahead(batch, span, following)
+            loop._state, (losses, used, *terms), description, compiled = outcome
         except BoundsError as error:
             if len(span) > 1:  # the state is as it was before the call, so find the last good step by doing each
                 for number in span:

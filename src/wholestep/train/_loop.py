@@ -134,6 +134,12 @@ class Loop:
         else:
             self._rate_scale *= factor
 
+    def _host_rates(self, steps: int, after: int = 0) -> list[float] | None:
+        """The rates of that many steps of this epoch, `after` others. None if they are the optimiser's own."""
+        if self._rate_function is None:
+            return None
+        return [self._host_rate(self.batch + after + number, self.epoch) for number in range(steps)]
+
     def _host_rate(self, batch: int, epoch: int) -> float:
         assert self._rate_function is not None
         if self._held_rate is not None:

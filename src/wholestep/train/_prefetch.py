@@ -49,6 +49,11 @@ class Loader:
                 self._changed.notify()
             return call
 
+    def peek(self) -> Call | None:
+        """What `get` will return, if that is ready."""
+        with self._changed:
+            return self._queue[0][0] if self._queue else None
+
     def close(self) -> bool:
         """Stop the thread, and say whether it has stopped: a source may be stuck where nothing can interrupt it."""
         with self._changed:

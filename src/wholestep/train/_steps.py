@@ -76,17 +76,8 @@ class Steps:
 
     def run(self, state: TrainState, batch: Batch, span: range, rates: Sequence[float] | None) -> Outcome:
         """Take the steps of a stack that are in `span`, with a rate for each or for none. `state` is donated."""
-        has_span = batch.steps > 1 and (len(span) < batch.steps or not self._is_gpu)
-        form = batch.steps, batch.structure, rates is not None, has_span
-        compiled, began = (form, batch.signature) not in self._seen, time.perf_counter()
-        if (program := self._programs.get(form)) is None:
-            program = self._programs[form] = _program(self._step, self._device, *form)
-            self._lengths.add(batch.steps)
-        controls: list[Any] = [np.array([span.start, span.stop], np.int32)] if has_span else []
-        if rates is not None:
-            controls.append(np.zeros(batch.steps, np.float32))
-            controls[-1][span.start : span.stop] = rates
-            controls[-1] = controls[-1].reshape(-1 if batch.steps > 1 else ())
+        program, controls, has_span, key = self._prepare(batch, span, rates)
+        compiled, began = key not in self._seen, time.perf_counter()
         checks_shares = compiled and not self._seen and self._step.ranks.size > 1
         whole_loss = self._whole_loss(state, batch) if checks_shares else None
         state, report, text = program(state, *batch.leaves, *controls)
@@ -95,10 +86,29 @@ class Steps:
         if checks_shares:
             require_whole_loss(self._step.ranks, columns[0][0], whole_loss)
         if compiled:
-            self._seen.add((form, batch.signature))
+            self._seen.add(key)
         else:
             self._seconds_per_step = (time.perf_counter() - began) / len(span)
         return state, columns, self._descriptions[text], compiled
+
+    def _prepare(
+        self, batch: Batch, span: range, rates: Sequence[float] | None
+    ) -> tuple[Any, list[Any], bool, Hashable]:
+        """The program, its arguments after the batch, whether it takes the span, and the key of its compiled form."""
+        has_span = batch.steps > 1 and (len(span) < batch.steps or not self._is_gpu)
+        form = batch.steps, batch.structure, rates is not None, has_span
+        if (program := self._programs.get(form)) is None:
+            program = self._programs[form] = self._compiled(_train_step(self._step, *form))
+            self._lengths.add(batch.steps)
+        controls: list[Any] = [np.array([span.start, span.stop], np.int32)] if has_span else []
+        if rates is not None:
+            controls.append(np.zeros(batch.steps, np.float32))
+            controls[-1][span.start : span.stop] = rates
+            controls[-1] = controls[-1].reshape(-1 if batch.steps > 1 else ())
+        return program, controls, has_span, (form, batch.signature)
+
+    def _compiled(self, train_step: Callable[..., Any]) -> Callable[..., Any]:
+        return ws.jit(train_step, device=self._device, donate=0)
 
     def _whole_loss(self, state: TrainState, batch: Batch) -> float | None:
         """On rank 0, the loss as one process computes it, unless the whole batch is too much for one device."""
@@ -120,9 +130,7 @@ class Steps:
                     raise out_of_proportion(step)
 
 
-def _program(
-    step: TracedStep, device: str, steps: int, structure: Any, takes_rate: bool, has_span: bool
-) -> Callable[..., Any]:
+def _train_step(step: TracedStep, steps: int, structure: Any, takes_rate: bool, has_span: bool) -> Callable[..., Any]:
     """A function of the state, the batch's leaves, any span and any rate. Flat arguments are the quickest."""
 
     def loop(state: TrainState, stacks: Any, *span: ws.Array) -> tuple[TrainState, ws.Array, str]:
@@ -156,4 +164,4 @@ def _program(
             state, rest, text = loop(state, ws.tree.map(lambda x: x[1:], given))
             return state, ws.concat([first[:, None], rest], axis=1), text
 
-    return ws.jit(train_step, device=device, donate=0)
+    return train_step

@@ -19,6 +19,7 @@ from wholestep._transforms.precision import as_product_dtype, with_product_dtype
 from wholestep.data._batches import Batches
 from wholestep.train import _ranks
 from wholestep.train._agreement import leaders_state, require_same_settings, require_same_state
+from wholestep.train._ahead import StepsAhead
 from wholestep.train._arguments import count, optional_count
 from wholestep.train._best import BestScores
 from wholestep.train._callbacks import BUILT_IN, Callback, Evaluation
@@ -256,7 +257,7 @@ class Trainer:
                 loop,
                 ledger,
                 Feed(cursor, schedule, self._steps_per_call, intervals, ranks, device if is_gpu(device) else None),
-                Steps(self._step, device, ranks, self._axis_of(data)),
+                self._steps(loop, self._axis_of(data)),
                 callbacks,
                 observers,
                 queue_length=-(-self._prefetch // self._steps_per_call),
@@ -272,6 +273,11 @@ class Trainer:
             ranks.stop_together()
             exit_by(stopped_by)
         return without_weighting(loop.state), ledger.history  # type: ignore[return-value]
+
+    def _steps(self, loop: Loop, batch_axis: int | None) -> Steps:
+        if is_gpu(loop._device) and self._ranks.size == 1:  # Ranks meet on the host at every step.
+            return StepsAhead(self._step, loop, self._ranks, batch_axis)
+        return Steps(self._step, loop._device, self._ranks, batch_axis)
 
     def _settings(self, state: TrainState, schedule: Schedule, callbacks: Sequence[Callback]) -> dict[str, Any]:
         """What every rank of one job has alike, and the processes of a sweep may not."""

@@ -1,7 +1,7 @@
 """One open GPU: its memory, and the ways into and out of it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -10,7 +10,7 @@ from wholestep._backends.cuda import nvrtc
 from wholestep._backends.cuda.context import Context
 from wholestep._backends.cuda.driver import Gpu, call, software_versions
 from wholestep._backends.cuda.memory import Block, Memory, aligned
-from wholestep._backends.cuda.staging import Staging
+from wholestep._backends.cuda.staging import Downloads, Staging
 from wholestep._backends.gpu.counters import GpuBackend
 from wholestep._backends.interface import DeviceArray, Storage
 from wholestep._graph.core import DType, Host, Shape
@@ -35,11 +35,19 @@ class CudaArray(DeviceArray):
             self.backend.count(downloads=1, downloaded_bytes=host.nbytes)
         return host
 
+    def start_download(self) -> Callable[[], Host]:
+        if not 0 < self.block.size <= Downloads.SLOT_BYTES:
+            return self.to_host
+        host = np.empty(self.shape, self.dtype)
+        self.backend.count(downloads=1, downloaded_bytes=host.nbytes)
+        with self.backend.context:
+            return self.backend.start_reading(self.block.address, host)
+
 
 class Device(GpuBackend):
     """All of a CUDA back end that does not involve programs.
 
-    `send`, `overwrite` and `read` need the context to be entered.
+    `send`, `overwrite`, `read` and `start_reading` need the context to be entered.
     """
 
     def __init__(self, name: str, gpu: Gpu) -> None:
@@ -51,6 +59,7 @@ class Device(GpuBackend):
             self.memory = Memory(context, gpu)
             self.tables = Staging(context.compute, CALLS_AHEAD, _TABLE_SLOT_BYTES)
             self._uploads = Staging(context.upload, UPLOAD_SLOTS, UPLOAD_SLOT_BYTES)
+            self._downloads = Downloads(context)
 
     def upload(self, host: Host) -> CudaArray:
         with self.context:
@@ -91,6 +100,13 @@ class Device(GpuBackend):
             call(cu.cuMemcpyDtoHAsync, host.ctypes.data, address, host.nbytes, self.context.compute)
         finally:
             self.context.finish()
+
+    def start_reading(self, address: int, host: Host) -> Callable[[], Host]:
+        """A function that gives `host`, filled as by `read`. For a small array, only that function waits."""
+        if host.nbytes <= Downloads.SLOT_BYTES:
+            return self._downloads.start(address, host)
+        self.read(address, host)
+        return lambda: host
 
     def count_uploads(self, hosts: Sequence[Host]) -> None:
         sizes = [host.nbytes for host in hosts if host.size]

@@ -184,13 +184,8 @@ class _Queue(Queue):
         """Kernels write the outputs where they belong."""
 
     def start_reading(self, arrays: Sequence[HostArray]) -> Callable[[], list[Host]]:
-        def contents() -> list[Host]:
-            hosts = [np.empty(*array.type) for array in arrays]
-            for array, host in zip(arrays, hosts, strict=True):
-                self._device.read(self._address(array.buffer), host)
-            return hosts
-
-        return contents
+        reads = [self._device.start_reading(self._address(x.buffer), np.empty(*x.type)) for x in arrays]
+        return lambda: [read() for read in reads]
 
     def write(self, array: HostArray, contents: Host) -> None:
         self._device.overwrite(self._address(array.buffer), contents)

@@ -1,14 +1,15 @@
-"""Copies to the device that the host does not wait for, through a ring of pinned slots."""
+"""Copies that the host does not wait for, through slots of pinned memory."""
 
 import collections
 import ctypes
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from wholestep._backends.cuda.context import new_marker
+from wholestep._backends.cuda.context import Context, new_marker
 from wholestep._backends.cuda.driver import call
 from wholestep._base.forks import new_lock
 from wholestep._graph.core import Host
@@ -48,3 +49,32 @@ class Staging:
                         contents[low - start : high - start] = piece[low - offset : high - offset]
                 call(cu.cuMemcpyHtoDAsync, destination + start, address, stop - start, self._stream)
                 call(cu.cuEventRecord, copied, self._stream)
+
+
+class Downloads:
+    """Small reads that can be queued now and collected later. There are as many slots as were ever in use at once."""
+
+    SLOT_BYTES = 64 << 10
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._idle: collections.deque[tuple[int, Any]] = collections.deque()
+
+    def start(self, source: int, host: Host) -> Callable[[], Host]:
+        """A function that fills `host` with what is at `source` after the work so far."""
+        try:
+            address, copied = self._idle.pop()
+        except IndexError:
+            address, copied = int(call(cu.cuMemHostAlloc, self.SLOT_BYTES, 0)), new_marker()
+
+        def contents() -> Host:
+            with self._context:
+                call(cu.cuEventSynchronize, copied)
+            ctypes.memmove(host.ctypes.data, address, host.nbytes)
+            return host
+
+        # Copies run in order, so the slot is safe to use again even if this one is never waited for.
+        weakref.finalize(contents, self._idle.append, (address, copied))
+        call(cu.cuMemcpyDtoHAsync, address, source, host.nbytes, self._context.compute)
+        call(cu.cuEventRecord, copied, self._context.compute)
+        return contents

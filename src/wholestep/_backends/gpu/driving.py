@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from wholestep._backends.deferring import take_deferral
 from wholestep._backends.gpu.counters import GpuBackend
 from wholestep._backends.gpu.program import STATUS_WORDS, GpuProgram, Launch, in_order
 from wholestep._backends.interface import Progress, record_progress
 from wholestep._compiler.expr import Buffer
-from wholestep._compiler.plan import Branch, CallHost, HostArray, Repeat, RepeatWhile, Step
+from wholestep._compiler.plan import Branch, CallHost, HostArray, Repeat, RepeatWhile, Step, all_steps
 from wholestep._graph.core import Host, Type, evaluate
 
 # Signal handlers run only between stretches, so a long loop is cut into stretches of at most this many operations
@@ -48,7 +49,10 @@ class Queue(abc.ABC):
 
     @abc.abstractmethod
     def start_reading(self, arrays: Sequence[HostArray]) -> Callable[[], list[Host]]:
-        """Submit the work so far. The function that is returned waits for it, and gives the arrays' contents."""
+        """Submit the work so far. The function that is returned waits for it, and gives the arrays' contents.
+
+        For a small array, such as the status, it may be called after later work has been queued.
+        """
 
     @abc.abstractmethod
     def write(self, array: HostArray, contents: Host) -> None: ...
@@ -119,11 +123,15 @@ class Driver:
 
     def run(self, parts: Sequence[Step], queue: Queue) -> None:
         """`parts` are the program's steps, cut into stretches. Raises what a guard or a host call raises."""
+        deferral = take_deferral()
         self._run(parts, queue)
         queue.finish()
-        contents = self._start_reading([], queue)
+        check = self._start_reading([], queue)
         self._progress = Progress.FINISHED
-        contents()
+        if deferral and all(isinstance(part, Stretch | Repeat) for part in all_steps(parts)):
+            deferral.check = check
+        else:
+            check()
 
     def _run(self, parts: Sequence[Step], queue: Queue) -> None:
         for part in parts:
@@ -169,17 +177,15 @@ class Driver:
         sizes = [array.buffer.bytes for array in wanted]
         wanted += [HostArray(status, Type((STATUS_WORDS,), status.dtype))] if status else []
         collect = queue.start_reading(wanted)
+        self._counts.update(downloads=len(sizes), downloaded_bytes=sum(sizes), status_reads=int(status is not None))
 
         def contents() -> list[Host]:
             found = collect()
-            self._counts.update(downloads=len(sizes), downloaded_bytes=sum(sizes))
             if wanted:
                 self._stretches_ahead = 0
-            if status:
-                self._counts.update(status_reads=1)
-                if (words := found.pop())[0]:
-                    self._progress = Progress.UNTOUCHED  # no kernel writes a donated input after a guard has failed
-                    self._program.raise_failure(words)
+            if status and (words := found.pop())[0]:
+                self._progress = Progress.UNTOUCHED  # no kernel writes a donated input after a guard has failed
+                self._program.raise_failure(words)
             return [found.pop(0) if array.buffer.size else np.empty(*array.type) for array in arrays]
 
         return contents
@@ -192,7 +198,7 @@ def _iterations_per_stretch(loop: Repeat, max_launches: int) -> int:
         if not isinstance(step, Launch):
             return 0
         launches += times
-        work += times * (step.kernel.flops + step.kernel.bytes)
+        work += times * step.work
     return min(max_launches // launches, _MAX_WORK_PER_STRETCH // max(work, 1))
 
 

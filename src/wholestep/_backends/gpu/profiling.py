@@ -20,8 +20,10 @@ def profile_launches(time_one_call: Callable[[], Timings], repeats: int) -> list
         for launch, seconds in time_one_call():
             totals[launch] = totals.get(launch, 0.0) + seconds
         best = {launch: min(best.get(launch, totals[launch]), totals[launch]) for launch in counts}
-    kernels = ((launch.kernel, best[launch], count) for launch, count in counts.items())
+    kernels = ((launch.kernel, best[launch], count * launch.share) for launch, count in counts.items())
     return [
-        KernelProfile(kernel_name(kernel), seconds, kernel.flops * count, kernel.bytes * count, kernel.origins)
-        for kernel, seconds, count in kernels
+        KernelProfile(
+            kernel_name(kernel), seconds, round(kernel.flops * runs), round(kernel.bytes * runs), kernel.origins
+        )
+        for kernel, seconds, runs in kernels
     ]

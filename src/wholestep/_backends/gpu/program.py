@@ -102,6 +102,12 @@ class Launch(Step):
     body: tuple[Statement, ...]
     shared: tuple[Buffer, ...] = ()  # These lie in workgroup memory, and their contents are undefined at first.
     condition: Expr | None = None
+    share: float = 1  # This much of the kernel is its own, and other launches have the rest.
+
+    @functools.cached_property
+    def work(self) -> int:
+        """Its operations plus the bytes that it touches, as a rough measure of its time."""
+        return round(self.share * (self.kernel.flops + self.kernel.bytes))
 
     @functools.cached_property
     def expressions(self) -> list[Expr]:

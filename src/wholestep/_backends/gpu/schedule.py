@@ -23,14 +23,18 @@ def parallel_jobs(job: Job, limits: Limits) -> list[Job]:
 
 def make_launch(job: Job, limits: Limits) -> Launch:
     body = _body(job.kernel, limits)
-    rows = ceil_div(body.group.size, limits.groups)
-    if rows > limits.groups:
+    grid = grid_of(body.group.size, limits.groups)
+    return Launch(job.kernel, body.group, body.thread, grid, tuple(body.statements), tuple(body.shared), job.condition)
+
+
+def grid_of(groups: int, max_along_axis: int) -> tuple[int, int]:
+    rows = ceil_div(groups, max_along_axis)
+    if rows > max_along_axis:
         raise DeviceError(
-            f"A kernel needs {body.group.size} workgroups, and the device can launch {limits.groups**2}. "
+            f"A kernel needs {groups} workgroups, and the device can launch {max_along_axis**2}. "
             "Work on smaller arrays."
         )
-    grid = ceil_div(body.group.size, rows), rows
-    return Launch(job.kernel, body.group, body.thread, grid, tuple(body.statements), tuple(body.shared), job.condition)
+    return ceil_div(groups, rows), rows
 
 
 def _parallel(kernel: Kernel, limits: Limits) -> list[Kernel]:

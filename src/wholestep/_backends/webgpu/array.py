@@ -1,5 +1,7 @@
 """An array in a wgpu device's memory."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from wholestep._backends.gpu.counters import GpuBackend
@@ -24,3 +26,14 @@ class WebGpuArray(DeviceArray):
                 self._device.read(self.memory, host)
             self.backend.count(downloads=1, downloaded_bytes=host.nbytes)
         return host
+
+    def start_download(self) -> Callable[[], Host]:
+        if len(self.memory.pages) != 1:
+            return self.to_host
+        host = np.empty(self.shape, self.dtype)
+        with self._device.using():
+            encoder = self._device.encoder()
+            contents = self._device.start_reading(encoder, self.memory, host, (0, 0))
+            self._device.submit([encoder])
+        self.backend.count(downloads=1, downloaded_bytes=host.nbytes)
+        return contents

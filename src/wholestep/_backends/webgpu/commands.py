@@ -16,9 +16,10 @@ from wholestep._backends.gpu.profiling import Timings
 from wholestep._backends.gpu.program import Launch
 from wholestep._backends.webgpu.array import WebGpuArray
 from wholestep._backends.webgpu.compiler import Compiled
-from wholestep._backends.webgpu.device import Device, Memory, PageOffset
+from wholestep._backends.webgpu.device import MAX_COMMAND_BUFFERS_AHEAD, Device, Memory, PageOffset
 from wholestep._backends.webgpu.pipelines import Pipeline, Pipelines
 from wholestep._backends.webgpu.printer import Binding, Shader
+from wholestep._backends.webgpu.splitting import in_command_buffers
 from wholestep._backends.webgpu.workspace import Slot
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.plan import HostArray, unique
@@ -70,6 +71,7 @@ class BindGroups:
             compute.set_pipeline(dispatch.pipeline.native)
             compute.set_bind_group(0, dispatch.bind_group)
             compute.dispatch_workgroups(*launch.grid)
+        self._device.finished.encode(compute)
         compute.end()
 
     def _key(self, buffer: Buffer) -> Buffer | None:
@@ -89,8 +91,8 @@ class Commands(Queue):
         self._device, self._groups = device, groups
         self.memories: dict[Buffer | None, Memory] = {}  # what kernels use for each buffer
         self.copies_out: list[tuple[Memory, Memory]] = []  # from a slot or another result, to a result
-        self._encoder: Any = None
-        self._has_launches = False
+        self._encoders: list[Any] = []  # one for each command buffer
+        self._passes = 0  # of kernels, in those
         self._filled: list[tuple[Slot, WebGpuArray]] = []  # the slots that the next submission fills
 
     def fill(self, slot: Slot, array: WebGpuArray) -> None:
@@ -100,11 +102,13 @@ class Commands(Queue):
             self._filled.append((slot, array))
 
     def launch(self, stretch: Stretch) -> None:
-        if self._has_launches:
+        if self._passes:
             self._submit()
         self._groups.bind(self.memories)  # a callback may have called this program with other memory
-        self._groups.encode(self._open_encoder(), stretch.launches)
-        self._has_launches = True
+        for launches in in_command_buffers(stretch.launches):
+            if self._passes == MAX_COMMAND_BUFFERS_AHEAD:
+                self._submit()
+            self._encode(launches)
 
     def finish(self) -> None:
         for source, result in self.copies_out:
@@ -133,13 +137,20 @@ class Commands(Queue):
         return self._device.released()
 
     def _open_encoder(self) -> Any:
-        self._encoder = self._encoder or self._device.encoder()
-        return self._encoder
+        self._encoders = self._encoders or [self._device.encoder()]
+        return self._encoders[-1]
+
+    def _encode(self, launches: Sequence[Launch]) -> None:
+        """Encode a pass, in a command buffer that has no other."""
+        if self._passes:
+            self._encoders.append(self._device.encoder())
+        self._groups.encode(self._open_encoder(), launches)
+        self._passes += 1
 
     def _submit(self) -> None:
-        encoder, self._encoder, self._has_launches = self._encoder, None, False
-        if encoder is not None:
-            self._device.submit(encoder)
+        encoders, passes, self._encoders, self._passes = self._encoders, self._passes, [], 0
+        if encoders:
+            self._device.submit(encoders, passes)
         while self._filled:
             slot, array = self._filled.pop()
             slot.copy_of = weakref.ref(array), array.memory.version
@@ -159,7 +170,7 @@ class TimedCommands(Commands):
         self.timings += [(x, max(self._seconds([x]) - self._overhead, math.ulp(0))) for x in stretch.launches]
 
     def _seconds(self, launches: Sequence[Launch]) -> float:
-        self._groups.encode(self._open_encoder(), launches)
+        self._encode(launches)
         start = time.perf_counter()
         self.wait()
         return time.perf_counter() - start

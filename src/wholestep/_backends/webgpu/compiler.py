@@ -14,6 +14,7 @@ from wholestep._backends.webgpu.bindings import sorted_in_pieces, within_binding
 from wholestep._backends.webgpu.limits import AdapterLimits
 from wholestep._backends.webgpu.pages import pages_reached
 from wholestep._backends.webgpu.printer import Shader, print_shader
+from wholestep._backends.webgpu.splitting import short_launches
 from wholestep._base.errors import DeviceError
 from wholestep._compiler import arena
 from wholestep._compiler.expr import Buffer, Op
@@ -49,8 +50,9 @@ def compile_plan(plan: Plan, limits: AdapterLimits, device: str) -> Compiled:
                     f"{device} counts elements in 32 bits, and an operation{_where(job.kernel)} goes beyond "
                     f"{2**32 - 1:,} of them. Work on smaller arrays, such as a smaller batch."
                 )
-            shaders[launch] = print_shader(launch, pages_reached(job, limits.page), limits.page, scratch)
-            return [launch]
+            pieces, pages = short_launches(launch, limits.groups), pages_reached(job, limits.page)
+            shaders.update({piece: print_shader(piece, pages, limits.page, scratch) for piece in pieces})
+            return pieces
 
         program = rewrite_jobs(jobs, launch_for)
         return Compiled(program, shaders, *_place(program.steps, program.scratch, limits))

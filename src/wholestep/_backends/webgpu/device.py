@@ -1,6 +1,7 @@
 """A wgpu device: its memory and its queue."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import wgpu
 
 from wholestep._backends.webgpu.limits import AdapterLimits
+from wholestep._backends.webgpu.watchdog import COUNT_BYTES, FinishedCount, falls_short, resolves_within
 from wholestep._base.errors import DeviceError, DeviceMemoryError
 from wholestep._base.forks import new_lock, released
 from wholestep._graph.core import Host
@@ -18,7 +20,10 @@ _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsa
 _READABLE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 # An array moves to or from the host in pieces, since each piece needs a second copy while it travels.
 _PIECE_BYTES = 2**25
-_MAX_SUBMISSIONS_AHEAD = 64
+# Metal blocks the making of a command buffer while too many are unfinished.
+MAX_COMMAND_BUFFERS_AHEAD = 64
+# On Metal a wait is given up after this long. No more than a few hundred short command buffers can be ahead of it.
+_METAL_PATIENCE_SECONDS = 120
 
 PageOffset: TypeAlias = tuple[int, int]  # the page and the offset at which an array starts in some memory
 
@@ -38,6 +43,14 @@ class Memory:
         self._device.free(self.pages)
 
 
+@dataclasses.dataclass
+class _Staged:
+    """A buffer that the host can read. It ends with the finished count, which should be `expected`."""
+
+    readable: Any
+    expected: int = 0
+
+
 class Device:
     """Hold `using()` while calling anything else."""
 
@@ -47,8 +60,12 @@ class Device:
         self._used = 0
         self._lock = new_lock()
         self._process = os.getpid()
-        self._submissions_ahead = self._bytes_ahead = 0
+        self._command_buffers_ahead = self._bytes_ahead = 0
         self._awaited: list[Any] = []
+        self.finished = FinishedCount(native)
+        self._unsubmitted: list[_Staged] = []
+        self.patience = _METAL_PATIENCE_SECONDS if name == "metal" else None
+        self._is_lost = False
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
@@ -59,6 +76,8 @@ class Device:
                 'Start processes with the "spawn" method, or use the cpu device in them.'
             )
         with self._lock:
+            if self._is_lost:
+                raise self._lose()
             try:
                 yield
             except wgpu.GPUOutOfMemoryError:
@@ -122,21 +141,22 @@ class Device:
         data = host.reshape(-1).view(np.uint8)
         for page, offset, start, size in self._pieces(memory, data.size, place):
             encoder = self.native.create_command_encoder()
-            readable = self._stage(encoder, page, offset, size)
-            self.submit(encoder)
-            self._collect(readable, data[start : start + size])
+            staged = self._stage(encoder, page, offset, size)
+            self.submit([encoder])
+            self._collect(staged, data[start : start + size])
 
     def start_reading(self, encoder: Any, memory: Memory, host: Host, place: PageOffset) -> Callable[[], Host]:
         """A function that fills `host` once `encoder` is submitted. A small array travels with that submission."""
         data = host.reshape(-1).view(np.uint8)
         (page, offset, _, size), *others = self._pieces(memory, data.size, place)
-        readable = None if others else self._stage(encoder, page, offset, size)
+        staged = None if others else self._stage(encoder, page, offset, size)
 
         def contents() -> Host:
-            if readable is None:
-                self.read(memory, host, place)
-            else:
-                self._collect(readable, data)
+            with self.using():
+                if staged is None:
+                    self.read(memory, host, place)
+                else:
+                    self._collect(staged, data)
             return host
 
         return contents
@@ -146,21 +166,30 @@ class Device:
         for old, new in zip(source.pages, target.pages, strict=False):
             encoder.copy_buffer_to_buffer(old, 0, new, 0, min(old.size, new.size))
 
-    def _stage(self, encoder: Any, page: Any, offset: int, size: int) -> Any:
+    def _stage(self, encoder: Any, page: Any, offset: int, size: int) -> _Staged:
         """Encode a copy to a buffer that `_collect` can read."""
-        readable = self.native.create_buffer(size=size, usage=_READABLE)
+        readable = self.native.create_buffer(size=size + COUNT_BYTES, usage=_READABLE)
         encoder.copy_buffer_to_buffer(page, offset, readable, 0, size)
-        return readable
+        encoder.copy_buffer_to_buffer(self.finished.buffer, 0, readable, size, COUNT_BYTES)
+        self._unsubmitted.append(staged := _Staged(readable))
+        return staged
 
-    def _collect(self, readable: Any, data: Host) -> None:
-        """Fill `data` with the bytes that `_stage` copied."""
-        self._await(readable.map_async(wgpu.MapMode.READ))
-        data[...] = np.frombuffer(readable.read_mapped(), np.uint8)[: data.size]
-        readable.destroy()
+    def _collect(self, staged: _Staged, data: Host) -> None:
+        """Fill `data` with the bytes that `_stage` copied, if all the work before them ran to its end."""
+        self._await(staged.readable.map_async(wgpu.MapMode.READ))
+        contents = np.frombuffer(staged.readable.read_mapped(), np.uint8)
+        staged.readable.destroy()
+        if falls_short(int(contents[-COUNT_BYTES:].view(np.uint32)[0]), staged.expected):
+            raise self._lose()
+        data[...] = contents[: data.size]
 
-    def submit(self, encoder: Any) -> None:
-        self.native.queue.submit([encoder.finish()])
-        self._submissions_ahead += 1
+    def submit(self, encoders: Sequence[Any], counted: int = 0) -> None:
+        """Submit a command buffer for each encoder. `counted` passes in them end by adding to the finished count."""
+        self.native.queue.submit([encoder.finish() for encoder in encoders])
+        self._command_buffers_ahead += len(encoders)
+        self.finished.expected += counted
+        while self._unsubmitted:
+            self._unsubmitted.pop().expected = self.finished.expected
 
     def wait(self) -> None:
         """Return once everything queued so far has run."""
@@ -169,7 +198,7 @@ class Device:
 
     def _keep_pace(self) -> None:
         """Queued work holds memory, so a host that reads nothing must not get ever further ahead."""
-        if self._submissions_ahead >= _MAX_SUBMISSIONS_AHEAD or self._bytes_ahead >= 8 * _PIECE_BYTES:
+        if self._command_buffers_ahead >= MAX_COMMAND_BUFFERS_AHEAD or self._bytes_ahead >= 8 * _PIECE_BYTES:
             self.wait()
 
     def encoder(self) -> Any:
@@ -180,11 +209,23 @@ class Device:
         # After a Ctrl-C the driver still calls back into the promise, so it is kept until a later wait has ended.
         self._awaited.append(promise)
         try:
-            promise.sync_wait()
+            if self.patience is None:
+                promise.sync_wait()
+            elif not resolves_within(promise, self.patience):
+                raise self._lose()
+        except DeviceError:
+            raise
         except RuntimeError as error:
             raise DeviceError(f"{self.name} stopped answering, and its arrays are lost: {error}") from error
         self._awaited.clear()
-        self._submissions_ahead = self._bytes_ahead = 0
+        self._command_buffers_ahead = self._bytes_ahead = 0
+
+    def _lose(self) -> DeviceError:
+        self._is_lost = True
+        return DeviceError(
+            f"{self.name} did not finish its work, so its arrays are lost. The system may have stopped it to keep the "
+            "display responsive. Start the process again with a smaller batch, or use the cpu device."
+        )
 
     def _create(self, sizes: Sequence[int]) -> list[Any]:
         return [self.native.create_buffer(size=size + -size % 4, usage=_STORAGE) for size in sizes]

@@ -1,4 +1,4 @@
-"""Running a compiled program: one command buffer for each stretch, which is usually one for the call.
+"""Running a compiled program: one submission for each stretch, which is usually one for the call.
 
 A bind group names buffers, so it lasts only while they stay the same. Donated state and scratch memory do. Host
 arguments, and small arguments and results, pass through slots. That leaves large arrays that are not donated: they are
@@ -11,19 +11,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from wholestep._backends.gpu.counters import GpuBackend
-from wholestep._backends.gpu.driving import Driver, cut_into_stretches, pauses_while_overwriting
+from wholestep._backends.gpu.driving import Driver, Stretch, cut_into_stretches, pauses_while_overwriting
 from wholestep._backends.gpu.profiling import Timings
 from wholestep._backends.interface import Executable, Storage
 from wholestep._backends.webgpu.array import WebGpuArray
 from wholestep._backends.webgpu.commands import BindGroups, Commands, TimedCommands
 from wholestep._backends.webgpu.compiler import Compiled
-from wholestep._backends.webgpu.device import Device, Memory
+from wholestep._backends.webgpu.device import MAX_COMMAND_BUFFERS_AHEAD, Device, Memory
 from wholestep._backends.webgpu.pipelines import Pipelines
+from wholestep._backends.webgpu.splitting import in_command_buffers
 from wholestep._backends.webgpu.workspace import Slot, Workspace, Workspaces, slot_size
 from wholestep._compiler.expr import Buffer
 from wholestep._graph.core import Type
 
-# A loop is written out to at most this many launches in one command buffer.
+# A loop is written out to at most this many launches in one submission.
 MAX_LAUNCHES = 2048
 _MAX_SLOT_BYTES = 2**22
 
@@ -42,7 +43,11 @@ class WebGpuExecutable(Executable):
         self._blocks, self._results = compiled.blocks, results
         self.program = program = compiled.program
         self._parts = cut_into_stretches(program.steps, MAX_LAUNCHES)
-        self.pauses_while_overwriting = pauses_while_overwriting(program, self._parts)
+        self.pauses_while_overwriting = pauses_while_overwriting(program, self._parts) or any(
+            len(in_command_buffers(part.launches)) > MAX_COMMAND_BUFFERS_AHEAD
+            for part in self._parts
+            if isinstance(part, Stretch)
+        )
         self._groups = BindGroups(device, pipelines, compiled)
         self._donated = set(program.inputs) & set(program.outputs)
         self._used = self._donated.union(*(step.reads for step in program.steps))

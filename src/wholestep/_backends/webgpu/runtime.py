@@ -65,7 +65,7 @@ class WebGpuBackend(GpuBackend):
             memory = self.device.allocate(sum(page.size for page in storage.memory.pages), "a copy of an array")
             encoder = self.device.encoder()
             self.device.copy(encoder, storage.memory, memory)
-            self.device.submit(encoder)
+            self.device.submit([encoder])
         return WebGpuArray(self, self.device, storage.shape, storage.dtype, memory)
 
     def describe(self, graph: Graph, donated: Mapping[int, int]) -> dict[str, str]:
