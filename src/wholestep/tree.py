@@ -20,6 +20,7 @@ from wholestep._array.array import Array, ArrayLike, as_array
 from wholestep._array.manipulation import concat, split
 from wholestep._array.record import trainable
 from wholestep._base.errors import ArgumentError, ShapeError
+from wholestep._base.observing import unobserved
 from wholestep._graph.kinds import merge, pick
 
 __all__ = [
@@ -191,14 +192,24 @@ def _names(treedef: TreeDef) -> list[str]:
     return [str(name) for name in (treedef.type._fields if is_named else treedef.entries())]  # type: ignore[union-attr]
 
 
-def _paths(treedef: TreeDef, path: tuple[str, ...] = ()) -> list[str]:
+@unobserved
+def _paths(treedef: TreeDef) -> list[str]:
+    found: list[str] = []
+
+    def add(node: TreeDef, prefix: str) -> None:
+        if node.num_nodes == node.num_leaves + 1:  # every child is a leaf
+            found.extend([prefix + name for name in _names(node)])
+            return
+        for name, child in zip(_names(node), node.children(), strict=True):
+            if child.is_leaf():
+                found.append(prefix + name)
+            elif child.num_leaves:
+                add(child, f"{prefix}{name}.")
+
     if treedef.is_leaf():
-        return [".".join(path)]
-    if treedef.num_nodes == treedef.num_leaves + 1:  # every child is a leaf
-        prefix = ".".join((*path, ""))
-        return [prefix + name for name in _names(treedef)]
-    children = zip(_names(treedef), treedef.children(), strict=True)
-    return [found for name, child in children for found in _paths(child, (*path, name))]
+        return [""]
+    add(treedef, "")
+    return found
 
 
 def _matching(treedef: TreeDef, other: Any) -> list[Any]:

@@ -8,7 +8,7 @@ import wholestep as ws
 from wholestep import nn, optim
 from wholestep._graph.core import Derived, Graph, Node, Value
 from wholestep._graph.scalar import Map
-from wholestep._graph.text import graph_text
+from wholestep._graph.text import graph_key, graph_text
 from wholestep._graph.verify import MalformedGraph, verify
 
 X = np.ones((2, 2), np.float32)
@@ -93,7 +93,8 @@ def test_a_loop_keeps_a_carry_only_if_something_needs_it():
     assert "carries=2" in text
 
 
-def test_the_text_tells_apart_whatever_computes_differently():
+@pytest.mark.parametrize("spell", [graph_text, graph_key])
+def test_the_text_tells_apart_whatever_computes_differently(spell):
     def looped(op, reverse=False):
         return lambda x: ws.scan(lambda c, row: (op(c, row), c), x[0], x, reverse=reverse)
 
@@ -105,9 +106,9 @@ def test_the_text_tells_apart_whatever_computes_differently():
         *(looped(ws.add), looped(ws.subtract), looped(ws.add, reverse=True)),
         *(lambda x, f=f: ws.cond(x[0, 0] > 0, ws.sin, f, x) for f in (ws.cos, ws.exp)),
     ]
-    texts = [graph_text(graph_of(function, X)) for function in functions]
+    texts = [spell(graph_of(function, X)) for function in functions]
     assert len(set(texts)) == len(functions)
-    assert texts == [graph_text(graph_of(function, X)) for function in functions]
+    assert texts == [spell(graph_of(function, X)) for function in functions]
 
 
 def test_each_node_names_the_users_line_and_what_it_is_the_derivative_of():

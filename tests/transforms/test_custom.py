@@ -151,3 +151,18 @@ def with_vjp(forward, backward):
 def test_a_missing_or_malformed_rule_is_explained(function, error, message):
     with pytest.raises(error, match=message):
         ws.grad(lambda x: function(x).sum())(X)
+
+
+def test_layers_that_are_alike_share_the_body_of_a_library_function_and_others_do_not():
+    x = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
+    calls = [(x, 1e-5), (2 * x + 1, 1e-5), (x, 0.5), (x[:3], 1e-5), (x.astype(np.float64), 1e-5)]
+
+    def norms(arrays):
+        return [ws.nn.layer_norm(x, 6, eps=eps) for x, (_, eps) in zip(arrays, calls, strict=True)]
+
+    compiled, arrays = ws.jit(norms, device="interpreter"), [x for x, _ in calls]
+    bodies = [body for node in compiled._lower(arrays).graph.nodes for body in node.primitive.graphs]
+    assert len(bodies) == 5 and len({body.inputs for body in bodies}) == 4
+    for found, (x, eps) in zip(compiled(arrays), calls, strict=True):
+        expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + eps)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)

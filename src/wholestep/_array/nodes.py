@@ -27,7 +27,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     """The leaves and the structure."""
     while True:
         leaves, structure = optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
-        if _COMMON_LEAVES.issuperset(map(type, leaves)):
+        if not any(map(dataclasses.is_dataclass, set(map(type, leaves)) - _COMMON_LEAVES)):
             return leaves, structure
         found = {type(x) for x in leaves if _is_container(x) and not (is_leaf and is_leaf(x))}
         if not found:

@@ -24,6 +24,7 @@ from wholestep._array.array import Array, as_array
 from wholestep._array.nodes import NAMESPACE as NAMESPACE, flatten, is_hashable
 from wholestep._array.standins import plain
 from wholestep._base.errors import ArgumentError, DTypeError, StateError
+from wholestep._base.observing import PLAIN_TYPES, unobserved
 from wholestep._base.spelling import Size, explain_call
 
 _Node = TypeVar("_Node")
@@ -119,7 +120,7 @@ class _Fields(_Frozen):
 
 
 _get_fields, _set_fields = vars(_Fields)["__dict__"].__get__, vars(_Fields)["__dict__"].__set__
-_set_layout, _set_children = (vars(_Fields)[slot].__set__ for slot in ("_layout", "_children"))
+_set_layout, _set_children, _set_flat = (vars(_Fields)[slot].__set__ for slot in ("_layout", "_children", "_flat"))
 
 
 class _RecordType(abc.ABCMeta):
@@ -209,6 +210,7 @@ class Record(_Fields, metaclass=_RecordType):
         _set_fields(record, layout.fill(children))
         _set_layout(record, layout)
         _set_children(record, children)
+        _set_flat(record, None)  # Each look at an empty slot would raise and catch an exception.
         return record
 
 
@@ -283,10 +285,13 @@ _register(FrozenDict, optree.MappingEntry)
 
 
 def _holds_children(value: Any) -> bool:
+    if type(value) in PLAIN_TYPES:
+        return type(value) is Array
     leaves, _ = flatten(value, lambda x: isinstance(x, Record))
     return any(isinstance(leaf, Array | np.ndarray | Record | Buffer) for leaf in leaves)
 
 
+@unobserved
 def _split(
     kind: type, entries: Mapping[Any, Any], buffers: Iterable[Any], frozen: Iterable[Any], kept: Iterable[Any] = ()
 ) -> tuple[Layout, tuple[Any, ...]]:
@@ -377,12 +382,14 @@ def trainable(tree: Any) -> list[bool]:
     return [role == "parameter" for role in roles(tree)]
 
 
+@unobserved
 def roles(tree: Any) -> list[str]:
     """For each leaf in the order of flattening, "parameter", "buffer" or "frozen"."""
     found: list[str] = []
 
     def visit(subtree: Any, role: str) -> None:
-        for node in flatten(subtree, lambda x: isinstance(x, _Frozen))[0]:
+        is_node = isinstance(subtree, (Array, _Frozen))
+        for node in [subtree] if is_node else flatten(subtree, lambda x: isinstance(x, _Frozen))[0]:
             if not isinstance(node, _Frozen):
                 found.append(role)
                 continue

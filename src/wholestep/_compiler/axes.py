@@ -58,7 +58,7 @@ def _joinable(kernel: Kernel) -> tuple[Axis, Axis] | None:
     indices = [store.index for store in kernel.stores]
     nests = [kernel.axes, *(store.inner for store in kernel.stores)]
     for expr in kernel.expressions:
-        if isinstance(expr, Load | Position):
+        if isinstance(expr, (Load, Position)):
             indices.append(expr.index)
         elif isinstance(expr, Quotient):
             indices.append(expr.dividend)

@@ -26,6 +26,7 @@ _Kernel = TypeVar("_Kernel", bound=Kernel)
 _MAX_FORMS = 4096
 # These are the fields of a kernel that say where it came from, and not what it computes.
 _LABELS = ("origins", "barriers")
+_PLAIN = frozenset([bool, int, float, str, type(None)])
 
 
 class _Recipe(NamedTuple):
@@ -112,9 +113,9 @@ def _builder(thing: Any, numbers: dict[Any, int]) -> Callable[[Sequence[Any]], A
         reads, writes = ([numbers[buffer] for buffer in part] for part in (thing.reads, thing.writes))
         return functools.partial(_deferred, form_of(thing), buffers, reads, writes, *labels)
     kind: Any = type(thing)
-    if kind is tuple and all(type(part) is int for part in thing):
+    if kind in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, thing))):
         return lambda _: thing
-    if isinstance(thing, tuple | list | frozenset | dict):
+    if isinstance(thing, (tuple, list, frozenset, dict)):
         parts = [_builder(part, numbers) for part in (thing.items() if isinstance(thing, dict) else thing)]
         make = getattr(kind, "_make", kind)
         return lambda names: make([part(names) for part in parts])
@@ -160,11 +161,11 @@ def _structure(kernel: Kernel) -> Hashable:
     number = numbers.__getitem__
 
     def spelt(field: Any) -> Hashable:
+        if isinstance(field, (Expr, Buffer)):
+            return numbers.get(field, field)
         if isinstance(field, Store):
-            field = field.buffer, field.index, field.value, field.inner
-        if isinstance(field, tuple):
-            return tuple(map(spelt, field))
-        return numbers.get(field, field) if isinstance(field, Buffer | Expr) else field
+            return number(field.buffer), number(field.index), number(field.value), *map(number, field.inner)
+        return tuple(map(spelt, field)) if isinstance(field, tuple) else field
 
     key: list[Any] = [type(kernel), *map(_kind, kernel.buffers)]
     key += [spelt(getattr(kernel, field.name)) for field in dataclasses.fields(kernel) if field.name not in _LABELS]

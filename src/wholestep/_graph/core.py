@@ -12,7 +12,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -229,6 +229,8 @@ class _Tape(threading.local):
         self.tracing = False
         # Called with the nodes and the outputs of the `trace` that is under way, when it ends. Each may raise.
         self.checks: list[Callable[[Sequence[Node], Values], None]] = []
+        # What the `trace` that is under way has traced already, for a later layer that is alike.
+        self.bodies: dict[Hashable, Any] | None = None
         # The trees that the call being compiled was given, and the trees of placeholders that stand for them.
         self.arguments: tuple[Sequence[Any], Sequence[Any]] = (), ()
         self.origin: Origin | None = None  # set while nodes are derived from another node
@@ -319,14 +321,14 @@ def trace(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> tu
     The graph's inputs are those captured values, followed by one for each of `types`.
     """
     arguments = [Value(*type_) for type_ in types]
-    outer, tape.checks = (tape.checks, tape.arguments), []
+    outer, tape.checks, tape.bodies = (tape.checks, tape.arguments, tape.bodies), [], {}
     try:
         with tracing() as nodes:
             outputs = tuple(function(*arguments))
         for check in tape.checks:
             check(nodes, outputs)
     finally:
-        tape.checks, tape.arguments = outer
+        tape.checks, tape.arguments, tape.bodies = outer
     return cut(nodes, arguments, outputs)
 
 

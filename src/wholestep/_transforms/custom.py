@@ -4,15 +4,15 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from wholestep._array.array import Array
 from wholestep._base.errors import DTypeError, ShapeError, StateError
-from wholestep._base.observing import unobserved
+from wholestep._base.observing import PLAIN_TYPES, unobserved
 from wholestep._graph import build, custom
 from wholestep._graph.call import apply_call
-from wholestep._graph.core import Graph, StopGradient, Value, Values, replay, tape, trace, transform
+from wholestep._graph.core import Graph, StopGradient, Value, Values, bind, caller, replay, tape, trace, transform
 from wholestep._graph.kinds import merge
 from wholestep._transforms.arguments import describe, positions
 from wholestep._transforms.parts import Parts, is_array, name_of, require_callable
@@ -33,6 +33,7 @@ class _Invocation:
     """One call of a function with a custom derivative. Its flat inputs are (*captured, *fixed, *varying)."""
 
     result: Parts
+    body: Graph
     captured: Values
 
     def __init__(self, owner: "_Custom", args: tuple[Any, ...]) -> None:
@@ -44,11 +45,30 @@ class _Invocation:
     def run(self) -> Any:
         if tape.nodes is None:
             outputs = self._body(*self.fixed.values, *self.varying.values)
+            return self.result.rebuild(outputs)
+        inputs = [*map(StopGradient(), self.fixed.values), *self.varying.values]
+        bodies = tape.bodies if tape.tracing else None
+        if bodies is None or (key := self._key()) is None:
+            outputs = apply_call(self._body, inputs, self._make)
+        elif key in bodies:
+            self.result, body, captured = bodies[key]
+            outputs = bind(self._make(body, captured), [*captured, *inputs])
         else:
-            outputs = apply_call(
-                self._body, [*map(StopGradient(), self.fixed.values), *self.varying.values], self._make
-            )
+            outputs = apply_call(self._body, inputs, self._make)
+            bodies[key] = self.result, self.body, self.captured
         return self.result.rebuild(outputs)
+
+    def _key(self) -> Hashable | None:
+        """All that the body depends on, if that is known. It is for the library's functions, which read no state."""
+        if not (isinstance(self.owner, custom_jvp) and self.owner._is_ours):
+            return None
+        key: list[Hashable] = [self.owner, tape.origin or caller(), tape.transforms, tape.product_dtype]
+        for parts in (self.fixed, self.varying):
+            settings = [leaf for leaf, is_chosen in zip(parts.leaves, parts.flags, strict=True) if not is_chosen]
+            if not PLAIN_TYPES.issuperset(map(type, settings)):
+                return None
+            key += parts.structure, *parts.flags, repr(settings), *[(x._value.type, x._weak) for x in parts.arrays]
+        return tuple(key)
 
     def parts(self, inputs: Values) -> tuple[Values, Values, Values]:
         first = len(self.captured)
@@ -97,7 +117,7 @@ class _Invocation:
         return self.result.values
 
     def _make(self, body: Graph, captured: Values) -> custom.Custom:
-        self.captured = captured
+        self.body, self.captured = body, captured
         return self.owner._primitive(self, body)
 
 
@@ -108,6 +128,7 @@ class _Custom:
         require_callable(fun, type(self).__name__)
         functools.update_wrapper(self, fun, updated=())
         self._nondiff_argnums = nondiff_argnums
+        self._is_ours = is_ours(getattr(fun, "__module__", None))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._signature is not None and (kwargs or len(args) < len(self._signature.parameters)):
@@ -136,7 +157,7 @@ class _Custom:
 
     def _unobserved_if_ours(self, function: F) -> F:
         """The library's own functions with custom derivatives take only arrays and numbers."""
-        return unobserved(function) if is_ours(getattr(self.__wrapped__, "__module__", None)) else function  # type: ignore[return-value]
+        return unobserved(function) if self._is_ours else function  # type: ignore[return-value]
 
     def _primitive(self, call: _Invocation, body: Graph) -> custom.Custom:
         raise NotImplementedError

@@ -11,6 +11,7 @@ import wholestep as ws
 from wholestep._array import record
 from wholestep._array.record import Buffer, Record
 from wholestep._base.errors import ArgumentError
+from wholestep._base.observing import unobserved
 from wholestep._base.spelling import missing
 
 __all__ = ["Buffer", "Module", "Shapes", "walk"]
@@ -65,6 +66,7 @@ class Module(Record):
         """The shape that a built-in layer's sizes give each of its arrays. `nn.replace` holds the arrays to them."""
         return {}
 
+    @unobserved
     def _validate(self) -> None:
         first_path: dict[int, str] = {}
         for path, leaf in ws.tree.flatten_with_path(self)[0]:
@@ -74,8 +76,9 @@ class Module(Record):
                     "two would be trained apart. Store a tied weight once and pass it to its second use, as in "
                     "nn.linear(x, self.embed.weight). For two arrays, make two."
                 )
-        members = {id(layer): path for path, layer in walk(self)} | first_path
-        for path, function in _functions(self):
+        functions = list(_functions(self))
+        members = {id(layer): path for path, layer in walk(self)} | first_path if functions else {}
+        for path, function in functions:
             for held in _held_by(function):
                 if id(held) in members and ws.tree.leaves(held):
                     raise ArgumentError(
@@ -116,16 +119,20 @@ def _is_record(node: Any) -> bool:
     return isinstance(node, Record)
 
 
-def walk(tree: Any, prefix: str = "") -> Iterator[tuple[str, Record]]:
+@unobserved
+def walk(tree: Any, prefix: str = "") -> list[tuple[str, Record]]:
     """Every record in a tree with its dotted path, each before those inside it."""
+    found = []
     if isinstance(tree, Record):
-        yield prefix, tree
-        parts = [(str(name), child) for name, child in zip(tree._layout.names, tree._children, strict=True)]
+        found.append((prefix, tree))
+        children = zip(tree._layout.names, tree._children, strict=True)
+        parts = [(str(name), child) for name, child in children if type(child) is not ws.Array]
     else:
-        found = ws.tree.flatten_with_path(tree, is_leaf=_is_record)[0]
-        parts = [(path, node) for path, node in found if isinstance(node, Record)]
+        nodes = ws.tree.flatten_with_path(tree, is_leaf=_is_record)[0]
+        parts = [(path, node) for path, node in nodes if isinstance(node, Record)]
     for name, part in parts:
-        yield from walk(part, f"{prefix}.{name}" if prefix else name)
+        found += walk(part, f"{prefix}.{name}" if prefix else name)
+    return found
 
 
 def _shown(value: Any) -> str:
@@ -142,6 +149,6 @@ def _shown(value: Any) -> str:
         parts, opening, closing = [f"{name!r}: {_shown(x)}" for name, x in entries.items()], "{", "}"
     else:
         parts, opening, closing = list(map(_shown, value)), "[", "]"
-    if not any(next(walk(x), None) for x in entries.values()):
+    if not any(map(walk, entries.values())):
         return opening + ", ".join(parts) + closing
     return opening + "\n" + textwrap.indent("".join(f"{part},\n" for part in parts), "  ") + closing

@@ -119,7 +119,7 @@ def _run(
             f"{type(model).__name__} has no method {method!r}. Name one of its own, or pass a function."
         )
     model = ws.tree.map(lambda leaf: leaf, model)
-    found = list(walk(model))
+    found = walk(model)
     paths, layers = {id(layer): path for path, layer in found}, [layer for _, layer in found]
     function = functools.partial(method, model) if callable(method) else getattr(model, method) if method else model
     # The name is part of the key under which an inner jit keeps its code, so each mode is traced for itself.

@@ -10,12 +10,13 @@ import collections
 import dataclasses
 import functools
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import wholestep as ws
 from wholestep._array import record
 from wholestep._base.errors import StateError
+from wholestep._base.observing import unobserved
 from wholestep._graph import varying
 from wholestep._graph.core import Alias, Node, Value, Values, differentiating, live_nodes, tape
 from wholestep._graph.scalar import Cast, is_float
@@ -52,6 +53,7 @@ class _History:
 _histories: dict[tuple[int, ...], _History] = {}
 
 
+@unobserved
 def stateful(model: Any) -> list[Stateful]:
     """The layers of a model that have buffers."""
     layers = [(path, layer) for path, layer in walk(model) if layer._layout.buffers]
@@ -93,8 +95,10 @@ def _history(buffers: Sequence[ws.Array]) -> _History:
     return _histories[key]
 
 
+@unobserved
 def note_pass(before: Sequence[Stateful], after: Sequence[Stateful], *, train: bool) -> None:
     """Note what one `nn.apply` did to the buffers of each layer."""
+    traced = []
     for layer, (_, updated, _) in zip(before, after, strict=True):
         is_trained = differentiating() and _are_differentiated(layer.weights.values())
         if all(old is new for old, new in zip(layer.buffers, updated, strict=False)):
@@ -108,9 +112,10 @@ def note_pass(before: Sequence[Stateful], after: Sequence[Stateful], *, train: b
         if tape.tracing:
             following.traced_updates = history.traced_updates
             history.traced_updates += [x._value for x in changed]
-            tape.checks.append(functools.partial(_judge_pass, layer, history))
+            traced.append((layer, history))
         elif is_trained and layer.weights:
             _count_weight_change(layer, history)
+    _judge_at_end(_judge_pass, traced)
 
 
 def _are_differentiated(weights: Collection[ws.Array]) -> bool:
@@ -130,6 +135,7 @@ def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> Non
     """Called as the weights at the `trained` paths are updated. `is_final` says that no buffers are merged in later."""
     if differentiating() or not _histories:  # an inner loop, as in meta-learning, trains no model that is kept
         return
+    outdated = []
     for layer in stateful(model):
         if layer.weights.keys().isdisjoint(trained):
             continue
@@ -140,7 +146,7 @@ def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> Non
         history = _history(layer.buffers)
         if tape.tracing:
             if history.is_outdated and not history.is_fresh:
-                tape.checks.append(functools.partial(_judge_step, layer, history))
+                outdated.append((layer, history))
         elif history.is_fresh:
             history.is_fresh = history.is_outdated = False
         elif history.is_outdated:
@@ -149,6 +155,7 @@ def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> Non
             is_held = history.has_escaped or any(update() is not None for update in history.updates)
             if is_final or history.steps > 1 or not is_held:
                 raise _dropped(layer)
+    _judge_at_end(_judge_step, outdated)
 
 
 def _given(buffers: Sequence[ws.Array]) -> list[ws.Array]:
@@ -158,44 +165,64 @@ def _given(buffers: Sequence[ws.Array]) -> list[ws.Array]:
     return [own.get(id(x), x) for x in buffers]
 
 
-def _judge_step(layer: Stateful, history: _History, nodes: Sequence[Node], outputs: Values) -> None:
+class _Ending:
+    """What the end of a trace shows. All the layers share one, since each part of it takes a sweep over the nodes."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Values) -> None:
+        self._nodes, self._outputs, self.results = nodes, outputs, set(outputs)
+        self.sources, self.casts = (
+            {x.outputs[0]: x.inputs[0] for x in nodes if type(x.primitive) is kind} for kind in (Alias, Cast)
+        )
+        self.unaliased_results = {self.sources.get(x, x) for x in outputs}
+
+    @functools.cached_property
+    def live(self) -> set[Value]:
+        return {*self.results, *(x for node in live_nodes(self._nodes, self._outputs) for x in node.inputs)}
+
+
+def _judge_at_end(
+    judge: Callable[[Stateful, _History, _Ending], None], layers: Sequence[tuple[Stateful, _History]]
+) -> None:
+    def check(nodes: Sequence[Node], outputs: Values) -> None:
+        ending = _Ending(nodes, outputs)
+        for layer, history in layers:
+            judge(layer, history, ending)
+
+    if layers:
+        tape.checks.append(check)
+
+
+def _judge_step(layer: Stateful, history: _History, ending: _Ending) -> None:
     """At the end of a traced function in which an optimiser updated the weights beside outdated buffers."""
-    live, old = _live(nodes, outputs), {x._value for x in layer.buffers}
-    if old <= set(outputs):
-        is_kept = not set(outputs).isdisjoint(history.traced_updates)
+    live, old = ending.live, {x._value for x in layer.buffers}
+    if old <= ending.results:
+        is_kept = not ending.results.isdisjoint(history.traced_updates)
     else:
         is_kept = history.has_escaped or not live.isdisjoint(history.traced_updates) or live.isdisjoint(old)
     if not is_kept:
         raise _dropped(layer)
 
 
-def _judge_pass(layer: Stateful, history: _History, nodes: Sequence[Node], outputs: Values) -> None:
+def _judge_pass(layer: Stateful, history: _History, ending: _Ending) -> None:
     """At the end of a traced function that made a pass. It may have updated the weights with its own arithmetic."""
-    results = set(outputs)
     # A weight that is being differentiated is an alias of the function's own. The pass may have run on a cast of that.
-    sources, casts = (
-        {node.outputs[0]: node.inputs[0] for node in nodes if type(node.primitive) is kind} for kind in (Alias, Cast)
-    )
+    results, sources, casts = ending.results, ending.sources, ending.casts
     weights, buffers = ({casts.get(x._value, x._value) for x in own} for own in (layer.weights.values(), layer.buffers))
     originals = {sources[x] for x in weights if x in sources}
     if not results.isdisjoint(history.traced_updates):
         history.has_escaped = True
-        if originals and originals <= {sources.get(x, x) for x in results}:
+        if originals and originals <= ending.unaliased_results:
             # The update is returned beside untrained weights, so it is for the caller to keep when it trains them.
             given = _history(_given(layer.buffers))
             given.is_outdated = given.has_escaped = True
         return
-    history.has_escaped |= not _live(nodes, outputs).isdisjoint(history.traced_updates)
+    history.has_escaped |= not ending.live.isdisjoint(history.traced_updates)
     if not originals or history.is_fresh:
         return
     if buffers <= results and not originals <= results:
         raise _dropped(layer)
     if not history.has_escaped:  # the function may return only the gradients, for its caller to apply
         _history(_given(layer.buffers)).is_outdated = True
-
-
-def _live(nodes: Sequence[Node], outputs: Values) -> set[Value]:
-    return {*outputs, *(x for node in live_nodes(nodes, outputs) for x in node.inputs)}
 
 
 def _dropped(layer: Stateful) -> StateError:

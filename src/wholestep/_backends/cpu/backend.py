@@ -15,7 +15,7 @@ from wholestep._backends.cpu.sites import Sites
 from wholestep._backends.interface import Backend, KernelProfile, Storage
 from wholestep._base.errors import DeviceError
 from wholestep._graph.core import Graph
-from wholestep._graph.text import graph_text
+from wholestep._graph.text import graph_key
 
 if TYPE_CHECKING:
     from wholestep._backends.cpu.build import Build
@@ -37,7 +37,7 @@ class CpuBackend(Backend):
             return GuardedExecutable(self._build(graph, donated), graph, donated)
         sites = Sites(graph)
         platform = repr((self._processor, native.VERSION, np.__version__, TUPLE_ITEMS, ARRAY_DATA))
-        key = ["cpu", platform, repr(sorted(donated.items())), graph_text(graph), sites.pattern]
+        key = ["cpu", platform, repr(sorted(donated.items())), graph_key(graph), sites.pattern]
         contents = cache.fetch(key, lambda: self._build(graph, donated).image().to_bytes())
         return CpuExecutable(Image.from_bytes(contents), graph, donated, sites)
 

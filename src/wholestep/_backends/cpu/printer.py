@@ -200,12 +200,15 @@ class _Printer(ElementaryInstructions):
     # Expressions.
 
     def _value(self, root: Expr) -> Operand:
-        if root not in self._known:
+        known = self._known
+        if root not in known:
             # An index is printed by whatever uses it, since an address needs only a part of it.
-            for expr in walk([root], lambda e: e not in self._known and (e is root or not isinstance(e, Index))):
-                if expr not in self._known:
-                    self._known[expr] = self._compute(expr)
-        return self._known[root]
+            if waiting := [arg for arg in root.args if arg not in known and not isinstance(arg, Index)]:
+                for expr in walk(waiting, lambda e: e not in known and not isinstance(e, Index)):
+                    if expr not in known:
+                        known[expr] = self._compute(expr)
+            known[root] = self._compute(root)
+        return known[root]
 
     def _as_wide(self, expr: Expr, width: int) -> Operand:
         value = self._value(expr)

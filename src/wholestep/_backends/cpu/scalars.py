@@ -43,6 +43,11 @@ def vector_type(scalar: str, width: int) -> str:
     return f"<{width} x {scalar}>" if width else scalar
 
 
+@functools.cache
+def _type(dtype: DType, width: int) -> str:
+    return vector_type(scalar_type(dtype), width)
+
+
 class Operand(NamedTuple):
     """An SSA value or a constant. A `width` of 0 is a scalar. `number` is set where every lane is that constant."""
 
@@ -53,10 +58,10 @@ class Operand(NamedTuple):
 
     @property
     def type(self) -> str:
-        return vector_type(scalar_type(self.dtype), self.width)
+        return _type(self.dtype, self.width)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{_type(self.dtype, self.width)} {self.name}"
 
 
 def literal(number: float, dtype: DType, width: int = 0) -> Operand:
@@ -110,7 +115,7 @@ class Instructions:
         if x.number is not None:
             return literal(x.number, x.dtype, width)
         first = self.emit(f"insertelement <{width} x {x.type}> poison, {x}, i32 0", x.dtype, width)
-        return self.shuffle(first, None, [0] * width)
+        return self.emit(f"shufflevector {first}, {first.type} poison, <{width} x i32> zeroinitializer", x.dtype, width)
 
     def resized(self, x: Operand, width: int) -> Operand:
         """The first lanes of `x`, or all of them followed by lanes that hold anything."""

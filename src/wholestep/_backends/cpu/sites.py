@@ -11,7 +11,7 @@ from wholestep._graph.indexing import Check
 
 class Sites:
     def __init__(self, graph: Graph) -> None:
-        primitives = [node.primitive for node in all_nodes(graph)]
+        primitives = [node.primitive for node in all_nodes(graph) if isinstance(node.primitive, (Check, HostCall))]
         self.checks = [primitive for primitive in primitives if isinstance(primitive, Check)]
         self.calls = [primitive for primitive in primitives if isinstance(primitive, HostCall)]
         # Sites that nothing tells apart share a number.

@@ -5,8 +5,10 @@ the tile. It knows nothing of filters or transposes: those are only strides in t
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from wholestep._backends.cpu import costs
 from wholestep._backends.cpu.caches import Caches
@@ -175,7 +177,15 @@ class _MicroKernel:
             axis: Piece(iteration * run.extent + run.start, run.extent).vector
             for (axis, run), iteration in zip(over, iterations, strict=True)
         }
-        pairs = [substitute(self._kernel.operands, {**point, **summed}) for point in points]
+
+        @functools.cache  # Each operand is the same at many points of a tile.
+        def placed_operand(operand: Load, *place: tuple[Axis, Index]) -> Any:
+            return substitute([operand], {**dict(place), **summed})[0]
+
+        pairs = [
+            [placed_operand(x, *[item for item in point.items() if item[0] in x.axes]) for x in self._kernel.operands]
+            for point in points
+        ]
         # The operand with fewer distinct loads stays in registers while the other streams past.
         streamed = max((0, 1), key=lambda side: len({pair[side] for pair in pairs}))
         first_use = {load: n for n, load in enumerate(dict.fromkeys(pair[streamed] for pair in pairs))}
