@@ -79,7 +79,7 @@ def apply(
         The output, and the model with its buffers updated. Keep that model, or the updates are lost.
 
     Raises:
-        ArgumentError: `method` is neither a method of the model nor a function.
+        ArgumentError: A layer needs a key and none was given, or the model has no method of the name `method`.
 
     Example:
         >>> output, layer = nn.apply(nn.BatchNorm1d(1, momentum=0.5), ws.asarray([[1.0], [3.0]]), train=True)
