@@ -26,9 +26,9 @@ from wholestep.recipes import images, resnet
 TARGET = 0.85
 BATCH = 32
 CLASSES = 4
-EPOCHS = 3  # The first compiles and decodes, and is not timed.
-# The side of the pictures, and the steps in an epoch: more than the loader reads ahead during an evaluation.
-MODELS = {"cnn": (32, 100), "resnet": (64, 40)}
+UNTIMED_EPOCHS = 2  # These decode, and compile the step and the evaluation.
+# The side of the pictures, the steps in an epoch, and the epochs.
+MODELS = {"mlp": (32, 100, 12), "cnn": (32, 100, 7), "resnet": (64, 16, 4)}
 
 
 def write_photos(folder: Path, steps: int) -> None:
@@ -39,25 +39,26 @@ def write_photos(folder: Path, steps: int) -> None:
             Image.fromarray(rng.integers(0, 256, (48, 64, 3), np.uint8)).save(place / f"{number}.jpg")
 
 
-def command_seconds(name: str, folder: Path, side: int, steps: int) -> float:
-    """The time of a step, from the clock times at which the run logged its losses."""
+def command_seconds(name: str, folder: Path, side: int, steps: int, epochs: int) -> float:
+    """An epoch's time for each step, from the clock times at which the run logged the last loss of each epoch."""
     with contextlib.redirect_stdout(io.StringIO()):
-        options = f"--size {side} --epochs {EPOCHS} --flip --device cpu"
+        options = f"--size {side} --epochs {epochs} --flip --device cpu"
         app(["train", name, "--data", str(folder), *options.split()], standalone_mode=False)
-    cached = track.get_run("latest").history("train/loss").times.reshape(EPOCHS, steps)[1:]
-    return float(np.mean(np.diff(cached)))
+    ends = track.get_run("latest").history("train/loss").times.reshape(epochs, steps)[UNTIMED_EPOCHS - 1 :, -1]
+    return float(np.mean(np.diff(ends))) / steps
 
 
-def bare_seconds(name: str, side: int, steps: int) -> float:
-    model = images.CNN((3, side, side), CLASSES) if name == "cnn" else resnet.ResNet(classes=CLASSES)
+def bare_seconds(name: str, side: int, steps: int, epochs: int) -> float:
+    small = {"cnn": images.CNN, "mlp": images.MLP}
+    model = small[name]((3, side, side), CLASSES) if name in small else resnet.ResNet(classes=CLASSES)
     state, step = ws.TrainState.create(model, optim.adamw(1e-4)), ws.Trainer(images.loss_fn, device="cpu").step
     x, y = ws.random.normal(ws.random.key(0), (BATCH, 3, side, side)), ws.arange(BATCH) % CLASSES
     times = []
-    for _ in range(EPOCHS * steps):
+    for _ in range(epochs * steps):
         state, loss = step(state, x, y)
         loss.item()
         times.append(time.perf_counter())
-    return float(np.mean(np.diff(times[steps:])))
+    return float(np.mean(np.diff(times[UNTIMED_EPOCHS * steps :])))
 
 
 def main() -> None:
@@ -68,10 +69,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         os.environ["WHOLESTEP_HOME"] = home
         for name in options.models:
-            folder, (side, steps) = Path(home, name), MODELS[name]
+            folder, (side, steps, epochs) = Path(home, name), MODELS[name]
             write_photos(folder, steps)
             turns = [
-                (bare_seconds(name, side, steps), command_seconds(name, folder, side, steps))
+                (bare_seconds(name, side, steps, epochs), command_seconds(name, folder, side, steps, epochs))
                 for _ in range(options.rounds)
             ]
             bare, command = map(statistics.median, zip(*turns, strict=True))

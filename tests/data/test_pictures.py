@@ -179,20 +179,24 @@ def test_batches_resume_after_a_renaming_but_not_after_a_change(tmp_path):
         batches().load_state_dict(state)
 
 
-@pytest.mark.parametrize("has_cache", [True, False])
-def test_pictures_are_decoded_beside_training_and_only_once(tmp_path, monkeypatch, has_cache):
-    if not has_cache:
+@pytest.mark.parametrize("cache", ["memory", "file", None])
+def test_pictures_are_decoded_beside_training_and_only_once(tmp_path, monkeypatch, cache):
+    if cache != "memory":
+        monkeypatch.setattr("wholestep.data._decoded._MAX_BYTES_IN_MEMORY", 0)
+    if cache is None:
         monkeypatch.setenv("WHOLESTEP_CACHE", str(write(tmp_path / "a file.png")))
     threads, read = [], data.PictureFormat.read
     monkeypatch.setattr(data.PictureFormat, "read", lambda *args: threads.append(threading.get_ident()) or read(*args))
-    batches = data.batches(data.pictures(write_colours(tmp_path / "photos"), 2).train, 8, shuffle=True)
+    found = data.pictures(write_colours(tmp_path / "photos"), 2)
+    batches = data.batches(found.train, 8, shuffle=True)
     assert not threads
     trainer = ws.Trainer(
         lambda model, x, y: nn.cross_entropy(model(x.reshape(8, -1) / 255), y), device="interpreter", steps_per_call=2
     )
     _, history = trainer.fit(ws.TrainState.create(nn.Linear(12, 2), optim.sgd(1.0)), batches, epochs=3)
     assert history[-1]["train/loss"] < 0.1
-    assert len(threads) == (16 if has_cache else 48) and threading.get_ident() not in threads
+    assert len(threads) == (16 if cache else 48) and threading.get_ident() not in threads
+    assert_array_equal(found.train[0][::-1], [found.format.read(path) for path in found.train[0].paths[::-1]])
 
 
 @pytest.mark.parametrize("index", [2, [-3], [True, False], (0, 0), 0.0])

@@ -1,4 +1,4 @@
-"""Pictures that are decoded when a batch first needs them, and kept on disk for the later epochs."""
+"""Pictures that are decoded when a batch first needs them, and kept for the later epochs, as a rule on disk."""
 
 import contextlib
 import os
@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 _MAX_DECODERS = 8  # Each thread holds a whole photograph.
 _ITEMS_IN_FLIGHT = 256
 _SHARE_OF_FREE_DISK = 0.5
+# A system call for each picture would slow a small model's step, so a split of up to this size stays in memory.
+_MAX_BYTES_IN_MEMORY = 16 << 20
 _PIXEL = np.dtype(np.uint8)
 
 
@@ -53,7 +55,7 @@ class DecodedPictures:
     ) -> None:
         self.paths, self.shape = paths, (len(paths), *shape)
         self._decode, self._checksum = decode, checksum
-        self._cache = _Cache(len(paths), int(np.prod(shape)))
+        self._cache = _new_cache(len(paths), int(np.prod(shape)))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -76,7 +78,7 @@ class DecodedPictures:
         require_memory(len(numbers) * self._cache.row_bytes, f"Decoding {len(numbers):,} pictures")
         pixels = memory.empty((len(numbers), *self.shape[1:]), _PIXEL)
         if self._cache.process != os.getpid():  # A forked process would move the position in its parent's file.
-            self._cache = _Cache(count, self._cache.row_bytes)
+            self._cache = _new_cache(count, self._cache.row_bytes)
         if missing := self._cache.read(numbers, pixels):
             for place, picture in zip(missing, in_threads(self._decode, [numbers[i] for i in missing]), strict=True):
                 pixels[place] = picture
@@ -84,7 +86,30 @@ class DecodedPictures:
         return pixels.reshape(*rows.shape, *self.shape[1:])
 
 
-class _Cache:
+def _new_cache(rows: int, row_bytes: int) -> "_MemoryCache | _FileCache":
+    return (_MemoryCache if rows * row_bytes <= _MAX_BYTES_IN_MEMORY else _FileCache)(rows, row_bytes)
+
+
+class _MemoryCache:
+    """Rows of one size in an array."""
+
+    def __init__(self, rows: int, row_bytes: int) -> None:
+        self.process, self.row_bytes = os.getpid(), row_bytes
+        self._pixels, self._is_missing = np.zeros((rows, row_bytes), _PIXEL), np.ones(rows, bool)
+
+    def read(self, rows: list[int], out: NDArray[np.uint8]) -> list[int]:
+        """Fill `out` with the rows that are here, and return the places of the others."""
+        indices = np.array(rows, np.intp)
+        missing: list[int] = np.flatnonzero(self._is_missing[indices]).tolist()
+        self._pixels.take(indices, axis=0, out=out.reshape(len(rows), self.row_bytes), mode="clip")
+        return missing
+
+    def write(self, row: int, picture: NDArray[np.uint8]) -> None:
+        self._pixels[row] = picture.reshape(-1)
+        self._is_missing[row] = False  # last, since another thread may be reading
+
+
+class _FileCache:
     """Rows of one size in a file that has no name, and so goes when the process ends, however it ends.
 
     The file is read and not mapped, so that its pages are no part of the process's memory. It is in the cache folder,

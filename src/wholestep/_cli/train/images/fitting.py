@@ -27,7 +27,9 @@ _WARMUP_SHARE = 0.1  # of the steps
 _WEIGHT_DECAY = 0.05
 _HEAD_FACTOR = 10  # A new head learns this many times as fast as the pretrained layers.
 _PREFETCH_BYTES = 32 << 20
-_PREFETCH_RANGE = (2, 32)  # in batches
+_PREFETCH_RANGE = (2, 64)  # in batches
+_MAX_BYTES_PER_CALL = 4 << 20
+_MAX_STEPS_PER_CALL = 32
 
 
 def fit(job: TrainingJob, settings: Settings) -> None:
@@ -73,10 +75,14 @@ def fit(job: TrainingJob, settings: Settings) -> None:
     )
 
     batch_bytes = batch_size * math.prod(examples.shape) * examples.train[0].dtype.itemsize
+    # A small model's step on a few small pictures is so short that the Python between two calls would show.
+    shares_calls = is_folder and settings.kind != "resnet"
+    most_steps = min(_MAX_BYTES_PER_CALL // batch_bytes, _MAX_STEPS_PER_CALL, count // batch_size)
     trainer = job.trainer(
         objective(examples, crop=crops, flip=settings.flip, freeze=settings.freeze),
         progress=ws.train.Progress(unit="images", line=_epoch_line),
         prefetch=min(max(_PREFETCH_BYTES // batch_bytes, _PREFETCH_RANGE[0]), _PREFETCH_RANGE[1]),
+        steps_per_call=max(most_steps, 1) if shares_calls else 1,
     )
     state, history = trainer.fit(
         ws.TrainState.create(model, optimizer, seed=job.seed, metrics={"accuracy": ws.metrics.Accuracy()}),
