@@ -77,6 +77,11 @@ def test_nan_infinity_and_ties_are_rounded_as_numpy_rounds_them(device):
     np.testing.assert_array_equal(found[:, 0], [np.nan, np.inf, -np.inf, np.inf, 1, 1 + 2**-6])
 
 
+def test_a_constant_operand_may_be_infinite(device):
+    product = ws.jit(lambda x: ws.full((4, 6), np.inf) @ x, device=device, product_dtype=ws.bfloat16)
+    np.testing.assert_array_equal(product(np.ones((6, 5), np.float32)), np.full((4, 5), np.inf))
+
+
 @pytest.mark.slow
 def test_blocked_attention_rounds_its_operands_too():
     q, k, v = normal(64, 8), normal(256, 8), normal(256, 4)

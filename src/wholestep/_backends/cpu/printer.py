@@ -11,13 +11,14 @@ to discover those strides again, which took over a third of its time, so `native
 import collections
 import contextlib
 import hashlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from wholestep._backends.cpu.routines import ElementaryInstructions
-from wholestep._backends.cpu.scalars import I64, Operand, literal, scalar_type, vector_type
+from wholestep._backends.cpu.scalars import I64, Operand, literal, nan_literal, scalar_type, vector_type
 from wholestep._backends.cpu.steps import Local, Prefetch, ScheduledKernel
 from wholestep._backends.cpu.vectors import Shuffle
 from wholestep._compiler.expr import Buffer, Const, Expr, Op, walk
@@ -221,6 +222,8 @@ class _Printer(ElementaryInstructions):
     def _compute(self, expr: Expr) -> Operand:
         width = _width(expr)
         match expr:
+            case Const() if math.isnan(expr.number):
+                return nan_literal(expr.literal)
             case Const():
                 return literal(expr.number, expr.dtype)
             case Op():

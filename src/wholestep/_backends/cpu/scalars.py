@@ -13,7 +13,7 @@ from llvmlite.binding import llvm_version_info
 
 from wholestep._backends.cpu.processor import Processor
 from wholestep._graph.core import DType
-from wholestep._graph.scalar import BOOL
+from wholestep._graph.scalar import BOOL, Literal
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {
@@ -74,6 +74,12 @@ def literal(number: float, dtype: DType, width: int = 0) -> Operand:
         lane = f"{scalar_type(dtype)} {text}"
         text = f"splat ({lane})" if _HAS_SPLAT else f"<{', '.join([lane] * width)}>"
     return Operand(text, dtype, width, number)
+
+
+def nan_literal(nan: Literal) -> Operand:
+    """A NaN with exactly its bits, which a Python float may change. It could be a pair of bfloat16 infinities."""
+    bits = nan.evaluate().view(f"i{nan.dtype.itemsize}")
+    return Operand(f"bitcast ({literal(bits.item(), bits.dtype)} to {scalar_type(nan.dtype)})", nan.dtype)
 
 
 class Instructions:
