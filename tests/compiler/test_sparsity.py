@@ -53,6 +53,13 @@ def test_a_rate_that_changes_the_other_rows_still_does():
         np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(expected[found == 0]))
 
 
+def test_a_shift_of_every_row_may_come_from_a_reduction():
+    def function(table, shift):
+        return table + ws.broadcast_to(shift, (ROWS, WIDTH, 2)).max(axis=2) - gradient(table)
+
+    assert_exact(function, small_integers(ROWS, WIDTH), np.float32(2), donate=0)
+
+
 def test_an_update_that_needs_another_in_full_is_right():
     def function(a, b):
         first = a - (g := gradient(a))

@@ -41,10 +41,13 @@ class _Assumption(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Background:
-    """What a value holds outside the rows that its `sources` add to. It may be uniform, an input, or neither."""
+    """What a value holds outside the rows that its `sources`, which are the gradients of lookups, add to.
+
+    It is *uniform* if all its elements are one number. Otherwise it may equal an `input` of the graph, or be unknown.
+    """
 
     sources: frozenset[Node] = frozenset()
-    like: Value | None = None  # the operand whose uniform background it takes, if a `select` has been assumed
+    chosen: Value | None = None  # the operand that has the same background, if that follows from an assumption
     is_uniform: bool = False
     input: Value | None = None
     assumptions: frozenset[_Assumption] = frozenset()
@@ -119,7 +122,9 @@ def _elementwise_background(node: Node, operands: Sequence[_Background]) -> _Bac
         """The background of one operand, provided that the background of another is this number."""
         assumption = _Assumption(node.inputs[tested], Literal.of(number, node.inputs[tested].dtype))
         assumptions = operands[chosen].assumptions | operands[tested].assumptions | {assumption}
-        return dataclasses.replace(operands[chosen], sources=sources, like=node.inputs[chosen], assumptions=assumptions)
+        return dataclasses.replace(
+            operands[chosen], sources=sources, chosen=node.inputs[chosen], assumptions=assumptions
+        )
 
     every = frozenset[_Assumption]().union(*[x.assumptions for x in operands])
     if all(x.is_uniform for x in operands):
@@ -208,7 +213,7 @@ class _RowUpdate:
         rows = [self._rows.get(x) or self._apply(Gather(), x, self._picked) for x in node.inputs]
         self._rows[result] = self._apply(primitive, *rows)
         if found.is_uniform:
-            self._scalars[result] = self._scalar(found.like or result)
+            self._scalars[result] = self._scalar(found.chosen or result)
 
     def _scalar(self, value: Value) -> Value:
         """The number in a uniform background."""
@@ -251,7 +256,7 @@ class _RowUpdate:
         otherwise, _ = trace(lambda *xs: replay(dense, xs), types)
         unchanged, _ = trace(lambda *xs: [xs[operands.index(x.input)] for x in found if x.input], types)
         holds = self._literal(True, np.dtype(np.bool_))
-        for assumption in _in_order(assumptions, dense):
+        for assumption in _in_order(assumptions, self._graph):
             holds = self._apply(Map("and"), holds, self._test(assumption))
         results = tuple(Value(*output.type) for output in dense.outputs)
         self._editor.add(
@@ -304,5 +309,5 @@ class _RowUpdate:
 
 def _in_order(assumptions: Iterable[_Assumption], graph: Graph) -> list[_Assumption]:
     """Sorted by where their values are made, so that the program does not depend on the order of a set."""
-    places = {node.outputs[0]: place for place, node in enumerate(graph.nodes)}
+    places = {value: place for place, node in enumerate(graph.nodes) for value in node.outputs}
     return sorted(assumptions, key=lambda x: (places[x.value], x.literal.bits))
