@@ -19,9 +19,7 @@ class Precision(NamedTuple):
     integer: DType  # of the same width
     fraction_bits: int
     bias: int  # of the exponent
-    ln2: tuple[
-        float, float
-    ]  # as a sum, whose first term has few enough bits that its product with an exponent is exact
+    ln2: tuple[float, float]  # as a sum, whose first term is so short that its product with an exponent is exact
     half_pi: tuple[float, float, float]  # as a sum
     max_angle: float  # up to which those three terms are enough to reduce an angle
     tanh_limit: float  # beyond which tanh rounds to 1

@@ -107,10 +107,10 @@ class _Blocks:
             def step(carry: Values, keys: Value, values: Value, *operands: Value) -> Values:
                 mixed, peak, total = carry
                 scores = self._masked(self._scores(queries, keys), operands)
-                new_peak = _map("max", peak, _along_rows("max", scores))
-                weights, shrink = (_exp_below(x, _finite_below(new_peak)) for x in (scores, peak))
+                new_peak = _map("max", peak, _reduce_rows("max", scores))
+                weights, shrink = (_shifted_exp(x, _peak_or_zero(new_peak)) for x in (scores, peak))
                 more = self._dot(self._dropped(weights, operands), values)
-                total = _map("add", _map("mul", total, shrink), _along_rows("add", weights))
+                total = _map("add", _map("mul", total, shrink), _reduce_rows("add", weights))
                 return [_map("add", _map("mul", mixed, shrink), more), new_peak, total]
 
             start = [(self._values.shape[-1], 0), (1, -math.inf), (1, 0)]
@@ -119,7 +119,7 @@ class _Blocks:
             factor = _map("div", 1, total)
             if self._weighting.masks:
                 factor = _map("select", _map("eq", total, 0), 0, factor)
-            return [_map("mul", mixed, factor), _finite_below(peak), factor]
+            return [_map("mul", mixed, factor), _peak_or_zero(peak), factor]
 
         shared = [_repeated(x, len(self._batch), rows.blocks) for x in (self._transposed_keys, self._values)]
         by_key_block = [self._needed([]), *shared, *map(self._for_every_block, self._operands)]
@@ -128,7 +128,7 @@ class _Blocks:
     def backward(self, mixed: Value, peak: Value, factor: Value, cotangent: Value) -> Values:
         rows, columns, rank = self._rows, self._columns, len(self._batch)
         # The cotangent of a score is its weight times the difference between its weight's cotangent and this mean.
-        mean = _along_rows("add", _map("mul", cotangent, mixed))
+        mean = _reduce_rows("add", _map("mul", cotangent, mixed))
         cotangent, mean, peak, factor = map(rows.rows, (cotangent, mean, peak, factor))
 
         def task(*arguments: Value) -> Values:
@@ -169,7 +169,7 @@ class _Blocks:
         # The padding, and a query that may see nothing, take no part even if a key or a value is NaN.
         sees = [_map("ne", factor, 0)] if self._weighting.masks or self._rows.is_padded else []
         scores = self._masked(self._scores(queries, transposed_keys), operands, sees)
-        weights = _map("mul", _exp_below(scores, peak), factor)
+        weights = _map("mul", _shifted_exp(scores, peak), factor)
         to_weights = self._dropped(self._dot(cotangent, transposed_values), operands)
         to_scores = _map("mul", _map("mul", weights, _map("sub", to_weights, mean)), self._weighting.scale)
         for mask in (*self._masks(operands), *sees):
@@ -248,7 +248,7 @@ class _Blocks:
             return _map("select", _map("le", next_query, first_key), math.inf, build.full((), 0, dtype))
         bias = self._masked(build.full((), 0, dtype), self._operands)
         best_of_block = build.reduce("max", bias, [rank + 2, rank + 3])
-        least_best = _along_rows("min", build.reduce("max", bias, [rank + 1, rank + 3]))
+        least_best = _reduce_rows("min", build.reduce("max", bias, [rank + 1, rank + 3]))
         return _map("select", _map("eq", best_of_block, -math.inf), math.inf, _map("sub", least_best, best_of_block))
 
     def _for_every_block(self, operand: Value) -> Value:
@@ -261,16 +261,16 @@ def _map(op: str, *operands: Value | float) -> Value:
     return build.apply(op, *(build.broadcast(x, shape) if isinstance(x, Value) else x for x in operands))
 
 
-def _along_rows(op: str, x: Value) -> Value:
+def _reduce_rows(op: str, x: Value) -> Value:
     return build.reshape(build.reduce(op, x, [x.ndim - 1]), (*x.shape[:-1], 1))
 
 
-def _finite_below(peak: Value) -> Value:
-    """The peak, or zero while a row has seen no key, so that subtracting it gives no NaN."""
+def _peak_or_zero(peak: Value) -> Value:
+    """The peak is -inf while a row has seen no key, and subtracting that would give NaN."""
     return _map("select", _map("eq", peak, -math.inf), 0, peak)
 
 
-def _exp_below(x: Value, peak: Value) -> Value:
+def _shifted_exp(x: Value, peak: Value) -> Value:
     """`exp(x - peak)`. As in `softmax`, infinite scores share the whole weight."""
     return _map("exp", _map("select", _map("eq", x, math.inf), 0, _map("sub", x, peak)))
 

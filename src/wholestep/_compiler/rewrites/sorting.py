@@ -82,7 +82,7 @@ def _keys(x: Value, descending: bool) -> Value:
     return apply("not", keys) if descending else keys
 
 
-def _along_rows(x: Value, positions: Value) -> Value:
+def _take_from_rows(x: Value, positions: Value) -> Value:
     return Gather()(x, build.iota(positions.shape, 0), positions)
 
 
@@ -107,14 +107,14 @@ def _from_best_groups(x: Value, count: int, descending: bool) -> Value:
     ]
     groups = Argsort(count=count)(Concat(1)(*least) if left else least[0])
     # With the groups in their original order, a tie between candidates still goes to the earlier.
-    starts = apply("mul", _along_rows(groups, Argsort()(groups)), size)
+    starts = apply("mul", _take_from_rows(groups, Argsort()(groups)), size)
     shape = (rows, count, size)
     places = apply("add", build.spread(starts, shape, [0, 1]), build.iota(shape, 2))
-    keys = _keys(_along_rows(x, places), descending)
+    keys = _keys(_take_from_rows(x, places), descending)
     if left:
         keys = apply("select", apply("lt", places, length), keys, np.iinfo(keys.dtype).max)
     chosen = Argsort(count=count)(build.reshape(keys, (rows, count * size)))
-    return apply("add", _along_rows(starts, apply("div", chosen, size)), apply("rem", chosen, size))
+    return apply("add", _take_from_rows(starts, apply("div", chosen, size)), apply("rem", chosen, size))
 
 
 def _one_at_a_time(keys: Value, count: int) -> Value:
@@ -162,11 +162,11 @@ def _radix_sort(keys: Value) -> Value:
     unsigned = Bitcast(np.dtype(f"u{keys.dtype.itemsize}"))(apply("xor", keys, np.iinfo(keys.dtype).min))
 
     def advance(order: Value, shift: Value) -> Values:
-        shifted = apply("shr", _along_rows(unsigned, order), build.broadcast(shift, keys.shape))
+        shifted = apply("shr", _take_from_rows(unsigned, order), build.broadcast(shift, keys.shape))
         digits = build.cast(apply("and", shifted, 2**bits - 1), _INT)
         earlier, counts = bind(Tally(2**bits), [digits])
         starts = apply("sub", Cumulate("add", 1)(counts), counts)
-        return [_placed(order, apply("add", _along_rows(starts, digits), earlier)), apply("add", shift, bits)]
+        return [_placed(order, apply("add", _take_from_rows(starts, digits), earlier)), apply("add", shift, bits)]
 
     return _looped(advance, [build.iota(keys.shape, 1), build.full((), 0, unsigned.dtype)], passes)[0]
 
