@@ -69,6 +69,15 @@ def test_an_edited_program_generates_only_the_kernels_that_differ(sources, kept,
     assert kernels_in(sources) == 1
 
 
+def test_the_kernels_after_the_last_whole_part_serve_later_programs_too(sources, monkeypatch):
+    monkeypatch.setattr(generating, "_ends_part", lambda kernels: len(kernels) == 3)
+    run(chain(5, 7, 9, 11, 13))
+    sources.clear()
+    later = chain(11, 13)
+    assert_like_reference(run(later), later)
+    assert not any("define internal void @kernel" in text for text in sources) and not kernels_in(sources)
+
+
 def test_an_edit_moves_only_the_ends_of_parts_that_are_close_to_it(monkeypatch):
     monkeypatch.setattr(generating, "_LINES_PER_PART", 1000)
 

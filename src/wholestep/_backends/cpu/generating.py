@@ -64,13 +64,12 @@ class Generator:
             return
         self._collected.append(kernel)
         if _ends_part(self._collected):
-            self._begin(_Part(module_text(exported=self._collected), [function.name for function in self._collected]))
-            self._elsewhere += self._collected
-            self._collected = []
-            self._start_helper()
+            self._end_part()
 
     def finish(self, callers: str) -> list[bytes]:
         """The program's object files, given the text of the functions that call its kernels."""
+        if self._collected and self._elsewhere:  # In the last part, they could serve no other program.
+            self._end_part()
         self._begin(_Part(callers + module_text(internal=self._collected, imported=self._elsewhere), ()))
         self._work()
         self.stop()
@@ -84,6 +83,12 @@ class Generator:
         self._waiting.clear()
         for helper in self._helpers:
             helper.join()
+
+    def _end_part(self) -> None:
+        self._begin(_Part(module_text(exported=self._collected), [function.name for function in self._collected]))
+        self._elsewhere += self._collected
+        self._collected = []
+        self._start_helper()
 
     def _begin(self, part: _Part) -> None:
         self._parts.append(part)
