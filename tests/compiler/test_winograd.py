@@ -1,14 +1,20 @@
 """Winograd's algorithm: every tiling is right, and those that are chosen are accurate."""
 
+import functools
+import itertools
+import math
+
 import numpy as np
 import pytest
 
+import wholestep as ws
 from tests.compiler.graphs import graph_of, run
-from tests.cpu.programs import with_gradients
+from tests.cpu.programs import lowered, with_gradients
 from wholestep import nn
+from wholestep._backends.cpu.backend import CpuBackend
 from wholestep._compiler import toom_cook
 from wholestep._compiler.rewrites import winograd
-from wholestep._compiler.rewrites.transforms import Block
+from wholestep._compiler.rewrites.transforms import DIRECT, Block
 from wholestep._compiler.rewriting import apply_rewrites
 from wholestep._graph.verify import verify
 
@@ -61,3 +67,95 @@ def test_any_tiling_gives_all_three_roles(images, filters, options):
         verify(after)
         for found, expected in zip(run(after, *arrays), run(before, *arrays), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def hard_inputs(shape, random):
+    normal = functools.partial(random.standard_normal, shape)
+    return {
+        "normal": normal(),
+        "a large mean": normal() + 1000,
+        "a wide range": normal() * 10 ** random.uniform(-4, 4, shape),
+        "channels of different scales": normal() * 10 ** random.uniform(-4, 4, (shape[1], *[1] * (len(shape) - 2))),
+        "outliers": normal() + 1e4 * (random.random(shape) < 1e-3),
+        "sparse spikes": normal() * (random.random(shape) < 1e-2),
+        "isolated spikes": normal() * (random.random(shape) < 5e-4),
+        "after a ReLU": np.maximum(normal(), 0),
+        "a region of zeros": normal() * (np.arange(shape[-1]) < shape[-1] // 3),
+    }
+
+
+def three_roles(options):
+    def roles(x, w, cotangent):
+        convolve = getattr(nn, f"conv{x.ndim - 2}d")
+        y, pull_back = ws.vjp(lambda x, w: convolve(x, w, **options), x, w)
+        return y, *pull_back(cotangent)
+
+    return roles
+
+
+def compiled(function, *arrays):
+    program = lowered(function, *arrays)
+    return CpuBackend(guard=True).compile(program.graph, {})
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "images, filters, options",
+    [
+        ((2, 64, 16, 16), (64, 64, 3, 3), {"padding": 1}),
+        slow((8, 64, 9, 9), (128, 64, 3, 3), {"padding": 1}),
+        slow((4, 48, 16, 16), (64, 48, 5, 5), {"padding": 2}),
+        slow((8, 64, 16, 16), (128, 64, 4, 4), {"padding": 1, "stride": 2}),
+        slow((4, 128, 128), (128, 128, 3), {"padding": 2, "dilation": 2}),
+    ],
+    ids=str,
+)
+def test_the_error_is_within_ten_times_that_of_direct_sums(images, filters, options, monkeypatch):
+    random, roles = np.random.default_rng(0), three_roles(options)
+    w = random.standard_normal(filters, np.float32)
+    shape = getattr(nn, f"conv{len(images) - 2}d")(np.zeros(images, np.float32), w, **options).shape
+    xs, cotangents = hard_inputs(images, random), hard_inputs(shape, random)
+    cases = {name: (np.float32(x), w, np.float32(cotangents[name])) for name, x in xs.items()}
+    fast = compiled(roles, *cases["normal"])
+    monkeypatch.setattr(winograd.Winograd, "choose", lambda *_: None)
+    direct = compiled(roles, *cases["normal"])
+    for name, arrays in cases.items():
+        exact = roles(*(ws.asarray(x, dtype=ws.float64) for x in arrays))
+        for ours, theirs, y in zip(fast.run(arrays), direct.run(arrays), map(np.asarray, exact), strict=True):
+            assert not np.array_equal(ours, theirs), "Winograd's algorithm was not chosen"
+            one_rounding = np.abs(y).max() * 2**-24
+            assert np.abs(ours - y).max() <= 10 * max(np.abs(theirs - y).max(), one_rounding), name
+
+
+@pytest.mark.parametrize("taps", [3, slow(2), slow(4), slow(5)])
+def test_a_lone_spike_keeps_the_bound_at_every_place_of_the_roughest_tile(taps, monkeypatch):
+    def roughness(cuts):
+        return math.prod(toom_cook.amplification(*cut.tile) for cut in cuts if cut.tile != DIRECT)
+
+    monkeypatch.setattr(winograd.Winograd, "choose", lambda _, c: max(winograd.choices(c), key=roughness))
+    random, places = np.random.default_rng(0), list(itertools.product(range(4, 10), repeat=2))
+    x, w = np.zeros((len(places), 16, 14, 14), np.float32), random.standard_normal((128, 16, taps, taps), np.float32)
+    for image, place in zip(x, places, strict=True):
+        image[(0, *place)] = random.uniform(1, 2)
+    (found,) = compiled(lambda x, w: nn.conv2d(x, w), x, w).run((x, w))
+    exact = np.asarray(nn.conv2d(*(ws.asarray(a, dtype=ws.float64) for a in (x, w))))
+    ours, direct = (np.linalg.norm((y - exact).reshape(len(x), -1), axis=1) for y in (found, np.float32(exact)))
+    assert 2 < (ours / direct).max() < 10
+
+
+def test_no_nan_or_infinity_is_lost_or_reaches_another_image():
+    random, roles = np.random.default_rng(0), three_roles({"padding": 1})
+    shapes = (2, 64, 16, 16), (64, 64, 3, 3), (2, 64, 16, 16)
+    clean = [random.standard_normal(shape, np.float32) for shape in shapes]
+    executable = compiled(roles, *clean)
+    for operand, special in itertools.product(range(3), [np.nan, np.inf, -np.inf]):
+        arrays = [x.copy() for x in clean]
+        arrays[operand][(1, *(random.integers(n) for n in shapes[operand][1:]))] = special
+        with np.errstate(invalid="ignore"):
+            expected = list(map(np.asarray, roles(*map(ws.asarray, arrays))))
+        for found, y in zip(executable.run(tuple(arrays)), expected, strict=True):
+            assert np.isnan(found[np.isnan(y)]).all() and not np.isfinite(found[np.isinf(y)]).any()
+            assert np.isfinite(found[np.isfinite(y).all(axis=(1, 2, 3))]).all()

@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import TypeAlias
 
+import numpy as np
+
 from wholestep._compiler.expr import Expr, op
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 # For each number of points, the finite ones. The last point is infinity. They come from a search for the least
-# `amplification` among binary fractions, whose powers float32 holds exactly. Opposite points share half their work.
+# error among binary fractions, whose powers float32 holds exactly. Opposite points share half their work.
 _FINITE_POINTS: dict[int, tuple[float, ...]] = {
     3: (1, -1),
     4: (0, 1, -1),
@@ -57,13 +59,14 @@ def transposed(matrix: Matrix) -> Matrix:
 
 @functools.cache
 def amplification(a: int, b: int) -> float:
-    """How many times larger the products are than the outputs that they add up to, for random operands.
+    """How many times larger the products are than the output that they add up to, and so their rounding errors.
 
-    The rounding errors of the products grow by this factor in the outputs.
+    It is for the worst case, which is a lone input at its worst place in the tile, and for the worst output or term.
     """
     points = a + b - 1
-    rows = zip(evaluation(points, a), evaluation(points, b, is_scaled=True), interpolation(points), strict=True)
-    return math.hypot(*(math.prod(math.hypot(*row) for row in three) for three in rows)) / math.sqrt(a * b)
+    matrices = evaluation(points, a), evaluation(points, b, is_scaled=True), interpolation(points)
+    squares = np.einsum("pa,pb,pi->abi", *map(np.square, matrices))
+    return math.sqrt(max(squares.sum(axis=0).max(), squares.sum(axis=1).max()))
 
 
 def applied(matrices: Sequence[Matrix], elements: Sequence[Expr]) -> list[Expr]:

@@ -19,20 +19,22 @@ from wholestep._compiler.rewrites.transforms import DIRECT, Block, Cut, Tile, tr
 from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Primitive, Value, Values
 
-# Up to this amplification, the largest error stays within ten times that of the direct sums.
-_MAX_AMPLIFICATION = 2.9
+# Up to this amplification, the error stays within ten times that of direct sums. Isolated spikes set the limit, since
+# their direct sums round only once. For a 3 x 3 filter it admits tiles of 3 x 2 pixels, but none larger.
+_MAX_AMPLIFICATION = 4
 # A transform is written out for a whole tile, so this bounds its code.
 _MAX_POINTS_PER_TILE = 36
 # A smaller convolution takes too little time to repay compiling three more kernels.
 _MIN_PRODUCTS = 2**23
 # The estimate is rough, so it must promise a clear gain.
-_MAX_SHARE_OF_DIRECT_CYCLES = 0.85
+_MAX_SHARE_OF_DIRECT_COST = 0.85
 
-# The terms of the cost model.
-_VECTOR_PRODUCTS_PER_CYCLE = 1.8
+# The terms of the cost model. A cost is a time, and its unit is one product of vectors in a register tile.
 _OVERHEAD_TERMS_PER_SUM = 8
-_CYCLES_PER_TRANSFORMED_ELEMENT = 0.8
-_CYCLES_PER_TRANSFORMED_WEIGHT = 0.7
+# Transforms are limited by the bytes that they move, so each element takes as long as so many products of numbers.
+_PRODUCTS_PER_TRANSFORMED_WEIGHT = 10
+_PRODUCTS_PER_TRANSFORMED_ELEMENT = 11.5
+_PRODUCTS_PER_ELEMENT_IN_CACHE = 6.5
 # Summed over pixels, the direct form reads its operands in short runs.
 _DIRECT_FILTERS_SLOWDOWN = 1.3
 
@@ -40,13 +42,15 @@ _DIRECT_FILTERS_SLOWDOWN = 1.3
 _MIN_PANEL_COLUMNS = 16
 # With fewer blocks than this, threads are better off sharing each kernel.
 _MIN_BLOCKS = 8
-_MIN_BLOCKS_IN_STAGE = 32
-_FLOAT32_BYTES = 4
 # Every block of images reads all the transformed filters, so it needs this many rows, and more if they are many.
 _MIN_ROWS_PER_BLOCK = 24
 _FEATURES_PER_ROW = 4
 # Every block of images makes a whole gradient of the filters, so it needs this many rows for each of their channels.
 _MIN_ROWS_PER_CHANNEL = 2
+# A stage takes in only kernels that have so many blocks, each with so many rows.
+_MIN_BLOCKS_IN_STAGE = 32
+_MIN_ROWS_IN_STAGE = 32
+_FLOAT32_BYTES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +68,16 @@ class Winograd:
         return [convolve(primitive, inputs[0], inputs[1], self._compute)]
 
     def choose(self, c: Correlation) -> Sequence[Cut] | None:
-        """The tiles that take the fewest cycles, or None if direct sums are about as fast."""
+        """The tiles that cost the least, or None if direct sums are about as fast."""
         if c.products < _MIN_PRODUCTS or min(c.channels.size, c.features.size) < self.lanes:
             return None
         direct, *others = choices(c)
-        best = min(others, key=lambda cuts: self._cycles(c, cuts), default=None)
-        return best if best and self._cycles(c, best) < _MAX_SHARE_OF_DIRECT_CYCLES * self._cycles(c, direct) else None
+        best = min(others, key=lambda cuts: self._cost(c, cuts), default=None)
+        return best if best and self._cost(c, best) < _MAX_SHARE_OF_DIRECT_COST * self._cost(c, direct) else None
+
+    def least_cost(self, c: Correlation) -> float:
+        """The cost of a correlation, with the tiles that `choose` gives it or with none."""
+        return c.groups.size * self._cost(c, self.choose(c) or choices(c)[0])
 
     def block(self, c: Correlation, cuts: Sequence[Cut]) -> Block:
         """Transformed values are several times the size of the others, so the largest are made a block at a time."""
@@ -80,7 +88,7 @@ class Winograd:
         # So many values for each point, group and member fill the cache.
         copies = math.prod(cut.tile.points for cut in cuts) * volume([c.groups, *(slide.member for slide in c.slides)])
         room = self.cache_bytes // (copies * _FLOAT32_BYTES)
-        images = next((n for n in _divisors(batch) if n * rows_per_image >= _MIN_ROWS_PER_BLOCK), batch)
+        images = next((n for n in _divisors(batch) if n * rows_per_image >= _MIN_ROWS_IN_STAGE), batch)
         fits = max(depth * features, images * rows_per_image * (depth + features)) <= room
         if fits and batch // images >= _MIN_BLOCKS_IN_STAGE:
             return whole._replace(images=images, in_stage=True)
@@ -99,7 +107,7 @@ class Winograd:
         cuts = self.choose(c)
         return transformed(c, cuts, self.block(c, cuts)) if cuts else padding.without_zeros(c)
 
-    def _cycles(self, c: Correlation, cuts: Sequence[Cut]) -> float:
+    def _cost(self, c: Correlation, cuts: Sequence[Cut]) -> float:
         points = math.prod(cut.tile.points for cut in cuts)
         members = volume(slide.member for slide in c.slides)
         rows_per_image, depth = _rows_and_depth(c, cuts)
@@ -108,14 +116,16 @@ class Winograd:
         vectors = members * rows * depth * columns / self.lanes * (1 + _OVERHEAD_TERMS_PER_SUM / terms)
         if points == 1:
             slowdown = _DIRECT_FILTERS_SLOWDOWN if c.gives_filters else 1
-            return slowdown * padding.share_left(c) * vectors / _VECTOR_PRODUCTS_PER_CYCLE
+            return slowdown * padding.share_left(c) * vectors
         image = c.batch.size * c.channels.size
         for cut, slide, index in zip(cuts, c.slides, c.image.point[2:], strict=True):
             copies = slide.member.size if slide.member in index.axes else 1
             image *= index.high - index.low + 1 if cut.tile == DIRECT else cut.pixels * cut.taps * copies
-        transforms = (image + members * rows * columns) * _CYCLES_PER_TRANSFORMED_ELEMENT
-        transforms += members * depth * columns * _CYCLES_PER_TRANSFORMED_WEIGHT
-        return points * (vectors / _VECTOR_PRODUCTS_PER_CYCLE + transforms)
+        in_cache = points * members * depth * columns * _FLOAT32_BYTES * 2 <= self.cache_bytes
+        each = _PRODUCTS_PER_ELEMENT_IN_CACHE if in_cache else _PRODUCTS_PER_TRANSFORMED_ELEMENT
+        transforms = (image + members * rows * columns) * each
+        transforms += members * depth * columns * _PRODUCTS_PER_TRANSFORMED_WEIGHT
+        return points * (vectors + transforms / self.lanes)
 
 
 def _divisors(number: int) -> list[int]:
