@@ -41,6 +41,8 @@ _MAX_UNROLLED_INSTRUCTIONS = 128
 _MAX_JAMMED_AXIS_SIZE = 3
 # Transposing in registers repeats the body once for each lane, so it suits only a body this short.
 _MAX_TRANSPOSED_INSTRUCTIONS = 24
+# An axis that cannot fill a vector, as the nine taps of a filter may not, is transposed in squares of this side.
+_MIN_TRANSPOSED_SIDE = 8
 # The registers that make up one wide vector. More of them hide the latency of a sum, and spread the cost of an index.
 _MAX_REGISTERS_PER_MAP = 2
 _MAX_REGISTERS_PER_SUM = 4
@@ -48,7 +50,6 @@ _MAX_REGISTERS_PER_INDEXED_SUM = 8
 _REGISTERS_PER_WIDE_VECTOR = (8, 4, 2)
 # Accumulators leave this many registers for the terms.
 _TEMPORARY_REGISTERS = 4
-_PREFETCHED_ROWS_AHEAD = 4
 # With this many stores at each point, the processor cannot run ahead to the next point's loads by itself.
 _MIN_STORES_TO_PREFETCH = 20
 _PREFETCHED_ROWS_AHEAD = 2
@@ -78,10 +79,10 @@ class _MapSchedule:
         levels = [self._level(axis) for axis in self._axes]
         leaf = self._point
         if across := self._transposing_axes():
-            levels = [Level.cut(axis, self._width, 1) for axis in across]
-            levels[1] = Level.cut(across[1], self._width)
+            side = min(self._width, *(1 << axis.size.bit_length() - 1 for axis in across))
+            levels = [Level.cut(across[0], side, 1), Level.cut(across[1], side)]
             levels[:0] = [Level.cut(axis, 1) for axis in self._axes if axis not in across]
-            leaf = lambda pieces: self._square(pieces, *across)  # noqa: E731
+            leaf = lambda pieces: self._square(pieces, *across, side)  # noqa: E731
         elif jammed := self._jammed_axes():
             points = itertools.product(*(map(constant, range(axis.size)) for axis in jammed))
             self._stores = [s for point in points for s in placed(self._stores, dict(zip(jammed, point, strict=True)))]
@@ -149,7 +150,7 @@ class _MapSchedule:
         """(rows, columns), if every store runs along the columns, and every load that does not runs along the rows."""
         if self._reductions or self._scatters or any(store.inner for store in self._stores):
             return None
-        long = [axis for axis in self._axes if axis.size >= self._width]
+        long = [axis for axis in self._axes if axis.size >= min(self._width, _MIN_TRANSPOSED_SIDE)]
         columns = next((axis for axis in long if all(s.index.stride(axis) == 1 for s in self._stores)), None)
         if (
             columns is None
@@ -182,24 +183,22 @@ class _MapSchedule:
         ahead = {axis: piece.first + _PREFETCHED_ROWS_AHEAD * (axis is rows) for axis, piece in pieces.items()}
         return [Prefetch(x.buffer, x.index) for x in substitute(jumping, ahead)]
 
-    def _square(self, pieces: Pieces, rows: Axis, columns: Axis) -> list[Statement]:
+    def _square(self, pieces: Pieces, rows: Axis, columns: Axis, side: int) -> list[Statement]:
         """A square of elements, for which strided loads are replaced by loads along the rows and a transpose."""
         down, across = pieces[rows], pieces[columns]
         stores = placed(
             self._stores, {axis: piece.first for axis, piece in pieces.items() if axis not in (rows, columns)}
         )
-        if down.extent == 1 or across.extent < self._width:
+        if down.extent == 1 or across.extent < side:
             level = Level(rows, (Run(0, 1, down.extent),))
             return nest(
                 [level],
                 lambda at: self._block(placed(stores, {rows: down.first + at[rows].first, columns: across.vector})),
             )
-        places: list[dict[Expr, Expr]] = [{rows: down.first + n, columns: across.vector} for n in range(self._width)]
+        places: list[dict[Expr, Expr]] = [{rows: down.first + n, columns: across.vector} for n in range(side)]
         for load in walk(store.value for store in stores):
             if isinstance(load, Load) and load.index.stride(columns) not in (-1, 0, 1):
-                lines = [
-                    substitute([load], {rows: down.vector, columns: across.first + n})[0] for n in range(self._width)
-                ]
+                lines = [substitute([load], {rows: down.vector, columns: across.first + n})[0] for n in range(side)]
                 for place, line in zip(places, transposed(lines), strict=True):
                     place[load] = line
         return [statement for place in places for statement in self._block(placed(stores, place))]

@@ -12,7 +12,7 @@ import numpy as np
 from wholestep._backends.cpu import costs, sums
 from wholestep._backends.cpu.processor import Processor
 from wholestep._backends.cpu.steps import Stage
-from wholestep._compiler.axes import coalesce
+from wholestep._compiler.axes import by_stride, coalesce
 from wholestep._compiler.chunking import PartialSums, cut_into_chunks, in_parallel_chunks
 from wholestep._compiler.expr import Buffer, op, walk
 from wholestep._compiler.forms import once_per_form
@@ -116,7 +116,9 @@ def _bytes_read(reduction: Reduction) -> int:
 
 def _in_sequential_chunks(kernel: Kernel, group: Sequence[Reduction], wanted: int) -> tuple[Sequence[Step], Kernel]:
     """Loops that add one chunk after another to the same totals, and the kernel that uses the totals."""
-    runs = cut_into_chunks(group[0].over, wanted)
+    # A chunk of the largest operand should be whole runs of its memory, which matters for filters with the taps last.
+    largest = max((x for x in walk([group[0].body]) if isinstance(x, Load)), key=lambda x: x.buffer.size)
+    runs = cut_into_chunks(by_stride(group[0].over, largest.index), wanted)
     partial = PartialSums(kernel, group, len(runs))
     steps: list[Step] = []
     for part, chunks in enumerate(runs):

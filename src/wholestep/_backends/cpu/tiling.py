@@ -29,6 +29,10 @@ _LOOP_OVERHEAD_CYCLES = 0.4
 _STALL_CYCLES_PER_LOAD = 0.05
 _L2_STALL_CYCLES_PER_COLUMN_VECTOR = 0.25
 _TILE_OVERHEAD_CYCLES = 10
+# These are for a depthwise convolution whose filter has at most so many taps.
+_MAX_WINDOW_TERMS = 49
+_CYCLES_PER_STREAMED_VECTOR = 2
+_CYCLES_PER_RUN = 4
 # The outer form only stores an accumulator. The inner form must first add up its lanes.
 _STORE_CYCLES_PER_ACCUMULATOR = 1
 _HORIZONTAL_CYCLES_PER_ACCUMULATOR = 4
@@ -62,7 +66,7 @@ class Tile:
 class _Operand(NamedTuple):
     axes: frozenset[Axis]  # those of the result that it varies along
     stride_bytes: tuple[int, ...]  # along each axis of the result
-    sum_stride_bytes: int  # along the innermost summed axis
+    sums: tuple[tuple[int, int], ...]  # the size of each summed axis, and the stride along it in bytes
     is_contiguous: bool  # along the result's last axis
 
 
@@ -82,7 +86,7 @@ class _Geometry(NamedTuple):
             _Operand(
                 frozenset(substitutes[axis] for axis in kernel.axes if axis in load.index.axes),
                 tuple(map(load.stride_bytes, kernel.axes)),
-                load.stride_bytes(kernel.total.over[-1]),
+                tuple((axis.size, load.stride_bytes(axis)) for axis in kernel.total.over),
                 load.index.coefficient(kernel.axes[-1]) in (-1, 0, 1),
             )
             for load in kernel.operands
@@ -129,6 +133,8 @@ def _search(geometry: _Geometry, processor: Processor, *, is_inner: bool, packed
     iterations = sum(divmod(geometry.terms, width)) if is_inner else geometry.terms
     gathers = [1 if packed or operand.is_contiguous else width for operand in operands]
     broadcast = [] if is_inner else [operand for operand in operands if columns not in operand.axes]
+    has_windows = not (is_inner or broadcast) and geometry.terms <= _MAX_WINDOW_TERMS
+    streamed = [operand for operand in operands if has_windows and len(operand.axes) > 1]
 
     @functools.cache
     def cycles_of(*extents: tuple[Axis, int]) -> float:
@@ -142,7 +148,8 @@ def _search(geometry: _Geometry, processor: Processor, *, is_inner: bool, packed
             return math.inf
         loads = sum(map(operator.mul, held, gathers))
         l1_misses = sum([_l1_misses(geometry, operand, sizes, processor.caches) for operand in broadcast])
-        return _tile_cycles(iterations, accumulators, loads, sizes[columns], l1_misses, is_inner=is_inner)
+        cycles = _tile_cycles(iterations, accumulators, loads, sizes[columns], l1_misses, is_inner=is_inner)
+        return cycles + sum([_streaming_cycles(geometry, operand, sizes) for operand in streamed])
 
     tiles = []
     for cut, rows in itertools.product(_column_levels(geometry, width, is_inner), _row_levels(geometry, processor)):
@@ -171,24 +178,40 @@ def _tile_cycles(
     return loop + accumulators * _STORE_CYCLES_PER_ACCUMULATOR + _TILE_OVERHEAD_CYCLES
 
 
+def _streaming_cycles(geometry: _Geometry, operand: _Operand, sizes: Mapping[Axis, int]) -> float:
+    """The stalls of one tile whose operands are both vectors, as a depthwise convolution's are.
+
+    Such a kernel waits for memory. So the windows of a tile should overlap, and lie in few and long runs.
+    """
+    columns = geometry.axes[-1]
+    rows = [(n, operand.stride_bytes[geometry.axes.index(a)]) for a, n in sizes.items() if a is not columns]
+    runs = len(_offsets((*rows, *operand.sums)))
+    return runs * (_CYCLES_PER_RUN + sizes[columns] * _CYCLES_PER_STREAMED_VECTOR)
+
+
 def _l1_misses(geometry: _Geometry, operand: _Operand, sizes: Mapping[Axis, int], caches: Caches) -> int:
     """The number of a broadcast operand's rows in a tile that miss the L1 cache in every iteration of the sum."""
     rows = [(n, operand.stride_bytes[geometry.axes.index(axis)]) for axis, n in sizes.items() if axis in operand.axes]
-    return _missing_lines(tuple(rows), operand.sum_stride_bytes, caches)
+    return _missing_lines(tuple(rows), operand.sums[-1][1], caches)
 
 
 @functools.lru_cache(4096)
 def _missing_lines(rows: tuple[tuple[int, int], ...], step: int, caches: Caches) -> int:
     """`rows` has a count and a stride for each axis, and `step` is the stride of the sum, both in bytes."""
-    offsets = {0}
-    for count, stride in rows:
-        offsets = {offset + row * stride for offset in offsets for row in range(count)}
-    lines = {offset // LINE for offset in offsets}
+    lines = {offset // LINE for offset in _offsets(rows)}
     if step >= LINE:
         return len(lines) - 1  # every iteration moves on to new lines, and no tile takes fewer than one
     # Each line lasts for many iterations, unless it has to compete with too many others.
     lines_per_set = collections.Counter(line * LINE % caches.l1_way_bytes for line in lines)
     return sum(count for count in lines_per_set.values() if count >= caches.l1_ways)
+
+
+def _offsets(loops: tuple[tuple[int, int], ...]) -> set[int]:
+    """The places that loops reach, given the count and the stride of each."""
+    offsets = {0}
+    for count, stride in loops:
+        offsets = {offset + step * stride for offset in offsets for step in range(count)}
+    return offsets
 
 
 def _column_levels(geometry: _Geometry, width: int, is_inner: bool) -> list[Level]:
