@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import wholestep as ws
-from benchmarks import catalog, figures, torch_workloads, workloads
+from benchmarks import catalog, figures, real_models, torch_workloads, workloads
 from benchmarks.sizes import Run, fastest
 from wholestep import nn, optim
 
@@ -163,6 +163,33 @@ def _lstm(width: int) -> Case:
     return workload(catalog.LSTM(width, width=width, batch_size=32, rate=1e-3, optimizer="adamw"))
 
 
+def resnet_at_batch_1() -> Contest:
+    model = real_models.import_timm().create_model("resnet18")
+    return torch_step(model, functools.partial(torch.optim.Adam, fused=True), torch.randn(1, 3, 224, 224))
+
+
+def convolutions(channels: int, size: int, *, dilation: int = 1) -> Contest:
+    """Three 3 x 3 layers with ReLU, on a batch of 8."""
+    layers = [torch.nn.Conv2d(channels, channels, 3, padding=dilation, dilation=dilation) for _ in range(3)]
+    model = torch.nn.Sequential(*(module for layer in layers for module in (layer, torch.nn.ReLU())))
+    x = torch.randn(8, channels, size, size).to(memory_format=torch.channels_last)
+    return torch_step(model.to(memory_format=torch.channels_last), _SGD, x)
+
+
+def dropout_after_convolution() -> Contest:
+    """The peer is the same work as two compiled functions, which cannot be fused."""
+    x, w, key = ws.asarray(normal(32, 32, 32, 16)), ws.asarray(normal(64, 16, 1, 3)), ws.random.key(0)
+
+    def convolve(x: ws.Array, w: ws.Array) -> ws.Array:
+        return nn.conv2d(x.transpose(0, 3, 1, 2), w, padding="same").transpose(0, 2, 3, 1)
+
+    def drop(y: ws.Array, key: ws.Array) -> ws.Array:
+        return nn.dropout(y, 0.1, key=key)
+
+    whole, first, second = ws.jit(lambda x, w, key: drop(convolve(x, w), key)), ws.jit(convolve), ws.jit(drop)
+    return Contest(lambda: whole(x, w, key), lambda: second(first(x, w), key), [whole, x, w, key])
+
+
 _SGD = functools.partial(torch.optim.SGD, lr=1.0)
 CASES = {
     "top_k 10 of 250 x 10,000": top_k(10, 250, 10_000),
@@ -198,6 +225,10 @@ CASES = {
     "torch.jit of sgd on 500,000 rows": Case(
         "PyTorch", 2, lambda: torch_step(torch.nn.Embedding(500_000, 64), _SGD, torch.randint(500_000, (4096,)))
     ),
+    "resnet18 with Adam, batch 1": Case("PyTorch", 1.2, resnet_at_batch_1),
+    "convolution with dilation 12 on 33 x 33": Case("PyTorch", 1.2, lambda: convolutions(128, 33, dilation=12)),
+    "convolution with dilation 12 on 16 x 16": Case("PyTorch", 1.2, lambda: convolutions(256, 16, dilation=12)),
+    "dropout after a convolution": Case("unfused", 0.95, dropout_after_convolution),
     "gelu outside jit": Case("compiled", 1 / 50, gelu_outside_jit),
 }
 
