@@ -80,3 +80,21 @@ def test_a_mask_is_stored_if_that_frees_a_large_array_early(rows, expected):
         return ws.where(mask, (y.sum(axis=0, keepdims=True) + w)[:1] * (x @ w.T @ w.T), 0)
 
     assert ("lt" in stored(function, np.zeros((rows, 16), np.float32), X)) == expected
+
+
+@pytest.mark.parametrize(
+    "rows, use, expected",
+    [
+        pytest.param(4096, lambda y, gate: y + gate, False, id="its source waits too"),
+        pytest.param(4096, lambda y, gate: gate, True, id="its source is freed"),
+        pytest.param(4096, lambda y, gate: y + gate[:1], True, id="it is broadcast"),
+        pytest.param(16, lambda y, gate: y + gate, True, id="it stays in cache"),
+    ],
+)
+def test_a_large_activation_is_computed_again_if_it_would_wait_beside_its_source(rows, use, expected):
+    def function(x, w):
+        y = x @ w
+        gate = ws.nn.sigmoid(y)
+        return ((y * gate) @ w @ w.T) * use(y, gate)
+
+    assert ("logistic" in stored(function, np.zeros((rows, 16), np.float32), X)) == expected

@@ -11,7 +11,7 @@ import pytest
 
 import wholestep as ws
 from benchmarks import workloads
-from tests.cpu.programs import AVX2, lowered
+from tests.cpu.programs import AVX2, assert_exact, lowered, small_integers
 from wholestep import nn
 from wholestep._backends.cpu.build import Build
 from wholestep._backends.cpu.steps import Local, Stage
@@ -33,7 +33,7 @@ def built(name):
     [
         ("tiny", 23, 7_552),
         ("mlp", 21, 402_432),
-        ("cnn", 51, 16_611_840),
+        ("cnn", 52, 11_278_656),
         ("nnue", 34, 39_059_648),
         pytest.param("linear-full", 16, 2_099_072, marks=pytest.mark.slow),
         pytest.param("gpt", 244, 39_068_672, marks=pytest.mark.slow),
@@ -64,6 +64,27 @@ def test_the_sums_of_a_row_run_on_vectors_inside_a_stage():
     (stage,) = (step for step in build.plan.steps if isinstance(step, Stage))
     loops = "\n".join(loops_text(build.module.scheduled[kernel].statements) for kernel in stage.body)
     assert len(re.findall(r"(add|max)_lanes", loops)) == 4  # the mean, the variance, the greatest and the total
+
+
+def loops_of(function, *arrays, processor=AVX2):
+    build = Build(lowered(function, *arrays).graph, {}, processor)
+    return {kernel: loops_text(code.statements) for kernel, code in build.module.scheduled.items()}
+
+
+def test_a_stage_does_not_cut_the_vectors_of_column_sums():
+    def function(x):
+        mean = x.mean(axis=(0, 1))
+        return mean, (x * x).sum(axis=(0, 1)) - mean
+
+    images = np.zeros((8, 3001, 65), np.float32)
+    assert all(kernel.axes[-1].size == 65 for kernel in loops_of(lambda x: function(x[:, 1:]), images))
+
+
+def test_a_vector_that_many_rows_read_across_its_layout_is_copied_once():
+    arrays = small_integers(49, 32), small_integers(128, 1568)
+    *_, product = loops_of(flattened_product := lambda x, w: w @ x.T.reshape(-1), *arrays)
+    assert {load.index.stride(*load.index.axes - set(product.axes)) for load in product.loads} == {1}
+    assert_exact(flattened_product, *arrays)
 
 
 def test_large_arrays_start_on_a_cache_line():

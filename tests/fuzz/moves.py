@@ -232,6 +232,66 @@ def convolve(b):
     return b.let(f"nn.conv{len(space)}d({x}, {w}, {bias}, padding={padding!r}, {options})")
 
 
+def _convolve_own(b, images, taps, outputs, groups, stride, dilation, padding):
+    """A convolution of a new input, or its transpose."""
+    x, rank = b.input(images), len(taps)
+    options = f"stride={stride}, padding={padding}, dilation={dilation}, groups={groups}"
+    is_transposed = b.chance(0.2) and all(2 * p <= d * (k - 1) for p, d, k in zip(padding, dilation, taps, strict=True))
+    channels = (images[1], outputs // groups) if is_transposed else (outputs, images[1] // groups)
+    w = b.weights((*channels, *taps), images[1] // groups * math.prod(taps), x.dtype)
+    y = b.let(f"nn.conv{'_transpose' * is_transposed}{rank}d({x}, {w}, None, {options})")
+    return _thinned(b, y)
+
+
+def _thinned(b, y):
+    """Only as many examples and channels as the pool of values has room for."""
+    step, channels = -(-y.size // b.limit), y.shape[1]
+    return b.let(f"{y}[:: {-(-step // channels)}, :: {min(step, channels)}]")
+
+
+def wide_convolution(b):
+    """It has channels and products enough for Winograd's algorithm, in whole blocks or not."""
+    space = b.choice([[b.between(3, 20), b.between(3, 20)]] * 3 + [[b.between(20, 300)]])
+    stride, dilation = b.choice([(1, 1)] * 4 + [(2, 1), (2, 1), (1, 2)])
+    taps = [b.choice([3, 3, 3, 4, 5]) + (stride > 1) for _ in space]
+    groups, ins, outs = b.choice([1, 1, 1, 2]), b.choice([16, 24, 32, 33, 64]), b.choice([16, 20, 32, 48, 128])
+    batch = -(-(2**23) * stride ** len(space) // (groups * ins * outs * math.prod([*space, *taps]))) + 1
+    if batch > 64:
+        return convolve(b)
+    batch = b.choice([batch, batch, 32 * -(-batch // 32)]) if batch > 12 else batch
+    geometry = [stride] * len(space), [dilation] * len(space), [dilation * (k - 1) // 2 for k in taps]
+    return _convolve_own(b, (batch, groups * ins, *space), taps, groups * outs, groups, *geometry)
+
+
+def padded_convolution(b):
+    """Its filter is so large beside the image that most taps fall in the padding."""
+    space = [b.between(1, 4) for _ in range(b.choice([1, 2, 2]))]
+    taps, channels = [b.choice([3, 4, 5, 7]) for _ in space], b.between(2, 19)
+    stride, dilation = ([b.choice([1, 1, 1, 2, 3]) for _ in space] for _ in range(2))
+    padding = [d * k // 2 for d, k in zip(dilation, taps, strict=True)]
+    images = (b.choice([3, 9, 33, 48]), channels, *space)
+    return _convolve_own(b, images, taps, channels, b.choice([1, channels]), stride, dilation, padding)
+
+
+def pooled_convolution(b):
+    """Max pooling follows it, and its gradients have products enough to leave out those of the losers."""
+    space = b.choice([[b.between(6, 14), b.between(6, 14)], [b.between(40, 150)]])
+    window = [b.choice([2, 3, size // 2]) for size in space]
+    taps, ins, outs, stride = (
+        [b.choice([2, 3, 3]) for _ in space],
+        b.choice([8, 16, 19, 32]),
+        b.between(9, 24),
+        b.choice([1, 1, 2]),
+    )
+    batch = 2**20 * stride ** len(space) // (ins * outs * math.prod([*space, *taps])) + 2
+    x = b.input((batch, ins, *space))
+    w = b.weights((outs, ins, *taps), ins * math.prod(taps), x.dtype)
+    activation = b.choice(["", "nn.relu", "nn.leaky_relu", "ws.tanh"])
+    y = f"{activation}(nn.conv{len(space)}d({x}, {w}, None, {stride}, 1))"
+    y = b.let(f"nn.max_pool{len(space)}d({y}, {window})")
+    return _thinned(b, y)
+
+
 def pool(b):
     x = _image(b)
     space, kind = x.shape[2:], b.choice(["max", "max", "avg"])
@@ -319,6 +379,7 @@ MOVES = [
     *(dense, unary, binary, reduce, convolve, transpose, matmul, slices, gather, scatter, normalise, reshape, pad),
     *(concat, pool, binary, convolve, reduce, unary, repeat, cumulate, sort, cast, integer, convolution_block),
     *(dense_block, cross_entropy, embed, position, noise, binary, attention, rounded_product),
+    *(wide_convolution, padded_convolution, pooled_convolution),
 ]
 # Large programs are mostly layers, which keep the batch on the first axis.
 LAYERS = [dense_block, dense_block, dense_block, dense, activation, normalise, binary, binary]

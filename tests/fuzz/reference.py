@@ -26,6 +26,7 @@ MOST_PAIRS = 12
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _EXACT = {"neg", "abs", "floor", "round", "max", "min", "select", "copysign", "rem"}
+_MIN_WINOGRAD_PRODUCTS = 2**23
 
 
 class Reference:
@@ -147,6 +148,10 @@ class _Noisy(Primitive):
                 return None if op in _EXACT else np.abs(y)
             case Cast():
                 return np.where(y == y.astype(primitive.dtype), 0, np.abs(y)) if primitive.dtype == _FLOAT32 else None
+            case Conv() if math.prod(primitive.output_shape + primitive.weight_shape[1:]) >= _MIN_WINOGRAD_PRODUCTS:
+                # Winograd's algorithm mixes the pixels of a tile, so a sum is as rough as its largest neighbour.
+                sums = primitive.evaluate(*map(np.abs, inputs))
+                return np.broadcast_to(sums.max(axis=tuple(range(2, y.ndim)), keepdims=True), y.shape)
             case Dot() | Conv() | Reduce("add"):
                 return primitive.evaluate(*map(np.abs, inputs))
             case Reduce("mul") | Cumulate():  # these may round once for each element, one after another

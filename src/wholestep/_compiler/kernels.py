@@ -31,7 +31,7 @@ from wholestep._compiler.plan import (
     bordered_load,
     unique,
 )
-from wholestep._compiler.primitives import Assemble, Contract, Region, Tally, TileTransform, WindowScatter
+from wholestep._compiler.primitives import Assemble, Contract, Lookup, Region, Tally, TileTransform, WindowScatter
 from wholestep._compiler.target import Target
 from wholestep._graph import indexing
 from wholestep._graph.core import Graph, Node, Origin, Value
@@ -240,13 +240,17 @@ class KernelWriter(Inliner):
         splits = even_splits([operand])
         *point_, operand = substitute([*point, operand], splits)
         load = bordered_load(operand)
-        allowed = Axis if load is operand else Axis | Clamp
+        allowed = Axis if load is operand and not self._is_looked_up(x) else Axis | Clamp
         if load is None or any(atom.axes and not isinstance(atom, allowed) for atom, _ in load.index.terms):
             return None
         digits = [loop_axes([splits[axis]]) for axis in loop_axes(point) if axis in splits]
         if any(by_stride(axes, load.index) != axes for axes in digits):
             return None
         return tuple(point_), [*substitute(earlier, splits), operand]
+
+    def _is_looked_up(self, operand: Value) -> bool:
+        source = self.producers.get(self.producers[operand].inputs[0])
+        return source is not None and isinstance(source.primitive, Lookup)
 
     def _updatable_copy(self, x: Value, home: View | None = None) -> View:
         """A copy of `x` for a node to change. It is laid out as `x` is, so that `elide_copies` can drop it."""

@@ -154,6 +154,7 @@ class Contraction(Kernel):
     plain `MapReduce` gives the same result, slowly.
 
     On a target that uses `Border`, a factor may be zero outside an array, and its load then has clamped indices.
+    So has the load of a `Lookup`.
     """
 
     total: Reduction
@@ -163,6 +164,11 @@ class Contraction(Kernel):
         a, b = map(bordered_load, self.total.body.args)
         assert isinstance(a, Load) and isinstance(b, Load)
         return a, b
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether an operand has no constant stride along the sum."""
+        return any(x.index.stride(axis) is None for x in self.operands for axis in self.total.over)
 
     def _roots(self) -> Sequence[Expr]:
         return (*self.axes, self.total)

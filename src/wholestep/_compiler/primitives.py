@@ -8,7 +8,7 @@ from wholestep._compiler.index import Axis, Index, combine, new_axis
 from wholestep._compiler.toom_cook import Matrix
 from wholestep._graph.control import Scan
 from wholestep._graph.core import Primitive, Shape, Type, Value, Values, bind, trace
-from wholestep._graph.indexing import Check, Scatter
+from wholestep._graph.indexing import Check, Gather, Scatter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +80,10 @@ class Contract(Primitive):
 
     def infer(self, a: Value, b: Value) -> Type:
         return Type(a.shape[: a.ndim - self.summed], a.dtype)
+
+
+class Lookup(Gather):
+    """A gather that is never stored for a `Contract`, which instead reads its table in place."""
 
 
 @dataclasses.dataclass(frozen=True)

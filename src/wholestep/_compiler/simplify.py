@@ -3,6 +3,7 @@
 import collections
 
 from wholestep._compiler.narrowing import narrow_updates
+from wholestep._compiler.pooled import mark_pooled_gradients
 from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
 from wholestep._compiler.ranges import remove_needless_checks
 from wholestep._compiler.rewrites import checks, movement, trivial
@@ -29,6 +30,7 @@ def simplify(graph: Graph, target: Target) -> Graph:
         movement.as_assembly,
         movement.as_window,
     )
+    graph = mark_pooled_gradients(graph)
     # Inlining shows which results of the loops and branches inside a call are never used.
     graph = prune(apply_rewrites(graph, rewrites))
     graph = sequence_host_calls(graph)

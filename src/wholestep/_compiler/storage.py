@@ -4,10 +4,12 @@ import itertools
 import math
 from typing import NamedTuple
 
+from wholestep._compiler.costs import SLOW_OPERATIONS
 from wholestep._compiler.primitives import (
     Assemble,
     Border,
     Contract,
+    Lookup,
     OptimizationBarrier,
     Relayout,
     Tally,
@@ -43,6 +45,8 @@ _MAX_INDEX_NESTING = 16
 _MIN_READS_TO_STORE_TABLE = 8
 # A smaller array stays in cache whether or not a mask replaces it.
 MIN_MASK_ELEMENTS = 2**16
+# Writing a vector to memory and reading it back takes about as long as this many instructions.
+_MAX_INSTRUCTIONS_TO_RECOMPUTE = 27
 
 
 def stored_values(graph: Graph, target: Target) -> set[Value]:
@@ -67,6 +71,14 @@ def stored_values(graph: Graph, target: Target) -> set[Value]:
             stored.add(value)
         else:
             inlined[value] = whole
+    if recomputed := _recomputed(graph, stored, required, target):
+        stored -= recomputed
+        for node in graph.nodes:
+            if node.outputs[0] not in stored:
+                inlined[node.outputs[0]] = whole = _inlined(node, inlined, target)
+                if whole.is_too_large():
+                    stored.add(node.outputs[0])
+                    del inlined[node.outputs[0]]
     return stored | _masks(graph, stored, inlined)
 
 
@@ -90,13 +102,59 @@ def _inlined(node: Node, inlined: dict[Value, "_Inlined"], target: Target) -> "_
     return _Inlined(work, loads, nesting, min(node.outputs[0].size, largest_source), is_slow)
 
 
+def _recomputed(graph: Graph, stored: set[Value], required: set[Value], target: Target) -> set[Value]:
+    """Large values that wait for the backward pass, and follow quickly from an array that waits as long.
+
+    The SiLU of a batch norm is one. Computing it again takes less time than its round trip to memory.
+    """
+    large = {x for x in stored - required if x.size >= MIN_MASK_ELEMENTS}
+    if not large:
+        return large
+    made, needed, _ = _lifetimes(graph, stored)
+    resized = _read_in_other_sizes(graph, required)
+    inlined: dict[Value, _Inlined] = {}
+    for node in graph.nodes:
+        value = node.outputs[0]
+        if value not in stored:
+            inlined[value] = _inlined(node, inlined, target)
+        elif value in large and value not in resized and needed[value] > made[value] + 1:
+            whole = _inlined(node, inlined, target)
+            lasts = all(needed[x] >= needed[value] for x in whole.loads if x.size >= value.size)
+            if lasts and whole.loads_little(value) and whole.instructions(value) <= _MAX_INSTRUCTIONS_TO_RECOMPUTE:
+                inlined[value] = whole
+    return large.intersection(inlined)
+
+
+def _read_in_other_sizes(graph: Graph, required: set[Value]) -> set[Value]:
+    """The values that reach a kernel through a slice, a broadcast or a gather, which may read an element many times."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        value, is_view = node.outputs[0], isinstance(node.primitive, VIEWS)
+        resizes = isinstance(node.primitive, Gather) or (is_view and value.size != node.inputs[0].size)
+        if resizes or (value in found and value not in required):
+            found.update(node.inputs)
+    return found
+
+
 def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -> set[Value]:
     """Comparisons that are needed much later than what they compare, as a ReLU's is when pooling follows it.
 
-    Storing one byte for each element lets the wider array be freed while it is still in cache. Time is measured by the
-    number of contractions and loops that have run.
+    Storing one byte for each element lets the wider array be freed while it is still in cache.
     """
-    times = itertools.accumulate(isinstance(node.primitive, Contract | Loop) for node in graph.nodes)
+    _, needed, waiting = _lifetimes(graph, stored)
+
+    def frees(mask: Value, x: Value) -> bool:
+        return x.size >= mask.size >= MIN_MASK_ELEMENTS and x.dtype.itemsize > 1 and needed[x] <= waiting[mask]
+
+    return {mask for mask in waiting if any(frees(mask, x) for x in inlined[mask].loads)}
+
+
+def _lifetimes(graph: Graph, stored: set[Value]) -> tuple[dict[Value, int], dict[Value, float], dict[Value, int]]:
+    """When each value is made, when each is last needed, and when those masks are made that are needed later.
+
+    Time is measured by the number of contractions and loops that have run. Such a mask is taken to be stored.
+    """
+    times = list(itertools.accumulate(isinstance(node.primitive, Contract | Loop) for node in graph.nodes))
     needed: dict[Value, float] = dict.fromkeys(graph.inputs + graph.outputs, math.inf)
     waiting: dict[Value, int] = {}
     for node, now in reversed(list(zip(graph.nodes, times, strict=True))):
@@ -107,11 +165,7 @@ def _masks(graph: Graph, stored: set[Value], inlined: dict[Value, "_Inlined"]) -
         for x in _operands(node):
             if needed.get(x, -1) < until:
                 needed[x] = until
-
-    def frees(mask: Value, x: Value) -> bool:
-        return x.size >= mask.size >= MIN_MASK_ELEMENTS and x.dtype.itemsize > 1 and needed[x] <= waiting[mask]
-
-    return {mask for mask in waiting if any(frees(mask, x) for x in inlined[mask].loads)}
+    return {node.outputs[0]: now for node, now in zip(graph.nodes, times, strict=True)}, needed, waiting
 
 
 class _Inlined(NamedTuple):
@@ -132,10 +186,19 @@ class _Inlined(NamedTuple):
 
     def is_cheaper_than_loading(self, value: Value) -> bool:
         quick = not self.is_slow and not any(isinstance(node.primitive, Gather) for node in self.work)
+        return quick and len(self.work) <= _MAX_REPEATED_OPERATIONS and self.loads_little(value)
+
+    def loads_little(self, value: Value) -> bool:
         loaded = sum(min(x.size, value.size) * x.dtype.itemsize for x in self.loads)
         # A scalar is computed outside the loops that use it, so its loads cost less than a kernel of its own.
-        loads_little = not value.shape or loaded <= _MAX_BYTES_LOADED_PER_BYTE * value.size * value.dtype.itemsize
-        return quick and len(self.work) <= _MAX_REPEATED_OPERATIONS and loads_little
+        return not value.shape or loaded <= _MAX_BYTES_LOADED_PER_BYTE * value.size * value.dtype.itemsize
+
+    def instructions(self, value: Value) -> float:
+        """The instructions for one vector of the value. A gather counts as too many."""
+        primitives = [node.primitive for node in self.work if node.outputs[0].size >= value.size]
+        if any(isinstance(primitive, Gather) for primitive in primitives):
+            return math.inf
+        return sum(SLOW_OPERATIONS.get(x.op, 1) if isinstance(x, Map) else 1 for x in primitives)
 
     def expands_to(self, value: Value) -> bool:
         """Whether a few quick operations make the value from smaller arrays, as a table's rows are from indices."""
@@ -151,6 +214,8 @@ def _required(graph: Graph) -> set[Value]:
         if isinstance(node.primitive, VIEWS):
             if node.outputs[0] in wanted:
                 wanted.add(node.inputs[0])
+        elif isinstance(node.primitive, Lookup):
+            wanted.update(node.inputs)
         elif isinstance(node.primitive, _ALWAYS_STORED) or node.outputs[0] in wanted:
             # A constant or a count that is only written out, or read by a body, needs no buffer of its own.
             if node.inputs or isinstance(node.primitive, Loop):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from wholestep._compiler.expr import Buffer, Expr, walk
 from wholestep._compiler.forms import once_per_form
-from wholestep._compiler.index import Axis, Load, Parameter, Quotient, Reduction
+from wholestep._compiler.index import Axis, Clamp, Load, Parameter, Quotient, Reduction
 from wholestep._compiler.loops import For, If, Lane, Let, Statement, Write
 from wholestep._compiler.plan import Branch, Contraction, Kernel, Plan, Repeat, RepeatWhile, Step
 
@@ -47,9 +47,9 @@ def verify_kernel(kernel: Kernel) -> None:
         if not any(isinstance(atom, Quotient) for atom, _ in access.index.terms):
             assert 0 <= access.index.low <= access.index.high < access.buffer.size, "an access leaves its buffer"
     if isinstance(kernel, Contraction):
-        axes = (*kernel.axes, *kernel.total.over)
-        plain = [x for x in kernel.operands if x in kernel.total.body.args]
-        assert all(x.index.stride(axis) is not None for x in plain for axis in axes), "an uneven operand"
+        axes = {*kernel.axes, *kernel.total.over}
+        atoms = (atom for x in kernel.operands for atom, _ in x.index.terms if not axes.isdisjoint(atom.axes))
+        assert all(isinstance(atom, Axis | Clamp) for atom in atoms), "an uneven operand"
 
 
 def verify_loops(statements: Sequence[Statement], bound: Collection[Axis]) -> None:

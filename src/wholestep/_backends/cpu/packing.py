@@ -26,6 +26,7 @@ from wholestep._compiler.index import (
     Index,
     Load,
     Parameter,
+    Reduction,
     clamp,
     combine,
     constant,
@@ -86,7 +87,8 @@ def _with_copies(
     if isinstance(kernel, Contraction):
         kernels = _pack_operands(kernel, processor, loop)
     else:
-        kernels = _pack_table(kernel, processor, loop)
+        *copies, rest = _pack_vector(kernel, loop)
+        kernels = [*copies, *_pack_table(rest, processor, loop)]
     return [coalesce(k if k is kernel else dataclasses.replace(k, origins=kernel.origins)) for k in kernels]
 
 
@@ -101,7 +103,7 @@ def _iterations_unchanged(load: Load, loop: _Loop) -> int:
 
 
 def _pack_operands(kernel: Contraction, processor: Processor, loop: _Loop) -> Sequence[Kernel]:
-    if not kernel.axes:
+    if not kernel.axes or kernel.looks_up:
         return [kernel]
     tile, columns = tiling.outer_tile(kernel, processor, packed=True), kernel.axes[-1]
     copies: list[Kernel] = []
@@ -182,6 +184,20 @@ def _panels(
             source, at = substitute([operand, index], places)
             copies.append(MapReduce(loop_axes(order), (Store(buffer, at, source),), ()))
     return copies, Load(buffer, new_index)
+
+
+def _pack_vector(kernel: Kernel, loop: _Loop) -> list[Kernel]:
+    """Copy a vector that every point reads across its layout, as a dense layer reads one flattened image."""
+    copies: list[Kernel] = []
+    loads: dict[Load, Load] = {}
+    if volume(kernel.axes) >= _MIN_READS_IF_SCATTERED and not loop.is_stage:
+        for total in (expr for expr in kernel.expressions if isinstance(expr, Reduction) and len(expr.over) > 1):
+            for load in (x for x in total.body.args if isinstance(x, Load) and x.axes == set(total.over)):
+                if load.index.stride(total.over[-1]) != 1:
+                    index = flatten(total.over, [axis.size for axis in total.over])
+                    loads[load] = Load(Buffer(load.dtype, total.count), index)
+                    copies.append(MapReduce(total.over, (Store(loads[load].buffer, index, load),), ()))
+    return [*copies, kernel.substitute(loads)]
 
 
 def _pack_table(kernel: Kernel, processor: Processor, loop: _Loop) -> Sequence[Kernel]:

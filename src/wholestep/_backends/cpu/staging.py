@@ -47,7 +47,7 @@ _FEW_TOTALS = 1024
 _MIN_ROWS_IF_SHARED_IN_L1 = 12
 _MIN_ROWS_IF_SHARED_IN_L2 = 24
 _MIN_ROWS_IF_SHARED_IN_MEMORY = 128
-# Vectors run along the only axis of a contraction that has just one, so each block needs this much of that axis.
+# If vectors run along a kernel's only axis, as they do in sums of columns, each block needs this much of that axis.
 _MIN_OUTPUTS_PER_BLOCK = 16
 # The L2 cache should hold this many times what one kernel touches in a block, to leave room for the other kernels.
 _BLOCKS_PER_L2_CACHE = 4
@@ -139,6 +139,8 @@ def _member(kernel: Kernel, caches: Caches) -> _Member | None:
     if (group := next(iter(sums.long_sums(kernel, _MIN_BLOCKS * _MIN_TERMS_PER_BLOCK)), None)) is not None:
         terms = group[0].count
         has_many_totals = volume(group[0].axes) > _FEW_TOTALS and terms < costs.MAX_THREADS * _MIN_TERMS_PER_CHUNK
+        # Terms that are looked up would otherwise come from beyond the cache, once for each tile.
+        has_many_totals &= not (isinstance(kernel, Contraction) and kernel.looks_up)
         member = _Member(kernel, group, terms // (_MIN_TERMS_PER_CHUNK if has_many_totals else _MIN_TERMS_PER_BLOCK))
         if _can_be_cut(member.axis.size, member.most_blocks):
             return member
@@ -147,10 +149,12 @@ def _member(kernel: Kernel, caches: Caches) -> _Member | None:
     most = kernel.axes[0].size
     if isinstance(kernel, Contraction):
         # An operand that every block reads whole must be used by enough rows each time.
-        for shared in (x for x in kernel.operands if kernel.axes[0] not in x.index.axes):
+        for shared in (x for x in kernel.operands if not x.index.coefficient(kernel.axes[0])):
             rows = volume(axis for axis in kernel.axes if axis not in shared.index.axes)
             most = min(most, rows // _min_rows_per_block(shared.buffer, caches))
-        most = min(most, kernel.axes[0].size // _MIN_OUTPUTS_PER_BLOCK) if len(kernel.axes) == 1 else most
+    sums_columns = any(len(x.axes) > 1 and x.index.coefficient(kernel.axes[0]) == 1 for x in kernel.loads)
+    if len(kernel.axes) == 1 and (isinstance(kernel, Contraction) or sums_columns):
+        most = min(most, kernel.axes[0].size // _MIN_OUTPUTS_PER_BLOCK)
     return _Member(kernel, (), most) if _can_be_cut(kernel.axes[0].size, most) else None
 
 

@@ -10,7 +10,17 @@ from wholestep._backends.cpu.costs import FMAS_PER_CYCLE
 from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Expr
 from wholestep._compiler.index import Axis, Load, Reduction, volume
-from wholestep._compiler.rewrites import attention, halves, padding, pairs, products, recurrence, sorting, winograd
+from wholestep._compiler.rewrites import (
+    attention,
+    halves,
+    padding,
+    pairs,
+    products,
+    recurrence,
+    sorting,
+    winners,
+    winograd,
+)
 from wholestep._compiler.target import Target
 
 # Reading a result across its layout costs about this much more than reading along it.
@@ -44,6 +54,7 @@ class CpuTarget(Target):
 def cpu_target(processor: Processor) -> CpuTarget:
     lanes = processor.lanes(np.dtype(np.float32))
     blocked_attention = attention.InBlocks(_QUERIES_PER_BLOCK, _KEYS_PER_BLOCK)
+    fewer_products = winograd.Winograd(lanes, processor.caches.l2_bytes)
     rewrites = (
         *([pairs.in_pairs] if processor.multiplies_bfloat16 else []),
         halves.compute_in_float32,
@@ -51,7 +62,8 @@ def cpu_target(processor: Processor) -> CpuTarget:
         recurrence.products_after_loop,
         sorting.as_selection,
         sorting.by_counting,
-        winograd.Winograd(lanes, processor.caches.l2_bytes),
+        winners.OnlyWinners(lanes, fewer_products.least_cost),
+        fewer_products,
         padding.skip_zeros,
         products.as_contraction,
     )
