@@ -112,6 +112,9 @@ NUMBERS = {
     "inner jit": ("b = 1.5\ng = ws.jit(lambda x: x * b)\nf = lambda x: g(x) + 1", "b = v"),
     "backward rule": ("b = 1.5\ng = ws.custom_vjp(lambda x: x)\ng.defvjp(lambda x: (x, None), lambda _, t: (t * b,))\n"
                       "f = ws.grad(lambda x: ws.sum(g(x)))", "b = v"),
+    "rule for ws.round": ("b = 1.5\ng = ws.custom_jvp(ws.round)\ng.defjvps(lambda t, y, x: t * b)\n"
+                          "f = ws.grad(lambda x: ws.sum(g(x)))", "b = v"),
+    "layer with a rule": ("b = 1.5\nf = ws.custom_jvp(nn.Sequential(lambda x: x * b))", "b = v"),
     "tuple": ("t = (0.5, 1.5)\nf = lambda x: x * t[1]", "t = (0.5, v)"),
     "arithmetic": ("b = 1.5\nf = lambda x: x * (1 - 0.9 ** b / 3) + min(1e9, b)", "b = v"),
     "math": ("b = 1.5\nf = lambda x: x * math.cos(math.pi * b / 7)", "b = v"),

@@ -128,7 +128,6 @@ class _Custom:
         require_callable(fun, type(self).__name__)
         functools.update_wrapper(self, fun, updated=())
         self._nondiff_argnums = nondiff_argnums
-        self._is_ours = is_ours(getattr(fun, "__module__", None))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._signature is not None and (kwargs or len(args) < len(self._signature.parameters)):
@@ -154,6 +153,12 @@ class _Custom:
         # A keyword-only parameter that has a default needs no place among the arguments.
         kept = [p for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY or p.default is p.empty]
         return signature.replace(parameters=kept)
+
+    @functools.cached_property
+    def _is_ours(self) -> bool:
+        """Whether one of the library's modules defines it. A user may give a library function a rule of their own."""
+        names = getattr(self.__wrapped__, "__globals__", {})
+        return is_ours(names.get("__name__")) and names.get(name_of(self.__wrapped__)) is self
 
     def _unobserved_if_ours(self, function: F) -> F:
         """The library's own functions with custom derivatives take only arrays and numbers."""
