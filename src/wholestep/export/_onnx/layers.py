@@ -16,9 +16,7 @@ from wholestep.nn._whole import Layer
 
 _FLOAT32 = np.dtype(np.float32)
 # The other functions take any number of leading axes.
-_WITH_A_BATCH_AXIS = frozenset(
-    map(inspect.unwrap, (_norm.group_norm, _norm.by_statistics, _pool.max_pool, _pool.avg_pool, _pool.adaptive_pool))
-)
+_WITH_A_BATCH_AXIS = ("group_norm", "by_statistics", "max_pool", "avg_pool", "adaptive_pool")
 
 
 def translate(add: Builder, node: Node, layer: Layer, inputs: Callable[[], list[Tensor]]) -> Tensor | None:
@@ -34,7 +32,7 @@ def translate(add: Builder, node: Node, layer: Layer, inputs: Callable[[], list[
     shapes, options, mapped = (values[0].shape, node.outputs[0].shape), dict(layer.options), layer.mapped_axes
     if options.get("axis") is not None and options["axis"] >= 0:
         options["axis"] += mapped
-    if mapped and layer.function in _WITH_A_BATCH_AXIS:  # The axes of `vmap` join that one.
+    if mapped and layer.function.__name__ in _WITH_A_BATCH_AXIS:  # The axes of `vmap` join that one.
         shapes = _merged(shapes[0], mapped + 1), _merged(shapes[1], mapped + 1)
         arrays["input"] = add.reshape(arrays["input"], shapes[0])
         result = rule(add, *shapes, **arrays, **options)
