@@ -80,7 +80,7 @@ async def test_more_charts_than_fit_come_in_pages_and_a_resize_brings_them_all()
         await pilot.resize_terminal(130, 36)
         await sees(pilot, "key0", "key5", without=["page"])
         await pilot.resize_terminal(20, 6)
-        await sees(pilot, "●")
+        await sees(pilot, "too small")
 
 
 @asynchronous
