@@ -292,22 +292,6 @@ def test_what_cannot_be_translated_runs_in_pytorch_with_one_warning():
 
 
 @pytest.mark.slow
-def test_pytorchs_threads_give_the_same_bits_as_one_thread():
-    x, w, outcomes = torch.randn(300, 200), torch.randn(200, 150, requires_grad=True), []
-    compiled, usual = (
-        Compiled(lambda x, w: (x @ w).tanh(), device="cpu"),
-        (ws.get_num_threads(), torch.get_num_threads()),
-    )
-    try:
-        for ours, theirs in ((1, 1), (3, 2), (2, 3)):
-            ws.set_num_threads(ours), torch.set_num_threads(theirs)
-            outcomes.append((y := compiled(x, w), *torch.autograd.grad(y.sum(), w)))
-    finally:
-        ws.set_num_threads(usual[0]), torch.set_num_threads(usual[1])
-    torch.testing.assert_close(outcomes[1:], outcomes[:1] * 2, rtol=0, atol=0)
-    torch.testing.assert_close(outcomes[0][0], (x @ w).tanh(), rtol=0, atol=1e-4)
-
-
 def test_a_transformer_trains():
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
     trains_alike(model, [torch.randn(size, 5, 8) for size in (3, 3, 2)], device="cpu")

@@ -1,7 +1,9 @@
 """What cannot be compiled runs in PyTorch, with one warning, or under `strict` is an error."""
 
+import collections
 import concurrent.futures
 import csv
+import dataclasses
 import datetime
 import functools
 import io
@@ -31,6 +33,11 @@ from tests.torch.test_jit import batch, run, training
 from tests.torch.twins import Twins
 
 LIBRARY = os.path.join("site-packages", "layers.py")
+
+
+@dataclasses.dataclass
+class Record:
+    x: float
 
 
 def branching():
@@ -287,13 +294,29 @@ def test_strict_raises_instead(make):
             step(torch.randn(3))
 
 
-def test_numbers_that_the_recorded_call_stores_are_plain():
-    step, log = appending()
+@pytest.mark.parametrize("record", [lambda x: (x,), collections.namedtuple("Record", "x"), Record])
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_numbers_that_the_recorded_call_stores_are_plain(record, is_returned):
+    log = []
+
+    def step(x):
+        made = types.SimpleNamespace(inner=record(x.sum().item()))
+        return made if is_returned else log.append(made)
+
+    compiled = wholestep.torch.jit(step)
     with pytest.warns(UserWarning):
-        compiled = wholestep.torch.jit(step)
-        for _ in range(4):
-            compiled(torch.ones(3))
-    assert json.dumps(log) == json.dumps([[3.0]] * 4)
+        results = [compiled(torch.ones(3)) for _ in range(4)]
+    assert json.dumps(results if is_returned else log, default=vars).count("3.0") == 4
+
+
+@pytest.mark.parametrize("source", [iter, collections.deque, list])
+def test_a_step_that_fails_on_a_stand_in_skips_no_batch(source):
+    batches = source(torch.arange(6.0).unbind()[:: -1 if source is list else 1])
+    takers = {iter: lambda: next(batches), collections.deque: lambda: batches.popleft(), list: lambda: batches.pop()}
+    take = takers[source]
+    compiled = wholestep.torch.jit(lambda: json.dumps(take().item()))
+    with pytest.warns(UserWarning):
+        assert [compiled() for _ in range(6)] == [f"{number}.0" for number in range(6)]
 
 
 @pytest.mark.parametrize("report", [print, logging.getLogger("step").error])
@@ -373,6 +396,15 @@ def test_a_change_to_a_container_in_the_arguments_is_not_lost(change):
         for _ in range(5):
             compiled(batch := {"x": torch.ones(3), "log": []})
             assert "seen" in batch or batch["log"]
+
+
+def test_a_change_to_a_slot_of_an_argument_is_not_lost():
+    Batch = dataclasses.make_dataclass("Batch", ["x", "seen"], slots=True)
+    compiled = wholestep.torch.jit(lambda batch: setattr(batch, "seen", True))
+    with pytest.warns(UserWarning, match="changes a container"):
+        for _ in range(5):
+            compiled(batch := Batch(torch.ones(3), False))
+            assert batch.seen
 
 
 def test_a_backward_pass_into_an_earlier_call_is_left_to_pytorch():

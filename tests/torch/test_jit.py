@@ -598,6 +598,25 @@ class Sample:
     scale: float
 
 
+@pytest.mark.parametrize("base", [dict, list, collections.UserDict, Sample])
+def test_the_attributes_of_a_container_are_inputs_too(base):
+    Batch, twins = type("Batch", (base,), {}), Twins(lambda: (lambda batch: batch.mask * batch.factor,))
+    for factor in (1, 1, 1, 1, 2):
+        batch = Batch(torch.ones(1), 1.0) if base is Sample else Batch()
+        batch.mask, batch.factor, batch._cache = torch.randn(3), factor, None if base is Sample else object()
+        twins(batch)
+    assert twins.compiled_calls == 2
+
+
+def test_a_returned_dataclass_has_all_its_attributes():
+    def step(x):
+        (sample := Sample(x + 1, 1.0)).total = x.sum()
+        return sample
+
+    compiled = wholestep.torch.jit(step, device="interpreter", strict=True)
+    assert [compiled(torch.full((2,), number)).total for number in range(4)] == [0, 2, 4, 6]
+
+
 def test_any_tree_goes_in_and_out_of_a_method():
     Pair = collections.namedtuple("Pair", "total rows")
 

@@ -102,14 +102,20 @@ class Arguments:
             self.others.append(x)
             return type(x), repr(x)
         if isinstance(x, tuple | list):
-            return type(x), *map(self._form, x)
+            return type(x), *map(self._form, x), self._attributes_form(x)
         if isinstance(x, Mapping) and not isinstance(x, torch.nn.Module):
-            return type(x), *x, *map(self._form, x.values())
+            return type(x), *x, *map(self._form, x.values()), self._attributes_form(x)
         if isinstance(x, types.SimpleNamespace) or (dataclasses.is_dataclass(x) and _holds_only_data(x)):
-            return type(x), self._form(_fields(x))
+            return type(x), self._form(fields_of_batch(x))
         if isinstance(x, np.ndarray):
             raise Unsupported("is given a NumPy array. Convert that with torch.from_numpy before the call")
         return self._object(x)
+
+    def _attributes_form(self, x: Any) -> Any:
+        """A container of the user's class may have attributes too. Its private objects are taken to be bookkeeping."""
+        if not (fields := getattr(x, "__dict__", None)) or fields is x:
+            return None
+        return self._form({name: v for name, v in fields.items() if name[0] != "_" or isinstance(v, torch.Tensor)})
 
     def _object(self, x: Any) -> _Identity:
         self.objects.append(x)
@@ -130,7 +136,7 @@ def containers_in(thing: Any) -> list[Any]:
     """The lists and mappings of an argument that a step could change, with the fields of its batches and tensors."""
     is_batch = isinstance(thing, types.SimpleNamespace) or (dataclasses.is_dataclass(thing) and _holds_only_data(thing))
     if is_batch or type(thing) is torch.Tensor:
-        thing = getattr(thing, "__dict__", None) or (_fields(thing) if is_batch else vars(thing))
+        thing = getattr(thing, "__dict__", None) or (fields_of_batch(thing) if is_batch else vars(thing))
     if not isinstance(thing, tuple | list | Mapping) or isinstance(thing, torch.nn.Module):
         return []
     inner = [x for item in (thing.values() if isinstance(thing, Mapping) else thing) for x in containers_in(item)]
@@ -141,13 +147,14 @@ def is_number(x: Any) -> bool:
     return type(x) is float or type(x) is int or type(x) is np.float64
 
 
-def _fields(x: Any) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else vars(x)
-    return {name: getattr(x, name) for name in names}
+def fields_of_batch(x: Any) -> dict[str, Any]:
+    """Those of a namespace or a dataclass, with any that its `__post_init__` has added."""
+    names = [field.name for field in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else []
+    return {name: getattr(x, name) for name in names} | getattr(x, "__dict__", {})
 
 
 def _holds_only_data(x: Any) -> bool:
     """Whether a dataclass is a batch, which is new on each call, and not something like a trainer."""
     kinds = (torch.Tensor, tuple, list, Mapping, *_SETTINGS)
-    values = [] if isinstance(x, type | torch.nn.Module) else list(_fields(x).values())
+    values = [] if isinstance(x, type | torch.nn.Module) else list(fields_of_batch(x).values())
     return bool(values) and all(isinstance(v, kinds) or dataclasses.is_dataclass(v) for v in values)

@@ -14,7 +14,7 @@ from wholestep._transforms.placement import dense
 from wholestep._transforms.prologue import ARGUMENTS, Prologue
 from wholestep._transforms.reads.objects import is_users_function
 from wholestep._transforms.reads.walk import item_location
-from wholestep._transforms.reads.watch import Watch
+from wholestep._transforms.reads.watch import Watch, is_same
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._capture import Capture
 from wholestep.torch._differentiable import LEAVES_BACKWARD, can_be_differentiated
@@ -117,7 +117,7 @@ def _require_repeatable(captured: Capture) -> None:
             reason = f"changes {check.name}, which a compiled step would not do"
             raise Unsupported(reason, may_pass=isinstance(check.subject, dict | set))
     before, after = captured.arguments, Arguments(captured.arguments.args, captured.arguments.kwargs)
-    if captured.changed_containers() or list(map(id, after.tensors)) != list(map(id, before.tensors)):
+    if captured.changed_containers() or not is_same((*after.tensors, *after.others), (*before.tensors, *before.others)):
         raise Unsupported("changes a container that it is given")
 
 

@@ -16,7 +16,7 @@ from wholestep._transforms.reads.watch import MISSING, Location, current_value, 
 from wholestep.torch._arguments import Arguments, containers_in, is_number, modes
 from wholestep.torch._frames import call_user
 from wholestep.torch._functions import intercepting
-from wholestep.torch._numbers import recording_min_and_max
+from wholestep.torch._numbers import recording_min_and_max, without_stand_ins
 from wholestep.torch._recording import BRANCHES, Recording, problem_with
 from wholestep.torch._surroundings import Before, TorchObserver
 from wholestep.torch._tensors import Geometry, Unsupported
@@ -67,10 +67,10 @@ class Capture:
                 before.tensor.data = memory
         for place, _, new in self.assignments:
             if place.write and new is not MISSING:
-                place.write(scrubbed(new))
+                place.write(without_stand_ins(new))
         for check in self.observer.walk.contents.values():
             if not check.holds():
-                scrubbed(check.subject)
+                without_stand_ins(check.subject)
 
     def undo(self) -> None:
         """Put back all that the step has changed. `finish` must follow."""
@@ -83,16 +83,12 @@ class Capture:
             container.extend(entries) if isinstance(container, list) else container.update(entries)
         for deferred in reversed(self.observer.deferred):
             vars(deferred.scheduler).update(deferred.before)
+        self.observer.walk.restore_containers()
         self.substitutes.undo()
         for place, old, _ in self.assignments:
             if place.write and old is not MISSING:
                 place.write(old)
         del self.assignments
-        for check in self.observer.walk.contents.values():
-            if isinstance(check.subject, list):
-                del check.subject[check.size :]
-            while isinstance(check.subject, dict) and len(check.subject) > check.size:
-                check.subject.popitem()
 
 
 def capture(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from wholestep.torch import _private
-from wholestep.torch._arguments import autocast_state
+from wholestep.torch._arguments import autocast_state, fields_of_batch
 
 LEAVES_BACKWARD = "leaves the backward pass to its caller. Compile the whole step, or call it under torch.no_grad()"
 
@@ -64,5 +64,5 @@ def _with_graphs(result: Any) -> list[torch.Tensor]:
         return [result] if result.grad_fn is not None else []
     children = (_private.split_container(result) or [[]])[0]
     if dataclasses.is_dataclass(result) and not children:
-        children = [getattr(result, field.name) for field in dataclasses.fields(result)]
+        children = list(fields_of_batch(result).values())
     return list({id(x): x for child in children for x in _with_graphs(child)}.values())

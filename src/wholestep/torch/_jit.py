@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 
 from wholestep._backends import devices
-from wholestep._backends.interface import Backend, Executable, compile_graph
+from wholestep._backends.interface import Backend, Executable
 from wholestep._base.collecting import collecting_rarely
 from wholestep._base.errors import DeviceError, TraceError
 from wholestep._base.forks import new_lock
@@ -26,7 +26,7 @@ from wholestep.torch._building import build_step
 from wholestep.torch._capture import Capture, capture
 from wholestep.torch._economy import Economy, Work, size_of
 from wholestep.torch._outputs import plain_result
-from wholestep.torch._step import MISSED, Step
+from wholestep.torch._step import MISSED, Step, compile_beside_pytorch
 from wholestep.torch._tensors import Unsupported
 
 P = ParamSpec("P")
@@ -101,9 +101,9 @@ class TorchJitted(Wrapper[P, R]):
                     signature.steps = [step, *(other for other in signature.steps if other is not step)]
                 return result
         signature.missed += 1
-        if problem := next(filter(None, (step.problem for step in signature.steps)), None):
+        if problems := [step.problem for step in signature.steps if step.problem]:
             signature.steps = [step for step in signature.steps if not step.problem]
-            self._refuse(signature, problem)
+            self._refuse(signature, problems[0])
         if self._is_due(signature):
             return self._record(signature, Arguments(args, kwargs))
         with self._around_pytorch(signature):
@@ -211,7 +211,7 @@ class TorchJitted(Wrapper[P, R]):
         key = backend, tuple(step.donated.items()), graph_text(step.graph)
         if key not in self._executables:
             try:
-                self._executables[key] = compile_graph(backend, step.graph, step.donated)
+                self._executables[key] = compile_beside_pytorch(backend, step.graph, step.donated)
             except DeviceError as error:
                 raise Unsupported(f"cannot run on {backend.name} ({error})") from error
             self._economy.compiles += 1
@@ -265,11 +265,6 @@ class TorchJitted(Wrapper[P, R]):
 
 class _Update(TorchJitted[[torch.optim.Optimizer], Any]):
     """The compiled update of any optimiser. No one asked for it, so it says nothing if PyTorch must run it."""
-
-    def _keep(self, signature: _Signature, step: Step) -> None:
-        super()._keep(signature, step)
-        assert step.executable is not None
-        step.executable.share_threads_with(_private.native_library())  # PyTorch runs the rest of the step
 
     def _around_pytorch(self, signature: _Signature) -> Any:
         return contextlib.nullcontext()

@@ -6,16 +6,20 @@ needs the value itself it asks the number's node, which pins the stand-in.
 """
 
 import builtins
+import collections
 import contextlib
 import operator
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from wholestep._array.standins import StandIn, derive, is_stand_in, peek, plain
+from wholestep._transforms.reads.objects import fields_of
 from wholestep.torch import _private
 
+_DEPTH_OF_RECORDS = 4
 # An int is a size or an axis to most functions. It stays a run-time value only in these.
 _ARITHMETIC = frozenset(
     "add sub rsub mul div truediv true_divide floordiv floor_divide mod remainder eq ne lt le gt ge fill".split()  # noqa: SIM905
@@ -35,6 +39,20 @@ def leaves(thing: Any) -> list[Any]:
     found: list[Any] = []
     mapped(found.append, thing)
     return found
+
+
+def without_stand_ins(thing: Any, depth: int = _DEPTH_OF_RECORDS) -> Any:
+    """Something that a step has made, such as a record in a log, with plain numbers. Only a tuple is made anew."""
+    if type(thing) is StandIn or not depth or callable(thing) or isinstance(thing, types.ModuleType):
+        return peek(thing)
+    if isinstance(thing, tuple):
+        items = [without_stand_ins(item, depth - 1) for item in thing]
+        return thing if all(map(operator.is_, items, thing)) else tuple.__new__(type(thing), items)
+    held = thing if isinstance(thing, dict | list | collections.deque) else fields_of(thing)
+    for key, item in list(held.items() if isinstance(held, dict) else enumerate(held)):
+        if (clean := without_stand_ins(item, depth - 1)) is not item:
+            held[key] = clean
+    return thing
 
 
 def unwrapped(x: Any) -> Any:
@@ -84,7 +102,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _torch_function(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
     if function is torch.broadcast_tensors:  # as a distribution calls it, which takes a stand-in for a tensor
         dtype = next((x.dtype for x in args if isinstance(x, torch.Tensor)), torch.get_default_dtype())
         return function(*(torch.tensor(x, dtype=dtype) if type(x) is StandIn else x for x in args))

@@ -15,8 +15,10 @@ import torch
 from wholestep._array.standins import StandIn, peek
 from wholestep._transforms.reads.watch import MISSING, Location
 from wholestep.torch import _private
+from wholestep.torch._arguments import fields_of_batch
 from wholestep.torch._capture import Capture
 from wholestep.torch._inputs import Finder, Holder, Inputs
+from wholestep.torch._numbers import without_stand_ins
 from wholestep.torch._recording import Ref, problem_with
 from wholestep.torch._step import Call, Effect, Fetch
 from wholestep.torch._tensors import Geometry, Unsupported, maker_for
@@ -195,7 +197,7 @@ def split(thing: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
         return found
     if not dataclasses.is_dataclass(thing):
         raise Unsupported(f"returns a {type(thing).__name__}. Return tensors and numbers, in tuples, lists or dicts")
-    names = [field.name for field in dataclasses.fields(thing)]
+    names = list(fields_of_batch(thing))
 
     def make(values: list[Any]) -> Any:
         made = copy.copy(thing)
@@ -224,7 +226,7 @@ def plain_result(captured: Capture) -> Any:
         try:
             children, make = split(thing)
         except Unsupported:
-            return thing
+            return without_stand_ins(thing)
         parts = list(map(plain, children))
         return thing if all(map(operator.is_, parts, children)) else make(parts)
 

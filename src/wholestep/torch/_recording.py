@@ -91,6 +91,7 @@ class Recording:
         self.storages: list[Storage] = []
         self.numbers = Numbers(self._note_branch)
         self.problems: list[Unsupported] = []
+        self.has_other_problem: Callable[[], bool] = lambda: False  # one that is reported only after the step
         self.accumulated: list[torch.Tensor] = []  # the leaves whose gradients it has stored
         self.enters_earlier_graph = self.paused = False
         self.first_node = _private.serial_number() + 1
@@ -208,9 +209,14 @@ class Recording:
                 self.accumulated.append(leaf)
 
     def item(self, tensor: torch.Tensor) -> Any:
-        """`tensor.item()`, as a stand-in."""
+        """`tensor.item()`, as a stand-in if the step may yet be compiled.
+
+        Code that fails on a stand-in makes the call start again, which would repeat a side effect.
+        """
         with self.pausing():
             value = tensor.item()
+        if self.problems or self.has_other_problem():
+            return value
         return self._number(self.ref(tensor), value) if self.accepts([tensor]) else value
 
     def _number(self, ref: Ref, value: Any) -> Any:

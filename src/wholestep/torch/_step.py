@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from wholestep._backends.interface import Executable
+from wholestep._backends.interface import Backend, Executable, compile_graph
 from wholestep._base.errors import BoundsError, StateError
 from wholestep._graph.core import Graph, Host
 from wholestep._transforms.prologue import Prologue
@@ -204,6 +204,13 @@ class Step:
         made, sources = [call.made[position] for position in self.needs_graph], filter(_requires_grad, saved)
         for position, tensor in zip(self.needs_graph, Recomputed.apply(recompute, made, saved, *sources), strict=True):
             call.made[position] = tensor
+
+
+def compile_beside_pytorch(backend: Backend, graph: Graph, donated: dict[int, int]) -> Executable:
+    """A program that runs on PyTorch's threads. They spin after its operations, if only those that make a batch."""
+    executable = compile_graph(backend, graph, donated)
+    executable.share_threads_with(_private.native_library())
+    return executable
 
 
 def draw_key(generator: torch.Generator | None) -> Host:

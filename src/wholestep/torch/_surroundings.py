@@ -23,7 +23,7 @@ from wholestep._transforms.reads.ownership import package_of
 from wholestep._transforms.reads.substitutes import Substitutes, can_vary
 from wholestep._transforms.reads.uses import Use, parameters_of, uses_of
 from wholestep._transforms.reads.walk import ESCAPES, Walk, item_location
-from wholestep._transforms.reads.watch import MISSING, Contents, Location, current_value, keys, length
+from wholestep._transforms.reads.watch import MISSING, Contents, Location, current_value, is_same, keys, length
 from wholestep.torch import _effects, _frames, _private
 from wholestep.torch._recording import Recording, problem_with
 
@@ -79,6 +79,7 @@ class TorchWalk(Walk):
         self.hidden_effect: str | None = None  # of a function whose calls Python would not report
         self._substitutes = substitutes
         self._groups: set[int] = set()
+        self._items: list[tuple[Any, tuple[Any, ...]]] = []  # of the containers that it has reached
         self._copies: list[tuple[dict[str, Any], dict[str, Any], str]] = []  # the fields of the objects that escaped
         self._settings: list[tuple[Location, Any]] = []  # the optimisers' numbers, each with its stand-in
 
@@ -98,6 +99,18 @@ class TorchWalk(Walk):
                 if fields.get(field, MISSING) is not old:
                     place = item_location(fields, field, f"{name}.{field}")
                     self.values.setdefault(place.key, (place, standins.peek(old)))
+
+    def restore_containers(self) -> None:
+        """Give each list, dict, set and deque the items that it had when the walk reached it."""
+        for container, items in self._items:
+            if not is_same(_items_of(container), items):
+                container.clear()
+                _refill(container, items)
+
+    def _container(self, thing: Any, name: str) -> None:
+        if not isinstance(thing, tuple | frozenset):
+            self._items.append((thing, _items_of(thing)))
+        super()._container(thing, name)
 
     def _add_group(self, group: dict[str, Any], name: str) -> None:
         """Whatever the route to an optimiser's group, the walk gets there before any code has read it."""
@@ -171,6 +184,18 @@ class TorchWalk(Walk):
                 self._read(Location((id(thing), "forward of class"), f"the class of {name}", read), ESCAPES)
 
 
+def _items_of(container: Any) -> tuple[Any, ...]:
+    return tuple(container.items() if isinstance(container, dict) else container)
+
+
+def _refill(container: Any, items: tuple[Any, ...]) -> None:
+    if isinstance(container, dict):
+        for key, value in items:
+            container[key] = value
+    else:
+        container.update(items) if isinstance(container, set) else container.extend(items)
+
+
 def _numbers_of(group: dict[str, Any], name: str) -> list[Location]:
     """The locations in an optimiser's group that a scheduler may change."""
     keys = [key for key, value in group.items() if isinstance(value, float) or key in ("lr", "momentum", "betas")]
@@ -194,6 +219,7 @@ class TorchObserver(Observer):
         self._recording = recording
         self.deferred: list[Deferred] = []
         self.reseeds = False
+        recording.has_other_problem = lambda: bool(self.used_up or self.draws)
         self._on_unmuting: Callable[[], None] | None = None
         for table in _private.global_hook_tables():
             self.walk.add_root(table, "PyTorch's global hooks")
@@ -238,7 +264,7 @@ class TorchObserver(Observer):
         given = {name: frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]}
         first = given.pop(next(iter(given), ""), None)
         if code.co_name == "isEnabledFor" and isinstance(first, logging.Logger):
-            is_enabled = functools.partial(first.isEnabledFor, *given.values())
+            is_enabled = functools.partial(first.isEnabledFor, frame.f_locals["level"])
             if not is_enabled():  # a message that is dropped today may be wanted later
                 self._recording.checks.append(
                     Contents(f"the level of the logger {first.name}", lambda: not is_enabled())

@@ -71,7 +71,7 @@ class CpuExecutable(Executable):
         self.library = native.Library(image.objects, "call", *symbols)
         self._image, self._sites = image, sites
         self.pauses_while_overwriting = image.pauses_while_overwriting
-        self._call = _CALL(self.library["call"])
+        self._call: Callable[[Any, int], int] = _CALL(self.library["call"])
         fresh = [position for position in range(len(graph.outputs)) if position not in donated]
         self._allocators = [_allocator(*graph.outputs[position].type) for position in fresh]
         sources = {**donated, **{position: n for n, position in enumerate(fresh, len(graph.inputs))}}
@@ -83,8 +83,8 @@ class CpuExecutable(Executable):
     def share_threads_with(self, library: ctypes.CDLL) -> None:
         from wholestep._backends.cpu import openmp
 
-        if all(hasattr(library, name) for name in openmp.FUNCTIONS):
-            self._find_pool = functools.partial(openmp.pool_address, library)
+        if self._image.uses_pool and all(hasattr(library, name) for name in openmp.FUNCTIONS):
+            self._call, self._find_pool = openmp.borrowing(library, self.library["call"]), openmp.pool_address
             self._tables.clear()
 
     def run(self, inputs: tuple[Storage, ...]) -> list[Storage]:

@@ -1,111 +1,119 @@
-"""A pool that borrows the threads of another library's OpenMP, for a program that alternates with that library's code.
+"""A pool whose workers are the threads of another library's OpenMP, for a program that alternates with that library.
 
-Idle workers spin, in OpenMP as in `pool.py`. With two sets of them, each takes the cores that the other needs.
+Idle workers spin, in OpenMP as in `pool.py`. With two sets of them, each takes the cores that the other needs. So a
+call of the program is one parallel region, in which the first thread runs the program and the others serve the pool.
 """
 
 import ctypes
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from wholestep._backends import cache
-from wholestep._backends.cpu import native, system
+from wholestep._backends.cpu import native, pool
 from wholestep._backends.cpu.processor import Processor, host
 
 FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")  # GCC's, LLVM's and Intel's all have these
-# Threads take tasks in this many bites each, on average. More would balance them better, but contend for the counter.
-_BITES_PER_THREAD = 4
+_CALL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, ctypes.py_object, ctypes.c_void_p)
 
 
 def source(processor: Processor) -> str:
-    """`@run` is that of `pool.py`. A pool holds it, the most threads to use, and the addresses of `FUNCTIONS`."""
-    return f"""{system.mode_functions(processor)}
-%Pool = type {{ ptr, i64, ptr, ptr, ptr }}
-; The function, its addresses and slots, the local memory and its bytes a thread, the count of tasks, the tasks in a
-; bite, omp_get_thread_num, and the next task.
-%Job = type {{ ptr, ptr, ptr, ptr, i64, i64, i64, ptr, i64 }}
+    """`@borrow` takes `FUNCTIONS`, and then a program's `@call` with its arguments. Word 1 of a table is its pool."""
+    return f"""{pool.source(processor)}
+; The pool, omp_get_thread_num, the program's `@call`, its two arguments, and its result.
+%Region = type {{ ptr, ptr, ptr, ptr, ptr, i64 }}
 
-define internal void @work(ptr %job.at) nounwind {{
+define internal void @member(ptr %region.at) nounwind {{
 entry:
-  %mode = call i64 @flush()
-  %job = load %Job, ptr %job.at
-  %function = extractvalue %Job %job, 0
-  %addresses = extractvalue %Job %job, 1
-  %slots = extractvalue %Job %job, 2
-  %locals = extractvalue %Job %job, 3
-  %bytes = extractvalue %Job %job, 4
-  %tasks = extractvalue %Job %job, 5
-  %bite = extractvalue %Job %job, 6
-  %thread.number = extractvalue %Job %job, 7
-  %next = getelementptr %Job, ptr %job.at, i64 0, i32 8
+  %region = load %Region, ptr %region.at
+  %pool = extractvalue %Region %region, 0
+  %thread.number = extractvalue %Region %region, 1
   %self.narrow = call i32 %thread.number()
   %self = zext i32 %self.narrow to i64
-  %offset = mul i64 %self, %bytes
-  %local = getelementptr i8, ptr %locals, i64 %offset
-  br label %take
-take:
-  %first = atomicrmw add ptr %next, i64 %bite monotonic
-  %any = icmp ult i64 %first, %tasks
-  br i1 %any, label %perform, label %done
-perform:
-  %whole = add i64 %first, %bite
-  %last = call i64 @llvm.umin.i64(i64 %whole, i64 %tasks)
-  call void %function(ptr %addresses, ptr %slots, i64 %first, i64 %last, i64 0, ptr %local)
-  br label %take
-done:
+  %is.caller = icmp eq i64 %self, 0
+  br i1 %is.caller, label %caller, label %worker
+caller:
+  %call = extractvalue %Region %region, 2
+  %arrays = extractvalue %Region %region, 3
+  %table = extractvalue %Region %region, 4
+  %status = call i64 %call(ptr %arrays, ptr %table)
+  %status.at = getelementptr %Region, ptr %region.at, i64 0, i32 5
+  store i64 %status, ptr %status.at
+  call void @dismiss(ptr %pool)
+  ret void
+worker:
+  %mode = call i64 @flush()
+  call void @serve(ptr %pool, i64 %self)
   call void @restore(i64 %mode)
   ret void
 }}
 
-define void @run(ptr %at, ptr %function, ptr %addresses, ptr %slots, i64 %tasks, ptr %locals, i64 %bytes) nounwind {{
-  %job.at = alloca %Job
-  %pool = load %Pool, ptr %at
-  %most = extractvalue %Pool %pool, 1
-  %parallel = extractvalue %Pool %pool, 2
-  %thread.number = extractvalue %Pool %pool, 3
-  %max.threads = extractvalue %Pool %pool, 4
-  %allowed.narrow = call i32 %max.threads()
-  %allowed = zext i32 %allowed.narrow to i64
-  %threads = call i64 @llvm.umin.i64(i64 %most, i64 %allowed)
-  %bites = mul i64 %threads, {_BITES_PER_THREAD}
-  %share = udiv i64 %tasks, %bites
-  %bite = call i64 @llvm.umax.i64(i64 %share, i64 1)
-  %job.0 = insertvalue %Job zeroinitializer, ptr %function, 0
-  %job.1 = insertvalue %Job %job.0, ptr %addresses, 1
-  %job.2 = insertvalue %Job %job.1, ptr %slots, 2
-  %job.3 = insertvalue %Job %job.2, ptr %locals, 3
-  %job.4 = insertvalue %Job %job.3, i64 %bytes, 4
-  %job.5 = insertvalue %Job %job.4, i64 %tasks, 5
-  %job.6 = insertvalue %Job %job.5, i64 %bite, 6
-  %job = insertvalue %Job %job.6, ptr %thread.number, 7
-  store %Job %job, ptr %job.at
-  %threads.narrow = trunc i64 %threads to i32
-  call void %parallel(ptr @work, ptr %job.at, i32 %threads.narrow, i32 0)
-  ret void
+define i64 @borrow(ptr %parallel, ptr %thread.number, ptr %max.threads, ptr %call, ptr %arrays, ptr %table) nounwind {{
+entry:
+  %region.at = alloca %Region
+  %pool.at = getelementptr ptr, ptr %table, i64 1
+  %pool = load ptr, ptr %pool.at
+  %allowed = call i32 %max.threads()
+  %has.pool = icmp ne ptr %pool, null
+  %has.threads = icmp sgt i32 %allowed, 1
+  %is.parallel = and i1 %has.pool, %has.threads
+  br i1 %is.parallel, label %claim, label %alone
+claim: ; a pool has one set of workers, which also serves any other caller
+  %lent = getelementptr i8, ptr %pool, i64 {pool.HAS_WORKERS}
+  %taken = atomicrmw xchg ptr %lent, i64 1 acquire
+  %free = icmp eq i64 %taken, 0
+  br i1 %free, label %together, label %alone
+alone:
+  %status.alone = call i64 %call(ptr %arrays, ptr %table)
+  ret i64 %status.alone
+together:
+  %region.0 = insertvalue %Region zeroinitializer, ptr %pool, 0
+  %region.1 = insertvalue %Region %region.0, ptr %thread.number, 1
+  %region.2 = insertvalue %Region %region.1, ptr %call, 2
+  %region.3 = insertvalue %Region %region.2, ptr %arrays, 3
+  %region = insertvalue %Region %region.3, ptr %table, 4
+  store %Region %region, ptr %region.at
+  %most.at = getelementptr i8, ptr %pool, i64 {pool.THREADS}
+  %most.wide = load i64, ptr %most.at
+  %most = trunc i64 %most.wide to i32
+  %threads = call i32 @llvm.umin.i32(i32 %most, i32 %allowed)
+  %dismissed = getelementptr i8, ptr %pool, i64 {pool.DISMISSED}
+  store atomic i64 0, ptr %dismissed seq_cst, align 8
+  call void %parallel(ptr @member, ptr %region.at, i32 %threads, i32 0)
+  store atomic i64 0, ptr %lent release, align 8
+  %status.at = getelementptr %Region, ptr %region.at, i64 0, i32 5
+  %status = load i64, ptr %status.at
+  ret i64 %status
 }}
 
-declare i64 @llvm.umin.i64(i64, i64)
-declare i64 @llvm.umax.i64(i64, i64)
+declare i32 @llvm.umin.i32(i32, i32)
 """
 
 
-def pool_address(library: ctypes.CDLL, threads: int) -> int:
-    """A pool of at most that many threads, or 0 for one. `library`, or one that it links to, must have `FUNCTIONS`."""
-    return 0 if threads == 1 else int(_pool(library, threads).ctypes.data)
+def borrowing(library: ctypes.CDLL, call: int) -> Callable[[Any, int], int]:
+    """A program's `@call`, for tables with these pools. `library`, or one that it links to, must have `FUNCTIONS`."""
+    addresses = [ctypes.cast(library[name], ctypes.c_void_p).value for name in FUNCTIONS]
+    return functools.partial(_CALL(_code()["borrow"]), *addresses, call)
+
+
+def pool_address(threads: int) -> int:
+    """A pool for at most that many threads, or 0 for one. It has workers only during a call of `@borrow`."""
+    return 0 if threads == 1 else int(_pool(threads).ctypes.data)
 
 
 @functools.cache
-def _pool(library: ctypes.CDLL, threads: int) -> np.ndarray:
-    addresses = [ctypes.cast(library[name], ctypes.c_void_p).value for name in FUNCTIONS]
-    words = np.array([_code()["run"], threads, *addresses], np.int64)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(words))  # two threads may each make one, and only one is cached
-    return words
+def _pool(threads: int) -> np.ndarray:
+    return pool.without_workers(threads, _code())
 
 
 @functools.cache
 def _code() -> native.Library:
     processor = host()
-    key = ["openmp pool", repr(processor), native.VERSION]
-    library = native.Library([cache.fetch(key, lambda: native.object_code(source(processor), processor))], "run")
+    code = cache.fetch(
+        ["openmp pool", repr(processor), native.VERSION], lambda: native.object_code(source(processor), processor)
+    )
+    library = native.Library([code], "prepare", "run", "borrow")
     library.keep_for_ever()
     return library

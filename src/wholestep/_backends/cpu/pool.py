@@ -20,7 +20,8 @@ from wholestep._base.forks import new_lock
 from wholestep._base.system import at_fork, signals_blocked
 
 # The offsets of a pool's fields, in bytes. Whatever different threads write lies on different cache lines.
-_RUN, _THREADS, _STARTED = 0, 8, 16
+_RUN, THREADS, _STARTED = 0, 8, 16
+HAS_WORKERS, DISMISSED = 24, 32  # only a pool that borrows its workers sets these
 _BUSY = 128
 _SLEEPERS = 256
 _STATE, _JOB = 384, 392
@@ -35,6 +36,7 @@ _SPINS_PER_YIELD = {"linux": 2**7, "windows": 2**7, "darwin": 2**15}
 # sleeps before it would first yield.
 _IDLE_NANOSECONDS = {"linux": 1_000_000, "windows": 1_000_000, "darwin": 200_000}
 _SPINS_PER_CLOCK_READ = 2**7
+_ON_POOL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 _pools: dict[int, np.ndarray] = {}
 _lock = new_lock()
@@ -49,7 +51,7 @@ def source(processor: Processor) -> str:
 ; Run tasks until none is left. A range is one word: its next task in the low half, and its end in the high half.
 define internal void @work(ptr %pool, i64 %self) nounwind {{
 entry:
-  %threads.at = getelementptr i8, ptr %pool, i64 {_THREADS}
+  %threads.at = getelementptr i8, ptr %pool, i64 {THREADS}
   %threads = load i64, ptr %threads.at
   %job.at = getelementptr i8, ptr %pool, i64 {_JOB}
   %job = load %Job, ptr %job.at
@@ -127,6 +129,34 @@ define void @add_worker(ptr %pool) nounwind {{
   ret void
 }}
 
+define internal void @wake.sleepers(ptr %pool) nounwind {{
+entry:
+  %sleepers.at = getelementptr i8, ptr %pool, i64 {_SLEEPERS}
+  %sleepers = load atomic i64, ptr %sleepers.at seq_cst, align 8
+  %awake = icmp eq i64 %sleepers, 0
+  br i1 %awake, label %done, label %wake
+wake:
+  %mutex = getelementptr i8, ptr %pool, i64 {_MUTEX}
+  %condition = getelementptr i8, ptr %pool, i64 {_CONDITION}
+  call void @lock(ptr %mutex)
+  store atomic i64 0, ptr %sleepers.at seq_cst, align 8
+  call void @unlock(ptr %mutex)
+  call void @wake.all(ptr %condition)
+  br label %done
+done:
+  ret void
+}}
+
+; Make the workers return from `@serve`. The job's number changes, so that none of them falls asleep first.
+define internal void @dismiss(ptr %pool) nounwind {{
+  %dismissed = getelementptr i8, ptr %pool, i64 {DISMISSED}
+  store atomic i64 1, ptr %dismissed seq_cst, align 8
+  %state = getelementptr i8, ptr %pool, i64 {_STATE}
+  atomicrmw add ptr %state, i64 {2**32} seq_cst
+  call void @wake.sleepers(ptr %pool)
+  ret void
+}}
+
 define void @run(ptr %pool, ptr %function, ptr %addresses, ptr %slots, i64 %tasks, ptr %locals, i64 %bytes) nounwind {{
 entry:
   %busy = getelementptr i8, ptr %pool, i64 {_BUSY}
@@ -137,7 +167,7 @@ alone: ; another caller has the workers
   call void %function(ptr %addresses, ptr %slots, i64 0, i64 %tasks, i64 0, ptr %locals)
   ret void
 post:
-  %threads.at = getelementptr i8, ptr %pool, i64 {_THREADS}
+  %threads.at = getelementptr i8, ptr %pool, i64 {THREADS}
   %threads = load i64, ptr %threads.at
   %ranges = getelementptr i8, ptr %pool, i64 {_RANGES}
   br label %deal
@@ -165,24 +195,12 @@ open:
   store %Job %job, ptr %job.at
   %state = getelementptr i8, ptr %pool, i64 {_STATE}
   atomicrmw add ptr %state, i64 {2**32 + _OPEN} seq_cst
-  %sleepers.at = getelementptr i8, ptr %pool, i64 {_SLEEPERS}
-  %sleepers = load atomic i64, ptr %sleepers.at seq_cst, align 8
-  %awake = icmp eq i64 %sleepers, 0
-  br i1 %awake, label %help, label %wake
-wake:
-  %mutex = getelementptr i8, ptr %pool, i64 {_MUTEX}
-  %condition = getelementptr i8, ptr %pool, i64 {_CONDITION}
-  call void @lock(ptr %mutex)
-  store atomic i64 0, ptr %sleepers.at seq_cst, align 8
-  call void @unlock(ptr %mutex)
-  call void @wake.all(ptr %condition)
-  br label %help
-help:
+  call void @wake.sleepers(ptr %pool)
   call void @work(ptr %pool, i64 0)
   atomicrmw sub ptr %state, i64 {_OPEN} seq_cst
   br label %check
 check:
-  %attempts = phi i64 [0, %help], [%later, %wait]
+  %attempts = phi i64 [0, %open], [%later, %wait]
   %now = load atomic i64, ptr %state acquire, align 8
   %inside = and i64 %now, {_OPEN - 1}
   %finished = icmp eq i64 %inside, 0
@@ -197,12 +215,18 @@ done:
 }}
 
 define internal ptr @worker(ptr %pool) nounwind {{
-entry:
-  %idle.since = alloca i64
   call i64 @flush()
   %started = getelementptr i8, ptr %pool, i64 {_STARTED}
   %earlier = atomicrmw add ptr %started, i64 1 monotonic
   %self = add i64 %earlier, 1
+  call void @serve(ptr %pool, i64 %self)
+  ret ptr null
+}}
+
+define internal void @serve(ptr %pool, i64 %self) nounwind {{
+entry:
+  %idle.since = alloca i64
+  %dismissed.at = getelementptr i8, ptr %pool, i64 {DISMISSED}
   %state = getelementptr i8, ptr %pool, i64 {_STATE}
   %sleepers = getelementptr i8, ptr %pool, i64 {_SLEEPERS}
   %mutex = getelementptr i8, ptr %pool, i64 {_MUTEX}
@@ -231,6 +255,12 @@ perform:
   atomicrmw sub ptr %state, i64 1 release
   br label %look
 idle:
+  %dismissed = load atomic i64, ptr %dismissed.at acquire, align 8
+  %stays = icmp eq i64 %dismissed, 0
+  br i1 %stays, label %stay, label %leave
+leave:
+  ret void
+stay:
   %phase = urem i64 %attempts, {_SPINS_PER_CLOCK_READ}
   %due = icmp eq i64 %phase, {_SPINS_PER_CLOCK_READ - 1}
   br i1 %due, label %time, label %wait
@@ -274,17 +304,22 @@ def pool_address(threads: int) -> int:
         return int(_pools[threads].ctypes.data)
 
 
-def _start(threads: int) -> np.ndarray:
+def without_workers(threads: int, library: native.Library) -> np.ndarray:
+    """A new pool. `library` has the functions of `source`."""
     words = np.zeros((_RANGES + (threads + 1) * _RANGE_BYTES) // 8, np.int64)
     words = words[-words.ctypes.data % _RANGE_BYTES // 8 :]
-    # The workers never stop, so this memory is never freed, not even when Python exits.
+    # Workers may never stop, so this memory is never freed, not even when Python exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(words))
-    words[_RUN // 8], words[_THREADS // 8] = _library()["run"], threads
-    prepare, add_worker = (ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_library()[x]) for x in ("prepare", "add_worker"))
-    prepare(words.ctypes.data)
+    words[_RUN // 8], words[THREADS // 8] = library["run"], threads
+    _ON_POOL(library["prepare"])(words.ctypes.data)
+    return words
+
+
+def _start(threads: int) -> np.ndarray:
+    words = without_workers(threads, _library())
     with signals_blocked():  # signals are for Python's threads
         for _ in range(threads - 1):
-            add_worker(words.ctypes.data)
+            _ON_POOL(_library()["add_worker"])(words.ctypes.data)
     return words
 
 

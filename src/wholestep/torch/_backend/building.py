@@ -14,10 +14,11 @@ from wholestep._transforms.placement import dense
 from wholestep.torch._arguments import autocast_state
 from wholestep.torch._backend.halves import cut_in_two
 from wholestep.torch._backend.rehearsal import Rehearsal
-from wholestep.torch._backend.running import Backward, Program, compile_half
+from wholestep.torch._backend.running import Backward, Program
 from wholestep.torch._backend.second import Rerun
 from wholestep.torch._building import output_array
 from wholestep.torch._recording import Ref
+from wholestep.torch._step import compile_beside_pytorch
 from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, borrower_for, maker_for, span_of
 from wholestep.torch._translation import Translation
 
@@ -82,7 +83,7 @@ def build_program(module: torch.fx.GraphModule, args: Sequence[Any], rehearsal: 
         gradients={at: maker_for(layouts[at], args[at].dtype) for at in rehearsal.gradients},
     )
     return Program(
-        executable=compile_half(backend, halves.forward, donated),
+        executable=compile_beside_pytorch(backend, halves.forward, donated),
         tensors=list(rehearsal.inputs),
         readers={at: _reader(args[at]) for at in read},
         constants=[dense(x.host()) for x in constants],

@@ -7,24 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from wholestep._backends.interface import Backend, Executable, compile_graph
+from wholestep._backends.interface import Backend, Executable
 from wholestep._base.errors import BoundsError
 from wholestep._graph.core import Graph, Host
 from wholestep._graph.kinds import pick
-from wholestep.torch import _private
 from wholestep.torch._backend.aliases import Fetch
 from wholestep.torch._backend.halves import only_from
 from wholestep.torch._backend.second import Rerun, remember
-from wholestep.torch._step import MISSED, draw_key
+from wholestep.torch._step import MISSED, compile_beside_pytorch, draw_key
 
 _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}  # PyTorch lacks some of our dtypes
-
-
-def compile_half(backend: Backend, graph: Graph, donated: dict[int, int]) -> Executable:
-    """PyTorch's own operations run between the halves, so both use its threads."""
-    executable = compile_graph(backend, graph, donated)
-    executable.share_threads_with(_private.native_library())
-    return executable
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -48,7 +40,7 @@ class Backward:
 
     def _compile(self, present: tuple[bool, ...]) -> tuple[Executable, list[Any]]:
         graph, found = only_from(self.graph, present)
-        variant = compile_half(self.backend, graph, {}), list(pick(list(self.gradients.items()), found))
+        variant = compile_beside_pytorch(self.backend, graph, {}), list(pick(list(self.gradients.items()), found))
         return self._variants.setdefault(present, variant)
 
 
