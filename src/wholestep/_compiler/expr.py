@@ -47,10 +47,10 @@ def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned) -> 
 
 
 class _Interning(type):
-    def __call__(cls, *fields: Any) -> Any:
-        key = cls, fields
+    def __call__(*key: Any) -> Any:
+        """`key` is the class followed by the fields. Taken whole, it spares the collector a tuple for each entry."""
         if (entry := _interned.get(key)) is None or (expr := entry()) is None:
-            expr = type.__call__(cls, *fields)
+            expr = type.__call__(*key)
             entry = _interned[key] = _Entry(expr, _forget)
             entry.key = key
         return expr

@@ -21,6 +21,7 @@ from wholestep._compiler.plan import Kernel, Store
 P = ParamSpec("P")
 R = TypeVar("R")
 _Kernel = TypeVar("_Kernel", bound=Kernel)
+_Builder = Callable[[Sequence[Any]], Any]
 
 # All is forgotten before a compile if there are more forms than this. Each takes about ten kilobytes.
 _MAX_FORMS = 4096
@@ -32,7 +33,7 @@ _PLAIN = frozenset([bool, int, float, str, type(None)])
 class _Recipe(NamedTuple):
     """`build` takes the names that the work was given, followed by a new buffer like each of `new`."""
 
-    build: Callable[[Sequence[Any]], Any]
+    build: _Builder
     new: Sequence[Buffer]
 
 
@@ -68,7 +69,7 @@ def once_per_form(function: Callable[P, R]) -> Callable[P, R]:
                 key += form_of(argument), len(argument.origins), len(argument.barriers)
                 names += *argument.buffers, *argument.origins, *argument.barriers
             elif isinstance(argument, Buffer):
-                key.append(_kind(argument))
+                key += _kind(argument)
                 names.append(argument)
             else:
                 key.append(argument)
@@ -92,7 +93,7 @@ def reusing(key: Hashable, names: Iterable[Hashable], work: Callable[[], R]) -> 
         return recipe.build([*numbers, *new])  # type: ignore[no-any-return]
     result, given = work(), len(numbers)
     build = _builder(result, numbers)
-    _recipes[key] = _Recipe(build, list(numbers)[given:])
+    _recipes[key] = _Recipe(build, tuple(numbers)[given:])
     return result
 
 
@@ -103,27 +104,40 @@ def forget_if_many() -> None:
         _recipes.clear()
 
 
-def _builder(thing: Any, numbers: dict[Any, int]) -> Callable[[Sequence[Any]], Any]:
-    """A function that makes the like of `thing` from other names. New buffers are added to `numbers`."""
+def _builder(thing: Any, numbers: dict[Any, int]) -> _Builder:
+    """A function that makes the like of `thing` from other names. New buffers are added to `numbers`.
+
+    A deep model leaves thousands of these for the cycle collector to search, and closures would triple its work.
+    """
     if isinstance(thing, Buffer):
         return operator.itemgetter(numbers.setdefault(thing, len(numbers)))
     if isinstance(thing, Kernel):
-        buffers = [numbers.setdefault(buffer, len(numbers)) for buffer in thing.buffers]
-        labels = ([numbers[label] for label in getattr(thing, field)] for field in _LABELS)
-        reads, writes = ([numbers[buffer] for buffer in part] for part in (thing.reads, thing.writes))
-        return functools.partial(_deferred, form_of(thing), buffers, reads, writes, *labels)
+        buffers = tuple([numbers.setdefault(buffer, len(numbers)) for buffer in thing.buffers])
+        others = thing.reads, thing.writes, thing.origins, thing.barriers
+        positions = [tuple(map(numbers.__getitem__, part)) for part in others]
+        return functools.partial(_deferred, form_of(thing), buffers, *positions)
     kind: Any = type(thing)
-    if kind in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, thing))):
-        return lambda _: thing
-    if isinstance(thing, (tuple, list, frozenset, dict)):
-        parts = [_builder(part, numbers) for part in (thing.items() if isinstance(thing, dict) else thing)]
-        make = getattr(kind, "_make", kind)
-        return lambda names: make([part(names) for part in parts])
-    if dataclasses.is_dataclass(thing):
+    is_plain = kind in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, thing)))
+    if isinstance(thing, (tuple, list, frozenset, dict)) and not is_plain:
+        items = tuple([_builder(item, numbers) for item in (thing.items() if isinstance(thing, dict) else thing)])
+        return functools.partial(_container, getattr(kind, "_make", kind), items)
+    if not is_plain and dataclasses.is_dataclass(thing):
         fields = {field.name: _builder(getattr(thing, field.name), numbers) for field in dataclasses.fields(thing)}
-        return lambda names: kind(**{name: field(names) for name, field in fields.items()})
+        return functools.partial(_record, kind, fields)
     assert not isinstance(thing, Expr) or not (thing.args or thing.axes), "an expression outside a kernel"
-    return lambda _: thing
+    return functools.partial(_same, thing)
+
+
+def _container(make: Callable[[list[Any]], Any], items: Sequence[_Builder], names: Sequence[Any]) -> Any:
+    return make([item(names) for item in items])
+
+
+def _record(kind: type, fields: dict[str, _Builder], names: Sequence[Any]) -> Any:
+    return kind(**{name: field(names) for name, field in fields.items()})
+
+
+def _same(thing: Any, _names: Sequence[Any]) -> Any:
+    return thing
 
 
 def _deferred(
@@ -149,7 +163,7 @@ def _deferred(
     return kernel
 
 
-def _kind(buffer: Buffer) -> Hashable:
+def _kind(buffer: Buffer) -> tuple[Hashable, ...]:
     return type(buffer), buffer.dtype, buffer.size
 
 
@@ -159,20 +173,23 @@ def _structure(kernel: Kernel) -> Hashable:
     exprs = dict.fromkeys([*kernel.axes, *inner, *kernel.expressions])
     numbers: dict[object, int] = {name: n for n, name in enumerate([*kernel.buffers, *exprs])}
     number = numbers.__getitem__
-
-    def spelt(field: Any) -> Hashable:
-        if isinstance(field, (Expr, Buffer)):
-            return numbers.get(field, field)
-        if isinstance(field, Store):
-            return number(field.buffer), number(field.index), number(field.value), *map(number, field.inner)
-        return tuple(map(spelt, field)) if isinstance(field, tuple) else field
-
-    key: list[Any] = [type(kernel), *map(_kind, kernel.buffers)]
-    key += [spelt(getattr(kernel, field.name)) for field in dataclasses.fields(kernel) if field.name not in _LABELS]
+    fields = [getattr(kernel, field.name) for field in dataclasses.fields(kernel) if field.name not in _LABELS]
+    key: list[Any] = [type(kernel), _spelt(tuple(fields), numbers)]
+    for buffer in kernel.buffers:
+        key += _kind(buffer)
     for expr in exprs:
         detail = numbers[expr.buffer] if isinstance(expr, Load) else _DETAILS[type(expr)](expr)
         key += type(expr), expr.dtype, detail, *map(number, expr.args)
     return tuple(key)
+
+
+def _spelt(field: Any, numbers: dict[object, int]) -> Hashable:
+    """A field of a kernel, with numbers in the place of its buffers and expressions."""
+    if isinstance(field, (Expr, Buffer)):
+        return numbers.get(field, field)
+    if isinstance(field, Store):
+        return tuple(map(numbers.__getitem__, (field.buffer, field.index, field.value, *field.inner)))
+    return tuple([_spelt(part, numbers) for part in field]) if isinstance(field, tuple) else field
 
 
 # What tells an expression from others of its type with the same dtype and subexpressions.

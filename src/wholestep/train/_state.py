@@ -16,8 +16,6 @@ from wholestep.optim import Optimizer
 from wholestep.optim._chain import with_masters
 from wholestep.optim._core import updated
 from wholestep.optim._tunable import Tunable
-from wholestep.train import _window
-from wholestep.train._weighing import current_scales, weight_of_mean
 
 if TYPE_CHECKING:
     from wholestep.metrics import Metric
@@ -184,6 +182,7 @@ class TrainState(record.Record):
 def restore(snapshot: Mapping[str, Any], like: Any, source: str) -> Any:
     """`TrainState.from_snapshot`, with `source` naming the snapshot in errors."""
     from wholestep._weights import match
+    from wholestep.train import _window
 
     if not isinstance(like, TrainState):
         raise DTypeError(
@@ -266,6 +265,7 @@ def averages_loss(metric: Any) -> bool:
 
 def _updated(metric: Any, predictions: Any, targets: Any, loss: Any, weights: Any) -> Any:
     from wholestep.metrics import Mean
+    from wholestep.train._weighing import current_scales, weight_of_mean
 
     scales = current_scales()
     if averages_loss(metric):
