@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import wholestep as ws
 from tests.cpu.programs import AVX2, assert_exact, lowered, small_integers
@@ -86,7 +85,7 @@ def test_an_optimiser_behind_clipping_touches_only_the_rows_that_it_read(rule, d
         np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-7)
 
 
-def test_lazy_adam_agrees_with_sparse_adam_and_its_mask_leaves_adam():
+def test_lazy_adam_agrees_with_sparse_adam_and_its_mask_leaves_adam(torch):
     start = small_integers(100, 3) + 0.5
     lazy, masked, plain = (
         ws.TrainState.create({"table": ws.asarray(start), "other": ws.zeros(1)}, optimizer)

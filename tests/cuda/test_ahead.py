@@ -14,6 +14,8 @@ from wholestep.train import _fit
 # pytest collects the imported tests again here, where `gpu` is CUDA.
 # ruff: noqa: F401, F811
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def gpu(cuda):

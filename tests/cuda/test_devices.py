@@ -2,6 +2,7 @@
 
 import ctypes.util
 import json
+import locale
 import subprocess
 import sys
 
@@ -14,6 +15,8 @@ from tests.cuda.double.state import NOT_INITIALIZED
 from wholestep._backends import devices
 from wholestep._backends.cuda.backend import device_count, list_devices
 from wholestep._cli.app import app
+
+ENCODING = locale.getencoding()  # before any test has compiled
 
 
 def listed():
@@ -84,6 +87,11 @@ def test_a_driver_that_will_not_start_after_a_fork_says_to_spawn(double):
     double.failures["cuInit"] = NOT_INITIALIZED
     with pytest.raises(ws.DeviceError, match=r"forked.*spawn"):
         ws.device_put(1, "cuda")
+
+
+def test_compiling_leaves_the_default_encoding_as_it_was(nvrtc):
+    nvrtc.binary('extern "C" __global__ void store(float* x) { *x = 1.5; }', "sm_75")
+    assert locale.getencoding() == ENCODING
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx(install_double):

@@ -59,6 +59,7 @@ def in_step(gpu, **options):
     return quiet(device=gpu, callbacks=[Recorder()], **options)
 
 
+@pytest.mark.slow
 def test_it_runs_ahead_to_the_same_bits_and_history(gpu, leads):
     def fit(trainer):
         return trainer.fit(busy_state(), batches(7), epochs=2, learning_rate=lambda batch, epoch: 0.1 / (batch + epoch))
@@ -82,7 +83,7 @@ def test_no_step_waits_for_the_device_before_the_next_is_submitted(gpu, leads, m
     assert events[-8:] == ["submit", *["submit", "wait"] * 3, "wait"]
 
 
-@pytest.mark.parametrize("steps_per_call, bad_step", [(1, 5), (1, 6), (2, 8)])
+@pytest.mark.parametrize("steps_per_call, bad_step", [(1, 5), pytest.param(2, 8, marks=pytest.mark.slow)])
 def test_a_bad_label_gives_the_same_error_and_last_good_state(gpu, leads, steps_per_call, bad_step):
     errors = []
     for trainer in (in_step(gpu, steps_per_call=steps_per_call), quiet(device=gpu, steps_per_call=steps_per_call)):

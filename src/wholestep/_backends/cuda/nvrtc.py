@@ -1,5 +1,6 @@
 """From CUDA C to something that the driver can load. None of this needs a GPU or a driver."""
 
+import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +64,9 @@ def _compile(source: str, target: str) -> bytes:
         options.append(b"--no-cache")
     (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"wholestep.cu", 0, [], [])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        # NVRTC 12.4 leaves its thread in the C locale, where Python would then open text files as ASCII.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            (status,) = thread.submit(nvrtc.nvrtcCompileProgram, program, len(options), options).result()
         if status:
             log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0\n")
             start = "\n".join(log.decode(errors="replace").splitlines()[:_LOG_LINES])
