@@ -260,15 +260,10 @@ class Guard(Step):
         return ()
 
 
-class Repetition(Step):
-    """A loop. It runs `body` at least once, so a kernel may move from the body to the place before the loop."""
+class Compound(Step):
+    """A step that holds one list of others."""
 
     body: tuple[Step, ...]
-
-    @property
-    def control(self) -> Buffer:
-        """The one number that decides when the loop ends."""
-        raise NotImplementedError
 
     @functools.cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -276,7 +271,7 @@ class Repetition(Step):
 
     @functools.cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        return unique([self.control, *(buffer for step in self.body for buffer in step.writes)])
+        return unique(buffer for step in self.body for buffer in step.writes)
 
     @property
     def bodies(self) -> tuple[tuple[Step, ...], ...]:
@@ -285,6 +280,19 @@ class Repetition(Step):
     def with_bodies(self, bodies: Sequence[Sequence[Step]]) -> Self:
         changes: dict[str, Any] = {"body": tuple(bodies[0])}
         return dataclasses.replace(self, **changes)
+
+
+class Repetition(Compound):
+    """A loop. It runs `body` at least once, so a kernel may move from the body to the place before the loop."""
+
+    @property
+    def control(self) -> Buffer:
+        """The one number that decides when the loop ends."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return unique([self.control, *(buffer for step in self.body for buffer in step.writes)])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Buffer
 from wholestep._compiler.index import Axis, Index, Parameter
 from wholestep._compiler.loops import Statement
-from wholestep._compiler.plan import Contraction, Step, unique
+from wholestep._compiler.plan import Compound, Contraction, Step, unique
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Prefetch(Statement):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Stage(Step):
+class Stage(Compound):
     """Run all of `body` for each value of `block`. The blocks of one chunk run in order, and chunks in parallel."""
 
     block: Parameter
@@ -87,37 +87,15 @@ class Stage(Step):
     def writes(self) -> tuple[Buffer, ...]:
         return unique(buffer for step in self.body for buffer in step.writes if not isinstance(buffer, Local))
 
-    @property
-    def bodies(self) -> tuple[tuple[Step, ...], ...]:
-        return (self.body,)
-
-    def with_bodies(self, bodies: Sequence[Sequence[Step]]) -> Self:
-        return dataclasses.replace(self, body=tuple(bodies[0]))
-
     def __str__(self) -> str:
         return f"for each of {self.block.size} blocks of rows, in {self.chunks} parallel chunks"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Group(Step):
+class Group(Compound):
     """Kernels and stages of which none touches what another writes. The threads run them all before they join."""
 
     body: tuple[Step, ...]
-
-    @functools.cached_property
-    def reads(self) -> tuple[Buffer, ...]:
-        return unique(buffer for step in self.body for buffer in step.reads)
-
-    @functools.cached_property
-    def writes(self) -> tuple[Buffer, ...]:
-        return unique(buffer for step in self.body for buffer in step.writes)
-
-    @property
-    def bodies(self) -> tuple[tuple[Step, ...], ...]:
-        return (self.body,)
-
-    def with_bodies(self, bodies: Sequence[Sequence[Step]]) -> Self:
-        return dataclasses.replace(self, body=tuple(bodies[0]))
 
     def __str__(self) -> str:
         return "under one join"
