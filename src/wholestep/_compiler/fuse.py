@@ -121,6 +121,8 @@ def _join(first: MapReduce | Contraction, second: MapReduce) -> Kernel | None:
         return None
     if isinstance(head, Contraction) and not _suits_tile(tail, head, set(forwarded)):
         return None
+    if isinstance(head, MapReduce) and _only_transposes(tail, head):
+        return None
     extra = tuple(axis for axis in tail.axes if axis not in head.axes)
     tail = tail.substitute({load: stored[load] for load in forwarded})
     stores = (*head.stores, *(dataclasses.replace(store, inner=extra + store.inner) for store in tail.stores))
@@ -185,6 +187,13 @@ def _suits_tile(tail: Kernel, head: Contraction, forwarded: set[Load]) -> bool:
     strided = sum(x.index.stride(axis) not in (-1, 0, 1) for x in whole for axis in head.axes[-1:])
     operations = sum(isinstance(expr, Op) for expr in tail.expressions)
     return strided <= _MAX_STRIDED_ACCESSES_PER_EPILOGUE and operations <= _MAX_OPERATIONS_PER_EPILOGUE
+
+
+def _only_transposes(tail: Kernel, head: MapReduce) -> bool:
+    """Alone, such a copy moves whole vectors. Along the vectors of `head`, it would store each lane by itself."""
+    if volume(head.axes) <= _MAX_ROW_ELEMENTS or head.axes[-1].size < _WIDEST_VECTOR_LANES:
+        return False
+    return all(isinstance(s.value, Load) and s.index.stride(head.axes[-1]) not in (-1, 0, 1) for s in tail.stores)
 
 
 def _is_rowwise(kernel: Kernel) -> bool:

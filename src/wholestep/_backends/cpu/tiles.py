@@ -38,6 +38,8 @@ from wholestep._compiler.plan import Contraction, Store
 
 # An epilogue with more instructions for each accumulator is a loop over a copy of the tile on the stack.
 _MAX_UNROLLED_EPILOGUE_INSTRUCTIONS = 8
+# That copy would take much of the time of a sum this short, so its epilogue may be twice as long.
+_MAX_TERMS_OF_SHORT_SUM = 9
 # A sum is written out with no loop if the whole tile then has no more multiplications than this.
 _MAX_UNROLLED_MULTIPLIES = 36
 # This many tiles of rows use one panel of columns while it is in the L1 cache.
@@ -110,10 +112,8 @@ class _MicroKernel:
         self._width = processor.lanes(kernel.total.dtype)
         epilogue = walk((store.value for store in kernel.stores), lambda expr: expr is not kernel.total)
         items: list[Expr | Store] = [*epilogue, *kernel.stores]
-        self._is_rolled = (
-            sum(costs.instructions(item, self._columns, self._width) for item in items)
-            > _MAX_UNROLLED_EPILOGUE_INSTRUCTIONS
-        )
+        most = _MAX_UNROLLED_EPILOGUE_INSTRUCTIONS * (2 if kernel.total.count <= _MAX_TERMS_OF_SHORT_SUM else 1)
+        self._is_rolled = sum(costs.instructions(item, self._columns, self._width) for item in items) > most
 
     def __call__(self, pieces: Pieces) -> list[Statement]:
         *rows, columns = (pieces[axis] for axis in self._kernel.axes)

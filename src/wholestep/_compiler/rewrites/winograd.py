@@ -30,7 +30,7 @@ _MIN_PRODUCTS = 2**23
 _MAX_SHARE_OF_DIRECT_COST = 0.85
 
 # The terms of the cost model. A cost is a time, and its unit is one product of vectors in a register tile.
-_OVERHEAD_TERMS_PER_SUM = 8
+_OVERHEAD_TERMS_PER_SUM = 4
 # Transforms are limited by the bytes that they move, so each element takes as long as so many products of numbers.
 _PRODUCTS_PER_TRANSFORMED_WEIGHT = 10
 _PRODUCTS_PER_TRANSFORMED_ELEMENT = 11.5
@@ -96,8 +96,10 @@ class Winograd:
         if c.gives_filters:
             rows = max(rows, _MIN_ROWS_PER_CHANNEL * 2 * depth * features // (depth + features))
         if batch * rows_per_image < _MIN_BLOCKS * rows:
-            has_blocks = features % panel == 0 and features // panel >= _MIN_BLOCKS and depth * features > room
-            return whole._replace(features=panel) if has_blocks else whole
+            # Every block of features reads all the transformed images, which repays only if the filters are larger.
+            repays = depth * features > room and (c.gives_filters or batch * rows_per_image < features)
+            widths = [n for n in (2 * panel, panel) if features % n == 0 and features // n >= _MIN_BLOCKS]
+            return whole._replace(features=widths[-1 if c.gives_filters else 0]) if repays and widths else whole
         if rows_per_image < 2 * rows:
             return whole._replace(images=max(n for n in _divisors(batch) if n * rows_per_image < 2 * rows))
         least = -(-rows * tiles // rows_per_image)
