@@ -113,10 +113,15 @@ def scheduling_first():
     return step, weight
 
 
-def reading_the_rate():
+def saving_the_scheduler():
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(3))], 0.1)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
-    return (lambda x: (optimizer.step(), scheduler.step(), scheduler.get_last_lr()[0])[2],)
+    return (lambda x: (optimizer.step(), scheduler.step(), scheduler.state_dict()["last_epoch"])[2],)
+
+
+def rewinding_the_scheduler():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.nn.Parameter(torch.ones(3))], 0.1), 5)
+    return (lambda x: setattr(scheduler, "last_epoch", 0),)
 
 
 def complex_numbers():
@@ -271,7 +276,8 @@ CAUSES = {
     iterating: "changes numbers",
     seeding: "seeds",
     scheduling_first: "after its scheduler has stepped",
-    reading_the_rate: "changes scheduler",
+    saving_the_scheduler: "reads a scheduler's",
+    rewinding_the_scheduler: "changes a scheduler's last_epoch",
     complex_numbers: "complex|fft",
 }
 

@@ -286,6 +286,22 @@ def test_a_scheduler_compiles_nothing(kind, inside):
     assert (twins.compiles, twins.compiled_calls) == (1, 6)
 
 
+def test_a_model_may_use_names_that_its_scheduler_has_too():
+    class Scaled(nn.Linear):
+        gamma = 2.0
+
+        def forward(self, x):
+            assert self.__class__ is Scaled and "bias" in self.state_dict()
+            return super().forward(x) * self.gamma
+
+    def make():
+        step, model, optimizer = training(make_model=lambda: Scaled(4, 3), after=lambda _: scheduler.step())()
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return step, model, optimizer
+
+    assert run(Twins(make), 5).compiled_calls == 3
+
+
 @pytest.mark.parametrize("route", ["optimiser", "group"])
 def test_a_step_may_set_its_own_rate_and_momentum(route):
     def make():
@@ -330,6 +346,34 @@ def test_a_step_may_return_the_rate_from_before_and_after_its_scheduler():
 
     twins = Twins(make)
     assert [twins() for _ in range(4)][-1] == (0.125, 6.25) and twins.compiled_calls == 2
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_step_may_ask_its_scheduler_for_the_rate_and_the_count(inside):
+    def report(scheduler):
+        return scheduler.get_last_lr(), scheduler.last_epoch, scheduler.base_lrs[0]
+
+    def make():
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(3))], 1.0)
+        schedulers.append(scheduler := lr_scheduler.ExponentialLR(optimizer, 0.5))
+
+        def step(x):
+            scaled = x * scheduler.last_epoch
+            optimizer.step()
+            if inside:
+                scheduler.step()
+            return scaled, report(scheduler)
+
+        return (step,)
+
+    schedulers = []
+    twins = Twins(make)
+    for _ in range(5):
+        _, last = twins(torch.randn(3))
+        for scheduler in [] if inside else schedulers:
+            scheduler.step()
+    assert last == (([1 / 32], 5, 1) if inside else ([1 / 16], 4, 1))
+    assert (twins.compiles, twins.compiled_calls) == (1, 3)
 
 
 def test_optimisers_may_step_in_hooks_of_the_backward_pass():

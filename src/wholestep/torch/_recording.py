@@ -111,6 +111,11 @@ class Recording:
         finally:
             self.paused = outer
 
+    @property
+    def has_failed(self) -> bool:
+        """If so, it needs no more stand-ins. An error from one starts the call again, which repeats any side effect."""
+        return bool(self.problems) or self.has_other_problem()
+
     def refuse(self, reason: str, *, may_pass: bool = False) -> None:
         """Note why the step cannot be compiled. It still runs to its end."""
         self.problems.append(problem := Unsupported(reason, may_pass=may_pass))
@@ -209,13 +214,10 @@ class Recording:
                 self.accumulated.append(leaf)
 
     def item(self, tensor: torch.Tensor) -> Any:
-        """`tensor.item()`, as a stand-in if the step may yet be compiled.
-
-        Code that fails on a stand-in makes the call start again, which would repeat a side effect.
-        """
+        """`tensor.item()`, as a stand-in if the step may yet be compiled."""
         with self.pausing():
             value = tensor.item()
-        if self.problems or self.has_other_problem():
+        if self.has_failed:
             return value
         return self._number(self.ref(tensor), value) if self.accepts([tensor]) else value
 

@@ -4,13 +4,14 @@ This extends the walk that `ws.jit` makes. PyTorch's own code is not observed. I
 an optimiser counts as read. A location that code assigns to is watched as well, so that a side effect is noticed.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from wholestep._transforms.reads.walk import ESCAPES, Walk, item_location
 from wholestep._transforms.reads.watch import MISSING, Contents, Location, current_value, is_same, keys, length
 from wholestep.torch import _effects, _frames, _private
 from wholestep.torch._recording import Recording, problem_with
+from wholestep.torch._schedulers import Deferred, reporting_fields
 
 _FORWARD_OF_CLASS = operator.attrgetter("__class__.forward")
 _NOTED_NAMES = frozenset(["step", "emit", "write", "isEnabledFor", *(code.co_name for code in _effects.FUNCTIONS)])
@@ -79,6 +81,7 @@ class TorchWalk(Walk):
         self.hidden_effect: str | None = None  # of a function whose calls Python would not report
         self._substitutes = substitutes
         self._groups: set[int] = set()
+        self._hidden: set[Hashable] = set()  # the keys of schedulers' fields, which `_schedulers` deals with
         self._items: list[tuple[Any, tuple[Any, ...]]] = []  # of the containers that it has reached
         self._copies: list[tuple[dict[str, Any], dict[str, Any], str]] = []  # the fields of the objects that escaped
         self._settings: list[tuple[Location, Any]] = []  # the optimisers' numbers, each with its stand-in
@@ -129,6 +132,9 @@ class TorchWalk(Walk):
         ):
             self._add_group(thing, name)
         self.hidden_effect = self.hidden_effect or _effects.of_wrapper(thing)
+        if isinstance(thing, LRScheduler):
+            fields = fields_of(thing)
+            self._hidden.update((id(fields), field) for field in fields if field != "optimizer")
         if thing is torch or type(thing) is torch.Generator:
             self.generators.setdefault(id(thing), (name, bool, False))  # a step may draw from PyTorch's own
         if not isinstance(thing, torch.Tensor):
@@ -148,24 +154,22 @@ class TorchWalk(Walk):
         is_torchs = any(package_of(base.__module__) == "torch" for base in type(thing).__mro__)
         # Each field of PyTorch's objects has a location, which would show that another had taken its place.
         self.contents.setdefault(id(fields), (length if is_torchs else keys)(name, fields))
-        if is_torchs and not isinstance(thing, LRScheduler):
+        if is_torchs:
             self._all_fields(thing, name)
-        elif not is_torchs:
+        else:
             self._copies.append((fields, dict(fields), name))
         return None
 
     def _missing(self, thing: Any, attribute: str, name: str) -> None:
         """Each object's set of fields is watched already."""
 
-    def _guess(self, thing: Any, attribute: str, use: Use, name: str) -> None:
-        is_asked = isinstance(thing, LRScheduler) and hasattr(thing, attribute)
-        (self._attribute if is_asked else super()._guess)(thing, attribute, use, name)
+    def _read(self, location: Location, use: Use) -> None:
+        if location.key not in self._hidden:
+            super()._read(location, use)
 
-    def _attribute(self, thing: Any, attribute: str, use: Use, name: str) -> None:
-        # A scheduler's fields change on every step, so they count as read only if code asks it for something.
-        if isinstance(thing, LRScheduler) and attribute not in ("step", "optimizer") and hasattr(thing, attribute):
-            self._all_fields(thing, name)
-        super()._attribute(thing, attribute, use, name)
+    def add_scheduler_field(self, fields: dict[str, Any], field: str) -> None:
+        super()._read(item_location(fields, field, f"scheduler.{field}"), ESCAPES)
+        self._finish()
 
     def _all_fields(self, thing: Any, name: str) -> None:
         for field, value in list(fields_of(thing).items()):
@@ -202,16 +206,6 @@ def _numbers_of(group: dict[str, Any], name: str) -> list[Location]:
     return [item_location(group, key, f"{name}[{key!r}]") for key in keys]
 
 
-@dataclasses.dataclass
-class Deferred:
-    """A call of a scheduler's `step` inside the function. It is made again, in Python, after each compiled call."""
-
-    scheduler: Any
-    arguments: dict[str, Any]
-    before: dict[str, Any]  # the scheduler's fields
-    late: list[int] = dataclasses.field(default_factory=list)  # the steps that read the numbers as it has left them
-
-
 class TorchObserver(Observer):
     def __init__(self, name: str, recording: Recording, substitutes: Substitutes) -> None:
         self.walk = TorchWalk(substitutes)
@@ -223,6 +217,15 @@ class TorchObserver(Observer):
         self._on_unmuting: Callable[[], None] | None = None
         for table in _private.global_hook_tables():
             self.walk.add_root(table, "PyTorch's global hooks")
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        with reporting_fields(self._recording, self.deferred, self._add_scheduler_field), super().observing():
+            yield
+
+    def _add_scheduler_field(self, fields: dict[str, Any], field: str) -> None:
+        with self._recording.pausing():
+            self.walk.add_scheduler_field(fields, field)
 
     def add_argument(self, thing: Any, name: str) -> None:
         """Whatever PyTorch passes to the user's code, it has made during the step or taken from a module."""
