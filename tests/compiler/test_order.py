@@ -150,3 +150,10 @@ def test_a_while_loop_keeps_the_step_that_ends_it():
     stop, invariant = MapReduce((), (Store(FLAG, constant(0), const(False, FLAG.dtype)),), ()), negate(OLD, FIRST)
     before, loop = hoist_invariants([RepeatWhile(FLAG, (stop, invariant))])
     assert before is invariant and loop.body == (stop,)
+
+
+def test_a_late_guard_on_an_input_does_not_hold_back_the_updates():
+    least = MapReduce((), (Store(INDEX, constant(0), Load(COUNTER, constant(0))),), ())
+    summed = fill(FIRST, lambda i: total(OTHER))
+    steps = order_in_place([negate(OLD, NEW), summed, least, GUARD], {NEW: OLD}, [OLD])
+    assert accesses(steps) == [({COUNTER}, {INDEX}), ({INDEX}, set()), ({OLD}, {OLD}), ({OTHER}, {FIRST})]

@@ -2,7 +2,7 @@
 
 import collections
 import heapq
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from wholestep._compiler.expr import Buffer
@@ -96,15 +96,21 @@ class Dependencies(Generic[_Item]):
                     after.before.remove(other)
                     _link(vertex, after)
 
-    def ordered(self, waits: Sequence[tuple[Vertex[_Item], Collection[Vertex[_Item]]]] = ()) -> list[Vertex[_Item]]:
+    def ordered(
+        self,
+        waits: Sequence[tuple[Vertex[_Item], Collection[Vertex[_Item]]]] = (),
+        earlier_ranks: Mapping[Vertex[_Item], int] | None = None,
+    ) -> list[Vertex[_Item]]:
         """The vertices in an order close to their ranks, with what each needs moved up in front of it.
 
         Each of `waits` asks for a vertex to come after some others. They are honoured until that is impossible.
+        `earlier_ranks` moves some vertices up to other ranks.
         """
         vertices = [vertex for vertex in self._vertices if vertex.current() is vertex]
         needed_by_rank: dict[Vertex[_Item], int] = {}
         for vertex in reversed(_sort(vertices, lambda vertex: vertex.rank, ())):
-            needed_by_rank[vertex] = min([vertex.rank, *(needed_by_rank[after] for after in vertex.after)])
+            rank = earlier_ranks.get(vertex, vertex.rank) if earlier_ranks else vertex.rank
+            needed_by_rank[vertex] = min([rank, *(needed_by_rank[after] for after in vertex.after)])
         return _sort(vertices, needed_by_rank.__getitem__, waits)
 
     def _crosses_barrier(self, a: Vertex[_Item], b: Vertex[_Item]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from wholestep._compiler.dependencies import Dependencies, Vertex
 from wholestep._compiler.expr import Buffer, walk
 from wholestep._compiler.forms import form_of, once_per_form
+from wholestep._compiler.fuse import preliminaries
 from wholestep._compiler.index import Load, Parameter, Reduction, counter, loop_axes
 from wholestep._compiler.plan import (
     Branch,
@@ -37,9 +38,9 @@ def order_in_place(
         return list(steps)
     graph: Dependencies[Step] = Dependencies(guarded)
     writers: dict[Buffer, Vertex[Step]] = {}
-    for step in steps:
-        vertex = graph.add(step, step)
-        for buffer in step.writes:
+    vertices = [graph.add(step, step) for step in steps]
+    for vertex in vertices:
+        for buffer in vertex.item.writes:
             if buffer in targets:
                 writers.setdefault(buffer, vertex)
     readers = {
@@ -47,7 +48,7 @@ def order_in_place(
         for result, vertex in writers.items()
         if _may_overwrite(vertex.item, result, targets[result])
     }
-    order = graph.ordered([(writers[result], others) for result, others in readers.items()])
+    order = graph.ordered([(writers[result], others) for result, others in readers.items()], _early_guards(vertices))
     place = {vertex: index for index, vertex in enumerate(order)}
     direct = {
         result: targets[result]
@@ -56,6 +57,22 @@ def order_in_place(
     }
     copies = [_copy(result, targets[result]) for result in writers if result not in direct]
     return [*renamed([vertex.item for vertex in order], direct), *copies]
+
+
+def _early_guards(vertices: Sequence[Vertex[Step]]) -> dict[Vertex[Step], int]:
+    """Each guard that checks only the inputs, with the rank of the guard before it.
+
+    Every update waits for the last guard, and meanwhile keeps alive the activations that its gradient is made from.
+    The gradient of an embedding would put that guard at the very end of the backward pass.
+    """
+    early = preliminaries([vertex.item for vertex in vertices])
+    ranks, previous = {}, 0
+    for vertex in vertices:
+        if isinstance(vertex.item, Guard) and all(other.item in early for other in vertex.before):
+            ranks[vertex] = previous
+        elif holds(vertex.item, (Guard, CallHost)):
+            previous = vertex.rank
+    return ranks
 
 
 def _may_overwrite(step: Step, result: Buffer, target: Buffer) -> bool:
