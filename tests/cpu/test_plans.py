@@ -32,11 +32,11 @@ def built(name):
     "name, kernels, arena_bytes",
     [
         ("tiny", 23, 7_552),
-        ("mlp", 21, 402_432),
-        ("cnn", 52, 11_278_656),
-        ("nnue", 34, 39_059_648),
-        pytest.param("linear-full", 16, 2_099_072, marks=pytest.mark.slow),
-        pytest.param("gpt", 244, 39_068_672, marks=pytest.mark.slow),
+        ("mlp", 21, 402_688),
+        ("cnn", 53, 11_278_656),
+        ("nnue", 34, 39_322_880),
+        pytest.param("linear-full", 17, 2_099_136, marks=pytest.mark.slow),
+        pytest.param("gpt", 245, 39_135_744, marks=pytest.mark.slow),
     ],
 )
 def test_kernel_counts_and_arena_sizes_do_not_grow(name, kernels, arena_bytes):
@@ -85,6 +85,13 @@ def test_a_vector_that_many_rows_read_across_its_layout_is_copied_once():
     *_, product = loops_of(flattened_product := lambda x, w: w @ x.T.reshape(-1), *arrays)
     assert {load.index.stride(*load.index.axes - set(product.axes)) for load in product.loads} == {1}
     assert_exact(flattened_product, *arrays)
+
+
+@pytest.mark.parametrize("terms", [1024, 1025])
+def test_a_product_of_few_rows_reads_each_row_of_its_matrix_whole(terms):
+    program = lowered(nn.linear, np.zeros((4, terms), np.float32), np.zeros((1024, terms), np.float32))
+    (kernel,) = Build(program.graph, program.donated, AVX2).plan.kernels
+    assert kernel.total.count == terms
 
 
 def test_large_arrays_start_on_a_cache_line():

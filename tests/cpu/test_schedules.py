@@ -129,3 +129,12 @@ def test_running_totals_add_in_order_in_both_directions(shape, axis):
         return total, pull_back(x), ws.cumulative_prod(1 + x / 64, axis=axis)
 
     assert_exact(function, np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+@pytest.mark.parametrize("columns", [129, 150, 255])
+def test_the_last_strip_of_a_sum_of_columns_may_overlap_but_adds_to_a_donated_total_once(columns):
+    def sums(total, x, y):
+        return total + x.sum(axis=0), y.max(axis=0)
+
+    x = small_integers(40, columns)
+    assert_exact(sums, small_integers(columns), x, x[::-1].copy(), donate=0)

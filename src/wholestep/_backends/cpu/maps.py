@@ -46,7 +46,7 @@ _MIN_TRANSPOSED_SIDE = 8
 # The registers that make up one wide vector. More of them hide the latency of a sum, and spread the cost of an index.
 _MAX_REGISTERS_PER_MAP = 2
 _MAX_REGISTERS_PER_SUM = 4
-_MAX_REGISTERS_PER_INDEXED_SUM = 8
+_MAX_REGISTERS_PER_STRIP = 8  # of the rows that are added together, or that an index picks
 _REGISTERS_PER_WIDE_VECTOR = (8, 4, 2)
 # Accumulators leave this many registers for the terms.
 _TEMPORARY_REGISTERS = 4
@@ -63,6 +63,7 @@ class _MapSchedule:
     def __init__(self, kernel: Kernel, processor: Processor) -> None:
         self._axes = kernel.axes
         self._scatters = isinstance(kernel, Scatter)
+        self._is_repeatable = not self._scatters and set(kernel.reads).isdisjoint(kernel.writes)
         self._width = costs.lanes_for(kernel, processor)
         self._registers, self._vector_bytes = processor.registers, processor.vector_bytes
         values = substitute([store.value for store in kernel.stores], {}, _unrolled)
@@ -120,8 +121,9 @@ class _MapSchedule:
         indexed = any(isinstance(expr, Clamp) and axis not in expr.axes for expr in self._exprs)
         accumulators = sum(-(-total.dtype.itemsize * self._width // self._vector_bytes) for total in sums)
         most = _MAX_REGISTERS_PER_MAP
+        sums_columns = bool(sums) and axis in self._axes and not indexed
         if sums or self._scatters:
-            most = _MAX_REGISTERS_PER_INDEXED_SUM if indexed else _MAX_REGISTERS_PER_SUM
+            most = _MAX_REGISTERS_PER_STRIP if indexed or sums_columns else _MAX_REGISTERS_PER_SUM
         most = min(
             most,
             (self._registers - _TEMPORARY_REGISTERS) // max(accumulators, 1),
@@ -130,7 +132,8 @@ class _MapSchedule:
         for factor in _REGISTERS_PER_WIDE_VECTOR:
             wide = factor * self._width
             if factor <= most and (axis.size % wide == 0 or (axis.size > wide and most > _MAX_REGISTERS_PER_MAP)):
-                return Level.cut(axis, wide, self._width)
+                overlaps = sums_columns and self._is_repeatable
+                return _with_overlap(axis, wide) if overlaps else Level.cut(axis, wide, self._width)
         return Level.cut(axis, self._width)
 
     def _jammed_axes(self) -> list[Axis]:
@@ -292,6 +295,16 @@ class _MapSchedule:
         firsts = firsts or [const(identity(o, term.dtype), term.dtype) for o, term in zip(ops, terms, strict=True)]
         body, nexts = self._accumulated(ops, terms, iterations[1:], variables)
         return loop(iterations[0], body, list(map(Carry, variables, firsts, nexts))), list(variables)
+
+
+def _with_overlap(axis: Axis, extent: int) -> Level:
+    """Strips of `extent` columns. The last starts early enough to be a power of two wide, and repeats some columns.
+
+    Each strip is one pass down the rows, so several narrow ones would cost more than the repeated columns do.
+    """
+    count, left = divmod(axis.size, extent)
+    last = 1 << (left - 1).bit_length()
+    return Level(axis, (Run(0, extent, count), Run(axis.size - last, last, 1))[: 1 + bool(left)])
 
 
 def _combined(name: str, total: Expr, term: Expr) -> Expr:

@@ -50,8 +50,9 @@ _MIN_READS_OF_TABLE = 32
 _MIN_SCATTERED_STRIDE_BYTES = 4 * LINE
 # A copy reads this many rows of its source side by side.
 _ROWS_PER_COPY_GROUP = 32
-# The widths to try for a table's panels. A panel must fit in the L2 cache.
-_VECTORS_PER_TABLE_PANEL = (8, 4, 2)
+# The widths to try for a table's panels. A panel must fit in the L2 cache. The odd ones suit a table that is a little
+# wider than a round size, and would otherwise need one more panel.
+_VECTORS_PER_TABLE_PANEL = (8, 4, 2, 9, 5)
 # Each panel reads all the indices again, which costs as much as this many more vectors in each row.
 _VECTORS_PER_PANEL_OVERHEAD = 2
 

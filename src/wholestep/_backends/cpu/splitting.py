@@ -81,6 +81,15 @@ def _streams_across_rows(kernel: Contraction, processor: Processor) -> bool:
     )
 
 
+def _streams_along_rows(kernel: Kernel, processor: Processor) -> bool:
+    """Whether both operands lie along the sum, and one stays in cache. The other is then best read in whole rows."""
+    if not isinstance(kernel, Contraction):
+        return False
+    least_bytes = min(volume(x.index.axes) * x.dtype.itemsize for x in kernel.operands)
+    is_along_sum = all(x.index.stride(kernel.total.over[-1]) == 1 for x in kernel.operands)
+    return is_along_sum and least_bytes <= processor.caches.l1_bytes
+
+
 def _sequential_count(reduction: Reduction, processor: Processor) -> int:
     terms, l2_bytes = reduction.count, processor.caches.l2_bytes
     for_accuracy = -(-terms // _MAX_TERMS_PER_CHUNK)
@@ -100,7 +109,8 @@ def _parallel_count(kernel: Kernel, reduction: Reduction, processor: Processor) 
         stored_bytes = outputs * reduction.dtype.itemsize
         bytes_per_chunk = max(processor.caches.l2_budget_bytes, _MIN_BYTES_READ_PER_BYTE_STORED * stored_bytes)
         for_threads = tasks * _OUTPUTS_PER_TASK // max(outputs, _OUTPUTS_PER_TASK)
-        chunks = max(for_threads, _bytes_read(reduction) // bytes_per_chunk)
+        for_cache = 0 if _streams_along_rows(kernel, processor) else _bytes_read(reduction) // bytes_per_chunk
+        chunks = max(for_threads, for_cache)
     else:
         chunks = tasks // outputs
     if reduction.dtype.kind == "f" and reduction.op == "add":

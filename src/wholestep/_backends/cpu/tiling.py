@@ -27,7 +27,7 @@ from wholestep._graph.core import DType
 # The terms of the cost model. An iteration adds one product to each accumulator.
 _LOOP_OVERHEAD_CYCLES = 0.4
 _STALL_CYCLES_PER_LOAD = 0.05
-_L2_STALL_CYCLES_PER_COLUMN_VECTOR = 0.25
+_L2_STALL_CYCLES_PER_VECTOR = 0.25
 _TILE_OVERHEAD_CYCLES = 10
 # These are for a depthwise convolution whose filter has at most so many taps.
 _MAX_WINDOW_TERMS = 49
@@ -36,8 +36,6 @@ _CYCLES_PER_RUN = 4
 # The outer form only stores an accumulator. The inner form must first add up its lanes.
 _STORE_CYCLES_PER_ACCUMULATOR = 1
 _HORIZONTAL_CYCLES_PER_ACCUMULATOR = 4
-# The inner form streams twice the bytes from the L2 cache.
-_INNER_FORM_SLOWDOWN = 1.15
 # Each size of edge tile is another copy of the code, which takes time to compile. It must gain this fraction.
 _PENALTY_PER_CODE_COPY = 0.01
 
@@ -171,11 +169,12 @@ def _tile_cycles(
 ) -> float:
     """The cycles to compute one tile. `loads` and `l1_misses` are counts for one iteration."""
     issue = max(accumulators / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE, FMA_LATENCY_CYCLES)
-    stalls = loads * _STALL_CYCLES_PER_LOAD + column_vectors * _L2_STALL_CYCLES_PER_COLUMN_VECTOR + l1_misses
+    # The inner form streams both operands from the L2 cache, so it does best with a square tile.
+    streamed_vectors = loads if is_inner else column_vectors
+    stalls = loads * _STALL_CYCLES_PER_LOAD + streamed_vectors * _L2_STALL_CYCLES_PER_VECTOR + l1_misses
     loop = iterations * (issue + stalls + _LOOP_OVERHEAD_CYCLES)
-    if is_inner:
-        return loop * _INNER_FORM_SLOWDOWN + accumulators * _HORIZONTAL_CYCLES_PER_ACCUMULATOR + _TILE_OVERHEAD_CYCLES
-    return loop + accumulators * _STORE_CYCLES_PER_ACCUMULATOR + _TILE_OVERHEAD_CYCLES
+    finishing = _HORIZONTAL_CYCLES_PER_ACCUMULATOR if is_inner else _STORE_CYCLES_PER_ACCUMULATOR
+    return loop + accumulators * finishing + _TILE_OVERHEAD_CYCLES
 
 
 def _streaming_cycles(geometry: _Geometry, operand: _Operand, sizes: Mapping[Axis, int]) -> float:
