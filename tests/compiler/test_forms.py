@@ -63,6 +63,16 @@ def test_more_blocks_need_no_more_work_on_kernels():
     assert not work_done(blocks(9))
 
 
+def test_layers_that_each_derive_their_own_key_share_their_kernels():
+    def dropouts(count):
+        model = nn.Sequential(*(layer for _ in range(count) for layer in (nn.Linear(6, 6), nn.Dropout(0.5))))
+        run = lambda model, x, key: nn.apply(model, x, train=True, key=key)[0]  # noqa: E731
+        return lowered(run, model, small_integers(8, 6), ws.random.key(0))
+
+    assert work_done(dropouts(3))
+    assert not work_done(dropouts(5))
+
+
 def test_another_batch_size_prints_only_the_kernels_that_have_a_batch():
     def step(x, weights):
         return x @ weights, 0.5 * weights - ws.square(weights)

@@ -98,7 +98,11 @@ def _words(operation: str, number: Any) -> list[Array]:
 
 
 def _derived(parent: Array, data: Any) -> Array:
-    return _hashed_pairs(parent, *_words("random.fold_in", data))
+    high, low = _words("random.fold_in", data)
+    if type(data) is int:
+        # As an array the number stays out of the code, so the layers that each derive a key all share one kernel.
+        low = asarray(np.array(data % WORD, np.uint32))
+    return _hashed_pairs(parent, high, low)
 
 
 def _hashed_pairs(parent: Array, high: Array, low: Array) -> Array:
