@@ -5,6 +5,7 @@ fuse with their neighbours. Otherwise `blockwise` gives it NumPy arrays small en
 a large model several times faster.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from wholestep._array.array import Array
 from wholestep._array.conversion import constant_value
+from wholestep._array.creation import full_like
 from wholestep._graph.core import tape
 
 _BLOCK = 1 << 15
@@ -73,10 +75,12 @@ def threefry(key0: Any, key1: Any, high: Any, low: Any) -> tuple[Any, Any]:
     """Threefry-2x32 with 20 rounds (Salmon and others, 2011): two uint32 words from a key and a 64-bit counter."""
     keys = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
     a, b = key0 + high, key1 + low
+    # While tracing, a number takes three nodes each time that it meets an array. So each distance is spread only once.
+    spread = functools.cache(functools.partial(full_like, b)) if isinstance(b, Array) else int
     for group in range(1, 6):
         for distance in _ROTATIONS[(group - 1) % 2]:
             a = a + b
-            b = (b << distance | b >> 32 - distance) ^ a
+            b = (b << spread(distance) | b >> spread(32 - distance)) ^ a
         a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
     return a, b
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from wholestep._compiler.costs import SLOW_OPERATIONS
 from wholestep._compiler.primitives import (
@@ -25,6 +25,8 @@ from wholestep._graph.indexing import Gather, Scatter
 from wholestep._graph.movement import Reshape
 from wholestep._graph.reduction import Cumulate, Reduce
 from wholestep._graph.scalar import Bitcast, Cast, Map
+
+_T = TypeVar("_T")
 
 VIEWS = (Window, Border, Reshape, Verify, OptimizationBarrier)
 _ELEMENTWISE = (Map, Cast, Bitcast)
@@ -92,7 +94,7 @@ def _inlined(node: Node, inlined: dict[Value, "_Inlined"], target: Target) -> "_
     is_slow = isinstance(primitive, Map) and primitive.op in target.slow_operations
     for position, x in enumerate(_operands(node)):
         if part := inlined.get(x):
-            work, loads, is_slow = work | part.work, loads | part.loads, is_slow or part.is_slow
+            work, loads, is_slow = _union(work, part.work), _union(loads, part.loads), is_slow or part.is_slow
             nesting = max(nesting, part.nesting)
         else:
             loads |= {x}
@@ -100,6 +102,12 @@ def _inlined(node: Node, inlined: dict[Value, "_Inlined"], target: Target) -> "_
             largest_source = max(largest_source, part.largest_source if part else x.size)
     nesting += is_gather or isinstance(primitive, Reshape)
     return _Inlined(work, loads, nesting, min(node.outputs[0].size, largest_source), is_slow)
+
+
+def _union(a: frozenset[_T], b: frozenset[_T]) -> frozenset[_T]:
+    """Copying a set is much faster than adding its elements to another, so the larger comes first."""
+    larger, smaller = (a, b) if len(a) > len(b) else (b, a)
+    return larger | smaller if smaller else larger
 
 
 def _recomputed(graph: Graph, stored: set[Value], required: set[Value], target: Target) -> set[Value]:
