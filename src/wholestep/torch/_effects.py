@@ -16,12 +16,12 @@ from typing import Any
 import torch
 
 from wholestep._transforms.reads.ownership import is_users, package_of
-from wholestep.torch import _frames
+from wholestep.torch import _frames, _private
 
 _LOST = "which a compiled step would not do"
 _THREADS = "hands work to another thread, where it cannot be recorded"
 _CLOCK = "reads the clock. Time the call from outside"
-_READ_MEMORY = frozenset(["numpy", "tolist", "data_ptr", "apply_", "map_", "_to_dlpack", "_to_dlpack_versioned"])
+_READ_MEMORY = frozenset(["numpy", "tolist", "data_ptr", "apply_", "map_", *_private.DLPACK_EXPORTERS])
 _CLOCKS = [f"{name}{unit}" for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
 _FILES = (io.IOBase, socket.socket, queue.SimpleQueue)
 _MODULES_OF_FILES = ("sqlite3", "_csv", "mmap")

@@ -30,7 +30,7 @@ _CONVERSIONS: dict[Any, Callable[[Any], Any]] = {torch.Tensor.__float__: float, 
 # PyTorch would read a tensor that is given for one of these, such as an optimiser's rate, into a fixed number.
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 # The rest read values straight out of a tensor's memory, with no operation to record.
-_READ_SIZES = ("tensor_split", "_pad_packed_sequence")
+_READ_SIZES = ("tensor_split", _private.UNPACK_SEQUENCE)
 _CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, torch.Tensor.new_tensor: 1}  # with their data
 _READ_LISTS = ("__getitem__", "__setitem__", "new")
 

@@ -28,6 +28,8 @@ MODULES_THAT_CALL_MIN_AND_MAX = (_adafactor, asgd)
 PLUMBING = ("_dynamo", "_compile.py", "_ops.py", "_tensor.py", "overrides.py", "utils")
 DECORATORS = os.path.join("utils", "_contextlib.py")
 LAST_RATES = "_last_lr"  # the field of a scheduler that `get_last_lr` returns
+DLPACK_EXPORTERS = ("_to_dlpack", "_to_dlpack_versioned")
+UNPACK_SEQUENCE = torch._pad_packed_sequence.__name__
 hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 # The numbers of references from PyTorch's C++ code to a tensor, and to a storage that is given by its handle.
 owners_of_tensor, owners_of_storage = torch.Tensor._use_count, torch._C._storage_Use_Count
