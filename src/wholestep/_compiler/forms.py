@@ -163,7 +163,7 @@ def _deferred(
     return kernel
 
 
-def _kind(buffer: Buffer) -> tuple[Hashable, ...]:
+def _kind(buffer: Buffer) -> tuple[object, ...]:
     return type(buffer), buffer.dtype, buffer.size
 
 

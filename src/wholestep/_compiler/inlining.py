@@ -64,7 +64,7 @@ class Inliner:
             primitive, inputs = node.primitive, node.inputs
             if isinstance(primitive, Verify | OptimizationBarrier):  # Either passes its first input on.
                 barriers += [primitive.call] if isinstance(primitive, OptimizationBarrier) else []
-                structure.append(type(primitive))
+                structure.append(type(primitive).__name__)
                 inputs = inputs[:1]
             else:
                 structure.append(primitive)

@@ -135,7 +135,7 @@ def _linearized(nodes: Sequence[Node], wanted: set[Value]) -> list[tuple[list[No
 @unobserved
 def _emit_until_nested(nodes: Iterator[Node], wanted: set[Value]) -> tuple[list[Node], Node | None]:
     """Of the nodes that need a derivative, the plain ones up to the first that is nested, and then that one."""
-    run = []
+    run: list[Node] = []
     for node in nodes:
         if not (wanted.isdisjoint(node.inputs) or wanted.isdisjoint(node.outputs)):
             if isinstance(node.primitive, Nested):

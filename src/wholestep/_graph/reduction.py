@@ -138,7 +138,7 @@ class Argsort(Primitive):
             order = x.shape[-1] - 1 - np.argsort(comparable[..., ::-1], axis=-1, kind="stable")[..., ::-1]
         else:
             order = np.argsort(comparable, axis=-1, kind="stable")
-        return order[..., : self.count].astype(np.int32)
+        return np.asarray(order[..., : self.count], np.int32)
 
     def batch(self, inputs: Values, batched: Flags, size: int) -> Value:
         return self(*inputs)

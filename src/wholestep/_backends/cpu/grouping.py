@@ -46,7 +46,8 @@ class _Footprint:
 
 
 def group_steps(steps: Iterable[Step], processor: Processor) -> list[Step]:
-    waiting, grouped = collections.deque(steps), []
+    waiting = collections.deque(steps)
+    grouped: list[Step] = []
     while waiting:
         if isinstance(waiting[0], Kernel | Stage):
             grouped += _as_steps(_take_independent(waiting, processor), processor)

@@ -11,6 +11,7 @@ from wholestep._backends.cpu.processor import Processor
 from wholestep._compiler.expr import Expr
 from wholestep._compiler.index import Axis, Load, Reduction, volume
 from wholestep._compiler.rewrites import (
+    Rewrite,
     attention,
     halves,
     padding,
@@ -55,7 +56,7 @@ def cpu_target(processor: Processor) -> CpuTarget:
     lanes = processor.lanes(np.dtype(np.float32))
     blocked_attention = attention.InBlocks(_QUERIES_PER_BLOCK, _KEYS_PER_BLOCK)
     fewer_products = winograd.Winograd(lanes, processor.caches.l2_bytes)
-    rewrites = (
+    rewrites: tuple[Rewrite, ...] = (
         *([pairs.in_pairs] if processor.multiplies_bfloat16 else []),
         halves.compute_in_float32,
         blocked_attention,

@@ -92,7 +92,10 @@ def convolve(conv: Conv, a: Value, b: Value, method: Method) -> Value:
         return build.full(conv.input_shape, 0, a.dtype)
     if len(parts) > 1:  # Equal borders are common subexpressions, so the phases share one.
         images = [c.image for c, _, _ in parts]
-        parts = [Part(dataclasses.replace(c, image=c.image.bordered(images)), *rest) for c, *rest in parts]
+        parts = [
+            Part(dataclasses.replace(c, image=c.image.bordered(images)), region, skipped)
+            for c, region, skipped in parts
+        ]
     pieces = [crop(method(correlation), region.shape, skipped) for correlation, region, skipped in parts]
     if conv.role == "weight":
         return Relayout()(pieces[0])
@@ -119,8 +122,8 @@ def correlations(conv: Conv, a: Value, b: Value) -> list[Part]:
         sizes = conv.input_shape[2:], conv.weight_shape[2:], conv.stride, conv.dilation
         parts = []
         for phases in itertools.product(*map(_phases, *sizes, befores)):
-            slides, pixels, taps, skipped, counts, starts, steps = zip(*phases, strict=True)
-            image, filters = Operand(a, [n, out, *pixels]), Operand(b, [out, ins, *taps])
+            slides, out_pixels, filter_taps, skipped, counts, starts, steps = zip(*phases, strict=True)
+            image, filters = Operand(a, [n, out, *out_pixels]), Operand(b, [out, ins, *filter_taps])
             region = Region((0, 0, *starts), (1, 1, *steps), (*conv.input_shape[:2], *counts))
             parts.append(Part(Correlation(image, filters, n, g, outs, ins, slides, False), region, (0, 0, *skipped)))
         return parts

@@ -126,7 +126,8 @@ def _share_of_pieces(c: Correlation, by_axis: Sequence[Sequence[_Piece]]) -> flo
 
 
 def _restricted(c: Correlation, pieces: Sequence[_Piece]) -> Correlation:
-    slides, shifts = [], {}
+    slides: list[Slide] = []
+    shifts: dict[Axis, Index] = {}
     for slide, piece in zip(c.slides, pieces, strict=True):
         pixels, taps = piece[::-1] if c.gives_filters else piece
         slides.append(Slide(new_axis(len(pixels)), new_axis(len(taps)), slide.member))

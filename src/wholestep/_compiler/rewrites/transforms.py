@@ -5,8 +5,9 @@ product is made for each interpolation point, and a third transform gives the re
 pieces of a long filter, act as more channels. The phases of a dilation act as more pixels.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from wholestep._compiler import toom_cook
@@ -68,7 +69,8 @@ class Block(NamedTuple):
     in_stage: bool = False
 
 
-class _Transform(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Transform:
     """Each matrix turns one of the axes `inputs` into one of `outputs`. The result lies in memory in `order`."""
 
     matrices: Sequence[toom_cook.Matrix]
@@ -140,11 +142,13 @@ class _Algorithm:
     def _blocks(self, order: Sequence[Axis]) -> Value:
         """The result in whole tiles, over the grid of blocks and then `order`."""
         image, interpolate, windows = self._interpolation()
+        steps: list[tuple[Operand, Callable[[Operand], Operand]]]
         steps = [(image, interpolate), (self._factor, self._evaluated)]
         # An operand that is the same for all blocks is transformed just once.
         is_cut = [any(axis in index.axes for index in x.point for axis in self._grid) for x, _ in steps]
         operands = [x if cut else transform(x) for (x, transform), cut in zip(steps, is_cut, strict=True)]
-        own = [[axis for index in x.point for axis, _ in index.terms if axis not in self._grid] for x in operands]
+        atoms = ([atom for index in x.point for atom, _ in index.terms] for x in operands)
+        own = [[axis for axis in found if isinstance(axis, Axis) and axis not in self._grid] for found in atoms]
 
         def block(*slices: Value) -> Values:
             parts = iter(slices)
@@ -155,7 +159,7 @@ class _Algorithm:
             return [self._finishing(order)(self._products(image.at(windows), factor)).array]
 
         if not any(is_cut):
-            return build.reshape(*block(), [axis.size for axis in (*self._grid, *order)])
+            return build.reshape(block()[0], [axis.size for axis in (*self._grid, *order)])
         xs = [
             window(x.array, [*self._grid, *axes], x.point)
             for x, axes, cut in zip(operands, own, is_cut, strict=True)
