@@ -120,12 +120,17 @@ def _recomputed(graph: Graph, stored: set[Value], required: set[Value], target: 
         return large
     made, needed, _ = _lifetimes(graph, stored)
     resized = _read_in_other_sizes(graph, required)
+    candidates = {x for x in large if x not in resized and needed[x] > made[x] + 1}
+    involved = set(candidates)  # and the values that are inlined into them
+    for node in reversed(graph.nodes):
+        if node.outputs[0] in involved:
+            involved.update([x for x in node.inputs if x not in stored])
     inlined: dict[Value, _Inlined] = {}
-    for node in graph.nodes:
+    for node in [node for node in graph.nodes if node.outputs[0] in involved]:
         value = node.outputs[0]
-        if value not in stored:
+        if value not in candidates:
             inlined[value] = _inlined(node, inlined, target)
-        elif value in large and value not in resized and needed[value] > made[value] + 1:
+        else:
             whole = _inlined(node, inlined, target)
             lasts = all(needed[x] >= needed[value] for x in whole.loads if x.size >= value.size)
             if lasts and whole.loads_little(value) and whole.instructions(value) <= _MAX_INSTRUCTIONS_TO_RECOMPUTE:
