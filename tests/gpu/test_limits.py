@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import wholestep as ws
 from tests.gpu.cases import CASES, assert_agrees, places, whole
+from wholestep import nn
 from wholestep._backends.webgpu.limits import AdapterLimits
 
 PAGE = 4096
@@ -85,6 +86,8 @@ LARGER_THAN_A_PAGE = {
     "product": (lambda a, b: a @ b, (whole(200, 41), whole(41, 8))),
     "deep product": (lambda a, b: a.T @ b, (whole(900, 9), whole(900, 8))),
     "intermediate": (lambda x, y: (x @ y).T @ x, (whole(70, 5), whole(5, 90))),
+    "padding by tests": (lambda x, w: nn.conv2d(x, w, padding=1), (whole(80, 4, 4, 4), whole(4, 4, 3, 3))),
+    "padding by a copy": (lambda x, w: nn.conv2d(x, w, padding=1), (whole(1, 4, 40, 40), whole(4, 4, 3, 3))),
     "gather": (lambda x, i: x[i], (whole(300, 8), places(300, 900))),
     "scatter": (lambda x, i, u: x.at[i].add(u), (whole(150, 8), places(150, 100), whole(100, 8))),
     "sorted scatter": (lambda x, i, u: x.at[i].add(u), (whole(200, 8), places(200, 200), whole(200, 8))),

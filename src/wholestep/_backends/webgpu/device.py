@@ -233,10 +233,11 @@ class Device:
     def _pieces(self, memory: Memory, size: int, place: PageOffset) -> Iterator[tuple[Any, int, int, int]]:
         """For an array of `size` bytes: a page, an offset in it, the same offset in the array, and a size."""
         first, start = place
+        piece = min(_PIECE_BYTES, self.limits.buffer_bytes // 2)  # A read adds the finished count to its piece.
         for number, skipped in enumerate(range(0, size, self.limits.page), first):
             length = min(self.limits.page, size + -size % 4 - skipped)
-            for offset in range(0, length, _PIECE_BYTES):
-                yield memory.pages[number], start + offset, skipped + offset, min(_PIECE_BYTES, length - offset)
+            for offset in range(0, length, piece):
+                yield memory.pages[number], start + offset, skipped + offset, min(piece, length - offset)
 
     def _no_room(self, purpose: str, size: int | None) -> DeviceMemoryError:
         wanted = f"it has no room for {purpose}" if size is None else f"{size:,} bytes are needed for {purpose}"
