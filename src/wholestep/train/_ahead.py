@@ -40,6 +40,8 @@ class _Started:
 class StepsAhead(Steps):
     """The steps of one process on a GPU. It keeps `loop._state` valid, also when a call raises."""
 
+    queued: _Started | None  # the call that must be run next
+
     def __init__(self, step: Callable[..., Any], loop: Loop, ranks: Ranks, batch_axis: int | None) -> None:
         super().__init__(step, loop._device, ranks, batch_axis)
         self._loop = loop
@@ -61,7 +63,7 @@ class StepsAhead(Steps):
 
     def _start_afresh(self) -> None:
         self._turn, self._expected = _Turn(np.zeros((), np.int32)), 0
-        self.queued: _Started | None = None
+        self.queued = None
 
     def _start_behind(self, current: _Started, batch: Batch) -> _Started | None:
         """Any error is kept for the batch's own turn, since the current call may have an earlier one."""

@@ -25,7 +25,7 @@ class FinishedCount:
         # It starts at 1, since a read that was itself killed gives 0.
         self.expected = 1
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
-        self.buffer = native_device.create_buffer_with_data(data=np.uint32([self.expected]), usage=usage)
+        self.buffer = native_device.create_buffer_with_data(data=np.ones(1, np.uint32), usage=usage)
         module = native_device.create_shader_module(code=_COUNTING_SHADER)
         self._pipeline = native_device.create_compute_pipeline(layout="auto", compute={"module": module})
         self._bind_group = native_device.create_bind_group(
