@@ -59,7 +59,8 @@ def test_a_c_program_gets_the_probabilities_and_the_labels_as_they_are(command):
     labels = ['"*/ \\??/\n%s', "猫1"]
     record = json.loads(ws.load_metadata(FIXTURE)["wholestep.model"]) | {"classes": labels}
     ws.save("pets.safetensors", ws.load(FIXTURE), metadata={"wholestep.model": json.dumps(record)})
-    assert command("export pets.safetensors --c out").code == 0
+    result = command("export pets.safetensors --c out")
+    assert result.code == 0 and "N is 1 in the C function" in result.out
     Path("out/main.c").write_text(PROGRAM)
     subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "main.c", "pets.o", "-lm"], cwd="out", check=True)
     assert subprocess.check_output("out/a.out").decode().split("|") == [f"{SHARE:f}", *labels]

@@ -50,18 +50,20 @@ def export(
     weights = read_weights(model)
     shipped = shipping.shipped(stated.described(weights, kind and kind.value, size, classes), weights)
     example, written = np.zeros((batch_size, *shipped.shape), shipped.dtype), []
+    notes = dict(shipped.notes)
     if c is not None:
         own = weights.artifact.name if weights.artifact else weights.path.stem
         name = function_name(name, own)
         require_own_header(c / f"{name}_labels.h")
-        notes = {**shipped.notes, "labels": f"{name}_labels.h names each of them."}
-        wholestep.export.c(c, shipped.function, example, name=name, target=target, metadata=notes)
+        notes["batch"] = f"N is {batch_size} in the C function. To change it, export with --batch-size."
+        metadata = {**notes, "labels": f"{name}_labels.h names each of them."}
+        wholestep.export.c(c, shipped.function, example, name=name, target=target, metadata=metadata)
         shipping.write_labels(c / f"{name}_labels.h", name, shipped.labels)
         written += [c / f"{name}{ending}" for ending in (".o", ".h", "_labels.h")]
     if onnx is not None:
         wholestep.export.onnx(onnx, shipped.function, example, metadata=shipped.metadata)
         written.append(onnx)
-    lines = [f"wrote {', '.join(map(str, written))}", *(f"{key}: {text}" for key, text in shipped.notes.items())]
+    lines = [f"wrote {', '.join(map(str, written))}", *(f"{key}: {text}" for key, text in notes.items())]
     print(printable_lines("\n".join(lines)))
 
 

@@ -162,8 +162,8 @@ def test_loaded_weights_keep_the_scaling_that_they_were_trained_with(train):
     train("linear --data photos --size 4 --epochs 1 --no-track --save w")
     ws.save("old", ws.load("w"))
     assert "(8, 3, 4, 4)" in (out := train("linear --data photos --epochs 1 --lr 0 --no-track --load w").out)
-    assert "less 128, divided by 64" in out
-    assert "less 0, divided by 255" in train("linear --data photos --size 4 --epochs 1 --no-track --load old").out
+    assert "minus 128, divided by 64" in out
+    assert "minus 0, divided by 255" in train("linear --data photos --size 4 --epochs 1 --no-track --load old").out
 
 
 def test_loaded_weights_keep_their_classes_and_their_range_of_values(train):

@@ -50,7 +50,7 @@ def shipped(description: Description, weights: Weights) -> Shipped:
     sides = ", ".join(map(str, shape))
     notes = {
         "input": f"images, {np.dtype(dtype)} [batch, channels, height, width] = [N, {sides}]: {values}. "
-        "The model normalises them itself.",
+        "The model normalises the values itself.",
         "output": f"probabilities, float32 [N, {len(description.classes)}]: one for each label.",
     }
     return Shipped(classify, shape, dtype, description.classes, notes, description)
@@ -62,7 +62,8 @@ def _pixels(picture: PictureFormat) -> str:
     deep = " Values from {:g} to {:g} in a file of more than 8 bits become 0 to 255.".format
     return (
         f"{'grey' if picture.channels == 1 else 'RGB'} pixels from 0 to 255."
-        f"{deep(*picture.value_range) if picture.value_range else ''} Turn the picture upright, lay it on white, "
+        f"{deep(*picture.value_range) if picture.value_range else ''} Turn the picture upright, "
+        "give it a white background if it is transparent, "
         f"resize it ({picture.interpolation}, antialiased) with its proportions kept until it just covers {covered}, "
         f"and take the middle {height} x {width}"
     )

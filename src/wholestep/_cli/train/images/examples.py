@@ -119,4 +119,4 @@ def _pixels_line(steps: Preprocessing) -> str:
     assert steps.picture is not None
     mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (steps.mean, steps.std))
     deep = " from values of {:g} to {:g}".format(*steps.picture.value_range) if steps.picture.value_range else ""
-    return f"pixels: 0 to 255{deep}, less {mean}, divided by {std}"
+    return f"pixels: 0 to 255{deep}, minus {mean}, divided by {std}"

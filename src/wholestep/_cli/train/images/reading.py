@@ -37,7 +37,7 @@ def describe(source: str, images: Images) -> str:
     name = "sample (part of MNIST; --data mnist is all of it)" if source == "sample" else source
     (train, _), (test, _), classes = images.train, images.test, images.classes
     pixels = [f"channels {images.channels}"] if images.channels else []
-    pixels += [f"less {images.offset:g}"] if images.offset else []
+    pixels += [f"minus {images.offset:g}"] if images.offset else []
     pixels += [f"scale 1/{images.scale:g}" if images.scale != 1 else "scale 1"]
     if classes == tuple(range(len(classes))):
         labels = f"0 to {len(classes) - 1:,}"
