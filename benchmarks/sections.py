@@ -80,9 +80,6 @@ def start(plan: Plan) -> Rows:
                         row["bytes"].setdefault(label, []).append(contender.ask("peak_memory"))
         return row
 
-    def compiling(contender: Contender, workload: str) -> float:
-        return contender.ask("load", workload)["seconds"] - contender.ask("time", 0.01)
-
     def variant(workload: str) -> Row:
         """The deeper model is compiled from nothing. Each of the others follows `gpt` in one process."""
         seconds: dict[str, list[float]] = {"gpt": [], "variant": []}
@@ -91,7 +88,7 @@ def start(plan: Plan) -> Rows:
                 with plan.start("wholestep", plan.empty_cache()) as contender:
                     contender.ask("load", "tiny")  # imports the compiler, a fixed cost that would flatter the ratio
                     for name in names:
-                        seconds["gpt" if name == "gpt" else "variant"].append(compiling(contender, name))
+                        seconds["gpt" if name == "gpt" else "variant"].append(contender.ask("compile", name))
         return {"seconds": seconds}
 
     yield from _each(plan.chosen([*catalog.MAIN, *catalog.DEEP]), measure)

@@ -47,6 +47,15 @@ class Worker:
         start = time.perf_counter()
         return {"loss": self._advance(), "seconds": time.perf_counter() - start}
 
+    def compile(self, workload: str) -> float:
+        """Seconds for wholestep to trace and compile a step. A first run would add the time to touch new memory."""
+        from benchmarks import workloads
+
+        step, state, batch = workloads.build(workload, self._device)
+        start = time.perf_counter()
+        step._precompile(state, *batch)  # type: ignore[attr-defined]
+        return time.perf_counter() - start
+
     def losses(self, steps: int) -> list[float]:
         return [self._advance() for _ in range(steps)]
 
