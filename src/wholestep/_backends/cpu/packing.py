@@ -44,6 +44,7 @@ _ASSUMED_WHILE_ITERATIONS = 32
 _COPY_CYCLES_PER_ELEMENT = 0.5
 # A copy repays itself only if the kernel reads each element this often. How often depends on what the copy saves.
 _MIN_READS_IF_SCATTERED = 4
+_MIN_READS_IF_SCATTERED_IN_L2 = 12
 _MIN_READS_IF_MISALIGNED = 8
 _MIN_READS_OF_TABLE = 32
 # The hardware prefetches rows that are closer together than this.
@@ -116,9 +117,10 @@ def _pack_operands(kernel: Contraction, processor: Processor, loop: _Loop) -> Se
         is_local = loop.is_stage and repeats == 1
         reads = math.prod(-(-a.size // tile.extent(a)) for a in kernel.axes if a not in operand.index.axes) * repeats
         transposed = columns in cut and operand.index.coefficient(columns) != 1 and reads > 1
+        is_near = kernel.total.count * operand.stride_bytes(kernel.total.over[-1]) <= processor.caches.l2_budget_bytes
         scattered = (
             len(cut) == 1
-            and reads >= _MIN_READS_IF_SCATTERED
+            and reads >= (_MIN_READS_IF_SCATTERED_IN_L2 if is_near else _MIN_READS_IF_SCATTERED)
             and _is_scattered(operand, kernel, tile.extent(cut[0]), processor.caches)
         )
         misaligned = (
