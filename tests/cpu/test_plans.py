@@ -33,7 +33,7 @@ def built(name):
     [
         ("tiny", 23, 7_552),
         ("mlp", 21, 402_688),
-        ("cnn", 53, 11_278_656),
+        ("cnn", 54, 11_278_656),
         ("nnue", 34, 39_322_880),
         pytest.param("linear-full", 17, 2_099_136, marks=pytest.mark.slow),
         pytest.param("gpt", 245, 39_135_744, marks=pytest.mark.slow),
@@ -92,6 +92,15 @@ def test_a_product_of_few_rows_reads_each_row_of_its_matrix_whole(terms):
     program = lowered(nn.linear, np.zeros((4, terms), np.float32), np.zeros((1024, terms), np.float32))
     (kernel,) = Build(program.graph, program.donated, AVX2).plan.kernels
     assert kernel.total.count == terms
+
+
+def test_a_large_transposing_copy_is_not_merged_into_the_pooling_before_it():
+    def function(x, w):
+        return x.max(axis=2).transpose(0, 2, 1).reshape(len(x), -1) @ w
+
+    kernels = loops_of(function, small_integers(8, 49, 4, 32), small_integers(1568, 16))
+    (pooling,) = (kernel for kernel in kernels if "max" in kernels[kernel])
+    assert [store.index.stride(pooling.axes[-1]) for store in pooling.stores] == [1]
 
 
 def test_large_arrays_start_on_a_cache_line():
