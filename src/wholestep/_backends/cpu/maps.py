@@ -37,6 +37,8 @@ from wholestep._graph.reduction import identity
 _MAX_UNROLLED_TERMS = 9
 # Unrolling may make the body of a loop this long.
 _MAX_UNROLLED_INSTRUCTIONS = 128
+# A longer formula, such as that of `pow`, is a call. It adds little code, and a wider vector hides its latency.
+_MAX_INSTRUCTIONS_PER_ITEM = 40
 # An axis this short is unrolled into the body (unroll and jam), if its points then share a load.
 _MAX_JAMMED_AXIS_SIZE = 3
 # Transposing in registers repeats the body once for each lane, so it suits only a body this short.
@@ -117,7 +119,7 @@ class _MapSchedule:
             return Level.cut(axis, 1)
         sums = [r for r in self._reductions if axis in r.body.axes]
         along = [item for item in self._items if axis in (item.index if isinstance(item, Store) else item).axes]
-        size = sum(costs.instructions(item, axis, self._width) for item in along)
+        size = sum(min(costs.instructions(item, axis, self._width), _MAX_INSTRUCTIONS_PER_ITEM) for item in along)
         indexed = any(isinstance(expr, Clamp) and axis not in expr.axes for expr in self._exprs)
         accumulators = sum(-(-total.dtype.itemsize * self._width // self._vector_bytes) for total in sums)
         most = _MAX_REGISTERS_PER_MAP
