@@ -43,6 +43,13 @@ def test_the_bits_are_the_same_on_any_number_of_threads():
     assert all(result == results[0] for result in results)
 
 
+@pytest.mark.parametrize("rows, is_shared", [(128, False), (8192, True)])
+def test_a_brief_program_starts_no_threads(rows, is_shared, monkeypatch):
+    monkeypatch.setattr(pool, "_pools", {})
+    ws.jit(lambda x, w: ws.tanh(x @ w), device="cpu")(np.ones((rows, 64), np.float32), np.ones((64, 64), np.float32))
+    assert bool(pool._pools) == is_shared
+
+
 def test_python_threads_may_call_one_function_at_once():
     expected = [bits(seed) for seed in range(4)]
     with concurrent.futures.ThreadPoolExecutor(4) as threads:

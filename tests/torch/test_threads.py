@@ -24,7 +24,7 @@ def layer(x, w):
 
 
 def test_pytorchs_threads_give_the_same_bits_as_one_thread(set_threads):
-    x, w, outcomes = torch.randn(300, 200), torch.randn(200, 150, requires_grad=True), []
+    x, w, outcomes = torch.randn(600, 200), torch.randn(200, 150, requires_grad=True), []
     compiled = torch.compile(layer, backend="wholestep", options={"device": "cpu", "strict": True})
     for counts in ((1, 1), (3, 2), (2, 3)):
         set_threads(*counts)
@@ -34,7 +34,7 @@ def test_pytorchs_threads_give_the_same_bits_as_one_thread(set_threads):
 
 
 def test_callers_may_overlap_and_a_failed_check_lets_the_threads_go(set_threads):
-    x, w, rows = torch.randn(300, 200), torch.randn(200, 150), torch.arange(300)
+    x, w, rows = torch.randn(600, 200), torch.randn(200, 150), torch.arange(600)
     compiled = wholestep.torch.jit(lambda x, w, rows: layer(x[rows], w), device="cpu", strict=True)
     expected = [compiled(x, w, rows) for _ in range(3)][-1]
     set_threads(2, 2)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from wholestep._backends.cpu import native
+from wholestep._backends.cpu.costs import is_brief
 from wholestep._backends.cpu.generating import generating
 from wholestep._backends.cpu.image import Failure, Image, Operand, Request, ScratchSpan
 from wholestep._backends.cpu.module import LlvmModule
@@ -46,7 +47,7 @@ class Build:
             return [(module.slots.get(buffer, -1), type_.shape, type_.dtype.name) for buffer, type_ in arrays]
 
         requests = [Request(number(x.call), operands(x.inputs), operands(x.outputs)) for x in module.host_calls]
-        flags = module.uses_pool, module.reenters, module.pauses_while_overwriting
+        flags = module.uses_pool, is_brief(self.plan, self._processor), module.reenters, module.pauses_while_overwriting
         return Image(objects, scratch_places(self.plan, module), failures, requests, *flags)
 
     def describe(self) -> dict[str, str]:

@@ -5,10 +5,11 @@ import math
 from collections.abc import Collection, Iterable
 
 from wholestep._backends.cpu.processor import Processor
+from wholestep._backends.cpu.steps import Stage
 from wholestep._compiler.costs import SLOW_OPERATIONS
 from wholestep._compiler.expr import Expr, Op
 from wholestep._compiler.index import Axis, Index, Load, Parameter, Reduction
-from wholestep._compiler.plan import Contraction, Kernel, Store
+from wholestep._compiler.plan import Contraction, Kernel, Plan, Repetition, Store, all_steps
 
 # Work is cut so that this many threads have some each. The real count must not matter, or results would depend on it.
 MAX_THREADS = 64
@@ -18,6 +19,9 @@ FMAS_PER_CYCLE = 2
 LOADS_PER_CYCLE = 2
 FMA_LATENCY_CYCLES = 4
 _INSTRUCTIONS_PER_CYCLE = 2
+_BYTES_PER_CYCLE = 32
+# The arrays of a shorter program fit one core's cache, and moving them between cores costs more than threads save.
+_MAX_BRIEF_CYCLES = 250_000
 # Combining the lanes of a vector into one number takes a chain of shuffles and additions.
 _HORIZONTAL_INSTRUCTIONS = 10
 # A vector that is not contiguous in memory takes a load or store, and an insert or extract, for each lane.
@@ -74,6 +78,19 @@ def kernel_cycles(kernel: Kernel, processor: Processor) -> float:
     if isinstance(kernel, Contraction):
         scalar -= cycles([kernel.total.body, *kernel.operands], (), width)
     return scalar / width
+
+
+def is_brief(plan: Plan, processor: Processor) -> bool:
+    """Whether a whole program is quicker on one thread, although some of its kernels could be shared."""
+    total = 0.0
+    for step in all_steps(plan.steps):
+        if isinstance(step, Kernel):
+            total += kernel_cycles(step, processor) + step.bytes / _BYTES_PER_CYCLE
+            if isinstance(step, Contraction):
+                total += step.flops / (2 * FMAS_PER_CYCLE * lanes_for(step, processor))
+        if total > _MAX_BRIEF_CYCLES or isinstance(step, Repetition | Stage):
+            return False
+    return True
 
 
 def _iterations(axes: Iterable[Axis], vector: Axis | None, width: int) -> int:

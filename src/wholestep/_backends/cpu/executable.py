@@ -83,7 +83,11 @@ class CpuExecutable(Executable):
     def share_threads_with(self, library: ctypes.CDLL) -> None:
         from wholestep._backends.cpu import openmp
 
-        if self._image.uses_pool and all(hasattr(library, name) for name in openmp.FUNCTIONS):
+        if (
+            self._image.uses_pool
+            and not self._image.is_brief
+            and all(hasattr(library, name) for name in openmp.FUNCTIONS)
+        ):
             self._call, self._find_pool = openmp.borrowing(library, self.library["call"]), openmp.pool_address
             self._tables.clear()
 
@@ -144,7 +148,8 @@ class CpuExecutable(Executable):
     def _table(self, arrays: int, arena: Arena, threads: int) -> CallTable:
         if len(self._tables) >= _MAX_TABLES:
             self._tables.clear()
-        table = CallTable(self._image, self._image.places, arrays, arena, threads, self._find_pool)
+        used = 1 if self._image.is_brief else threads
+        table = CallTable(self._image, self._image.places, arrays, arena, used, self._find_pool)
         return self._tables.setdefault((arena.serial, threads), table)
 
     def _error(self, status: int, table: CallTable, arena: Arena) -> BaseException:

@@ -48,11 +48,12 @@ class Image:
     failures: list[Failure]
     requests: list[Request]
     uses_pool: bool  # whether any step is shared among threads
+    is_brief: bool  # whether it is quicker on one thread all the same
     reenters: bool  # whether it ever gets back to Python before it returns
     pauses_while_overwriting: bool  # whether it does so after it has written a donated input
 
     def to_bytes(self) -> bytes:
-        flags = self.uses_pool, self.reenters, self.pauses_while_overwriting
+        flags = self.uses_pool, self.is_brief, self.reenters, self.pauses_while_overwriting
         header = [len(code) for code in self.objects], self.places, self.failures, self.requests, *flags
         return b"".join([json.dumps(header).encode(), b"\n", *self.objects])
 
