@@ -239,7 +239,26 @@ def sharing_an_array():
     return (lambda x: torch.from_numpy(array),)
 
 
+def warning():
+    def step(x):
+        with warnings.catch_warnings(action="ignore"):
+            warnings.warn("seen", stacklevel=1)
+
+    return (step,)
+
+
+def seeding_python():
+    return (lambda x: random.seed(0),)
+
+
+def seeding_numpy():
+    return (lambda x: np.random.seed(0),)
+
+
 CAUSES = {
+    warning: "gives a warning",
+    seeding_python: "seeds a random",
+    seeding_numpy: "seeds a random",
     printing_through_a_partial: "prints",
     iterating_through_a_partial: "takes from an iterator",
     signalling: "sets an event",

@@ -7,12 +7,15 @@ import io
 import multiprocessing.queues
 import os
 import queue
+import random
 import socket
 import threading
 import time
 import types
+import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from wholestep._transforms.reads.ownership import is_users, package_of
@@ -21,6 +24,7 @@ from wholestep.torch import _frames, _private
 _LOST = "which a compiled step would not do"
 _THREADS = "hands work to another thread, where it cannot be recorded"
 _CLOCK = "reads the clock. Time the call from outside"
+_SEEDS = "seeds a random number generator"
 _READ_MEMORY = frozenset(["numpy", "tolist", "data_ptr", "apply_", "map_", *_private.DLPACK_EXPORTERS])
 _CLOCKS = [f"{name}{unit}" for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
 _FILES = (io.IOBase, socket.socket, queue.SimpleQueue)
@@ -57,10 +61,12 @@ def of_builtin(function: Any, frame: types.FrameType | None = None) -> str | Non
     name, owner = function.__name__, function.__self__
     if reason := _BUILTINS.get(id(function)):
         return reason if function is print or not (frame and _frames.is_ours_or_torchs(frame)) else None
+    if function is warnings.warn and frame and _frames.is_users(frame):  # a library's warning need not come again
+        return f"gives a warning, {_LOST}"
     if name in _READ_MEMORY and (isinstance(owner, torch.Tensor) or name.startswith("_")):
         return f"reads a tensor's values with {name}(). Return the tensor, and read it outside"
     if name in ("manual_seed", "seed") and type(owner) is torch.Generator:
-        return "seeds a random number generator"
+        return _SEEDS
     if name in ("now", "utcnow", "today") and owner in (datetime.datetime, datetime.date):
         return _CLOCK
     is_file = isinstance(owner, _FILES) or type(owner).__module__ in _MODULES_OF_FILES
@@ -74,6 +80,8 @@ def of_builtin(function: Any, frame: types.FrameType | None = None) -> str | Non
 def of_wrapper(thing: Any) -> str | None:
     """The same for a step that can reach `thing`, if that calls C code in a way that Python does not report."""
     function = thing.func if isinstance(thing, functools.partial) else thing
+    if function is random.seed or function is np.random.seed:
+        return _SEEDS
     if (function is next and function is not thing) or (type(function) is _SLOT and function.__name__ == "__next__"):
         return f"takes from an iterator, {_LOST}"
     return of_builtin(function) if function is not thing and type(function) is types.BuiltinFunctionType else None
