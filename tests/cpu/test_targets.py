@@ -103,7 +103,7 @@ def run_under_emulation(program, processor, tmp_path):
     for path, code in zip(parts, image.objects, strict=True):
         path.write_bytes(code)
     (tmp_path / "pool.o").write_bytes(native.object_code(pool.source(ARM64), ARM64))
-    layout = [f"-D{name}={getattr(pool, '_' + name)}" for name in ("RUN", "THREADS")]
+    layout = [f"-DRUN={pool._RUN}", f"-DTHREADS={pool.THREADS}"]
     sources = [Path(__file__).with_name("runner.c"), *parts, "pool.o"]
     subprocess.run(
         [compiler, "-static", "-pthread", *layout, *sources, "-lm", "-o", "runner"], cwd=tmp_path, check=True

@@ -85,7 +85,7 @@ def test_the_wgpu_adapter_is_checked_too(open_webgpu, monkeypatch, is_faulty):
 
 
 @pytest.mark.parametrize(
-    "options, reason", [({"version": 12040}, "supports CUDA 12.4"), ({"capability": 61}, "compute capability 6.1")]
+    "options, reason", [({"version": 11080}, "supports CUDA 11.8"), ({"capability": 35}, "compute capability 3.5")]
 )
 def test_auto_explains_once_a_gpu_that_it_cannot_use_whatever_the_rank(install_double, capsys, options, reason):
     install_double(**options)

@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import wholestep as ws
-from benchmarks.real_models import import_timm
 from wholestep.recipes import resnet
 
 
@@ -19,7 +18,7 @@ def assert_same_logits(torch, theirs, ours, side):
 @pytest.fixture(scope="module")
 def timm(torch, optional_import):
     optional_import("huggingface_hub")
-    return import_timm()
+    return optional_import("benchmarks.real_models").import_timm()
 
 
 @pytest.mark.slow

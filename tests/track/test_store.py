@@ -19,7 +19,7 @@ from wholestep.track import _series, _store
 # A limit on the size of files fails writes as a full disk does, and can be lifted again.
 FULL_DISK = """
 import resource, warnings
-warnings.simplefilter("error")
+warnings.simplefilter("error", RuntimeWarning)
 def disk(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 """

@@ -14,6 +14,7 @@ import logging
 import math
 import os
 import random
+import subprocess
 import sys
 import threading
 import types
@@ -514,3 +515,16 @@ def test_tracing_on_every_call_warns_and_names_the_variable():
 
 # The cases above name these in their source text.
 _NAMED = (argparse, contextvars, functools, itertools, logging, os, random, threading)
+
+
+def test_threads_trace_together_while_an_audit_hook_lets_them_switch():
+    # An audit hook cannot be removed, so this needs a process of its own. filelock installs one.
+    code = """
+import concurrent.futures, sys, time
+import wholestep as ws
+sys.addaudithook(lambda event, _: event == "sys.setprofile" and time.sleep(0.001))
+def run(n):
+    return int(ws.jit(lambda x: ws.sum(x * n), device="interpreter")(ws.arange(3)))
+print(list(concurrent.futures.ThreadPoolExecutor(4).map(run, range(8))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str([3 * n for n in range(8)])

@@ -20,6 +20,16 @@ class Observing:
     """The base of the object whose method is the hook. Any other profiling hook is left in place."""
 
 
+def set_hook(hook: Any) -> None:
+    """As `sys.setprofile`, which Python 3.11 refuses while another thread's call of it is inside an audit hook."""
+    while True:
+        try:
+            return sys.setprofile(hook)
+        except RuntimeError as error:
+            if "while another profile function is being installed" not in str(error):
+                raise
+
+
 def unobserved(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that never runs the user's code, not even a method of an argument."""
     return _pausing(function, checks_arguments=False)
@@ -37,12 +47,18 @@ def _pausing(function: Callable[P, R], *, checks_arguments: bool) -> Callable[P,
         # Even a call of `isinstance` would run the hook twice.
         if hook is None or type(hook) is not types.MethodType or Observing not in type(hook.__self__).__mro__:
             return function(*args, **kwargs)
-        sys.setprofile(None)
+        try:
+            sys.setprofile(None)  # a call of `set_hook` would itself run the hook
+        except RuntimeError:
+            set_hook(None)
         try:
             if not checks_arguments or _are_plain([*args, *kwargs.values()]):
                 return function(*args, **kwargs)
         finally:
-            sys.setprofile(hook)
+            try:
+                sys.setprofile(hook)
+            except RuntimeError:
+                set_hook(hook)
         return function(*args, **kwargs)
 
     return paused

@@ -22,7 +22,7 @@ import numpy as np
 from wholestep._array.array import Array
 from wholestep._array.record import Record, entries
 from wholestep._array.standins import SCALARS, StandIn
-from wholestep._base.observing import Observing
+from wholestep._base.observing import Observing, set_hook
 from wholestep._transforms.reads import draws
 from wholestep._transforms.reads.objects import holds_traced
 from wholestep._transforms.reads.ownership import is_standard, is_users, package_of
@@ -80,7 +80,7 @@ class Observer(Observing):
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         outer = sys.getprofile()
-        sys.setprofile(self._event)
+        set_hook(self._event)
         try:
             yield
         finally:
@@ -88,7 +88,7 @@ class Observer(Observing):
             if hasattr(outer, "enable"):  # cProfile
                 outer.enable()  # type: ignore[union-attr]
             else:
-                sys.setprofile(outer)
+                set_hook(outer)
 
     @property
     def defeats_stand_ins(self) -> bool:
