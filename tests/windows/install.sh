@@ -10,11 +10,17 @@ folder=$(cd "$1" && pwd)
 
 micromamba create --yes --quiet --prefix "$folder/windows" --platform win-64 --channel conda-forge python=3.11
 
-# pip reads the markers of requirements for this system, so the packages that only Windows needs are named here.
+install() {
+  "$python" -m pip install --quiet --disable-pip-version-check --target "$folder/windows/Lib/site-packages" \
+    --platform win_amd64 --python-version 3.11 --only-binary=:all: --no-compile --no-warn-conflicts "$@"
+}
+
+# pip reads the markers of requirements for this system. So the packages that only Windows needs are named here, and so
+# are those that PyTorch needs, which would otherwise ask for CUDA.
 "$python" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$folder" "$root"
-"$python" -m pip install --no-compile --quiet --disable-pip-version-check --target "$folder/windows/Lib/site-packages" \
-  --platform win_amd64 --python-version 3.11 --only-binary=:all: --no-warn-conflicts \
-  "$(ls -t "$folder"/wholestep-*.whl | head -1)[plot]" torch==2.13.0 hypothesis pytest pytest-timeout pytest-xdist colorama tzdata
+install "$(ls -t "$folder"/wholestep-*.whl | head -1)[plot]" hypothesis pytest pytest-timeout pytest-xdist \
+  colorama tzdata sympy networkx jinja2 fsspec
+install --no-deps torch==2.13.0
 
 # Extensions that are written in Rust load this library, which Wine 8 lacks.
 x86_64-w64-mingw32-gcc -shared -x c - -o "$folder/windows/bcryptprimitives.dll" -ladvapi32 <<'SOURCE'
@@ -29,6 +35,7 @@ cat >"$folder/python" <<SCRIPT
 #!/usr/bin/env bash
 export WINEPREFIX=$(printf %q "$folder/prefix") WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml="
 export WINEPATH=$(printf %q "Z:$folder/windows/Library/bin") PYTHONPATH=$(printf %q "Z:$root/src;Z:$root")
+unset PYTHONDONTWRITEBYTECODE  # each module is compiled when it is first imported
 export KMP_AFFINITY=disabled  # PyTorch would otherwise ask for the NUMA layout, which Wine 8 cannot give
 set -o pipefail
 wine $(printf %q "$folder/windows/python.exe") "\$@" 2> >(cat >&2) | cat
