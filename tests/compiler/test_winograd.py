@@ -159,3 +159,20 @@ def test_no_nan_or_infinity_is_lost_or_reaches_another_image():
         for found, y in zip(executable.run(tuple(arrays)), expected, strict=True):
             assert np.isnan(found[np.isnan(y)]).all() and not np.isfinite(found[np.isinf(y)]).any()
             assert np.isfinite(found[np.isfinite(y).all(axis=(1, 2, 3))]).all()
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_blank_background_gives_exact_zeros_and_so_no_slope_to_a_relu(groups):
+    random = np.random.default_rng(0)
+    x = (random.standard_normal((8, 32 * groups, 16, 16)) * (random.random((8, 1, 16, 16)) < 0.05)).astype(np.float32)
+    x[::2, 32:] = 0
+    w, bias = random.standard_normal((32 * groups, 32, 3, 3)).astype(np.float32), np.zeros(32 * groups, np.float32)
+
+    def function(x, w, bias):
+        convolved = lambda bias: nn.conv2d(x, w, bias, padding=1, groups=groups)  # noqa: E731
+        return convolved(bias), ws.grad(lambda bias: nn.relu(convolved(bias)).sum())(bias)
+
+    compiled = ws.jit(function, device="cpu")
+    for found, expected in zip(compiled(x, w, bias), function(x, w, bias), strict=True):
+        np.testing.assert_array_equal(np.asarray(found) == 0, np.asarray(expected) == 0)
+        np.testing.assert_allclose(found, expected, atol=1e-3)

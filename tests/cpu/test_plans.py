@@ -33,7 +33,7 @@ def built(name):
     [
         ("tiny", 23, 7_552),
         ("mlp", 21, 402_688),
-        ("cnn", 54, 11_278_656),
+        ("cnn", 58, 11_278_656),
         ("nnue", 34, 39_322_880),
         pytest.param("linear-full", 17, 2_099_136, marks=pytest.mark.slow),
         pytest.param("gpt", 245, 39_135_744, marks=pytest.mark.slow),

@@ -16,6 +16,7 @@ from wholestep._compiler.index import volume
 from wholestep._compiler.rewrites import padding
 from wholestep._compiler.rewrites.correlation import Correlation, convolve, correlations
 from wholestep._compiler.rewrites.transforms import DIRECT, Block, Cut, Tile, transformed
+from wholestep._graph import build
 from wholestep._graph.contraction import Conv
 from wholestep._graph.core import Primitive, Value, Values
 
@@ -65,7 +66,8 @@ class Winograd:
             return None
         if not any(self.choose(part.correlation) for part in correlations(primitive, *inputs)):
             return None
-        return [convolve(primitive, inputs[0], inputs[1], self._compute)]
+        result = convolve(primitive, inputs[0], inputs[1], self._compute)
+        return [_with_exact_zeros(primitive, inputs[0], result) if primitive.role == "output" else result]
 
     def choose(self, c: Correlation) -> Sequence[Cut] | None:
         """The tiles that cost the least, or None if direct sums are about as fast."""
@@ -128,6 +130,24 @@ class Winograd:
         transforms = (image + members * rows * columns) * each
         transforms += members * depth * columns * _PRODUCTS_PER_TRANSFORMED_WEIGHT
         return points * (vectors + transforms / self.lanes)
+
+
+def _with_exact_zeros(conv: Conv, images: Value, result: Value) -> Value:
+    """Make the result exactly 0 wherever a filter sees only zeros, as it does on a blank background.
+
+    The rounding errors of the other pixels in the tile would otherwise decide the slope of a ReLU there.
+    """
+    (batch, channels, *space), groups = images.shape, conv.groups
+    in_groups = build.reshape(images, (batch, groups, channels // groups, *space))
+    sizes = build.reduce("add", build.apply("abs", in_groups), [2])
+    ones = build.full((groups, 1, *conv.weight_shape[2:]), 1, images.dtype)
+    window_sum = dataclasses.replace(conv, input_shape=sizes.shape, weight_shape=ones.shape)
+    seen = convolve(window_sum, sizes, ones, padding.without_zeros)
+    # A product, unlike a selection, keeps a NaN that came from the filters.
+    factors = build.cast(build.apply("ne", seen, 0), result.dtype)
+    shape = (batch, groups, result.shape[1] // groups, *result.shape[2:])
+    factors = build.reshape(build.spread(factors, shape, [0, 1, *range(3, len(shape))]), result.shape)
+    return build.apply("mul", result, factors)
 
 
 def _divisors(number: int) -> list[int]:
