@@ -3,6 +3,8 @@
 tests/operations checks every row's values in float32 or int32 there, through the `device` fixture.
 """
 
+import math
+
 import pytest
 
 import wholestep as ws
@@ -61,6 +63,8 @@ class Strict:
     ],
 )
 def test_random_graphs_agree_with_float64(limits, counts, seed, open_webgpu):
-    reached = fuzz(Strict(open_webgpu(limits)), "vulkan", counts, seed)
+    # Attention and wide convolutions are large at any scale, and tiny pages would cut them into a million kernels.
+    largest_input = limits.binding_bytes if limits else math.inf
+    reached = fuzz(Strict(open_webgpu(limits)), "vulkan", counts, seed, largest_input)
     assert reached["refused"] < sum(counts.values()) / 3
     assert reached["donation"] > 0

@@ -36,7 +36,8 @@ def test_grouped_bottlenecks_give_timms_logits(torch, timm, monkeypatch):
     )
     torch.manual_seed(0)
     theirs = timm.create_model("resnext50_32x4d", layers=(2, 1, 1, 1), num_classes=20, zero_init_last=False)
-    theirs(torch.randn(8, 3, 32, 32))  # which moves the running statistics
+    for _ in range(30):  # The running statistics must settle, or the logits are too small to tell much.
+        theirs(torch.randn(4, 3, 32, 32))
     ours = ws.load({k: v.numpy() for k, v in theirs.state_dict().items()}, like=resnet.ResNet("small", classes=20))
     assert_same_logits(torch, theirs, ours, 32)
 
