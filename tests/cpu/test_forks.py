@@ -62,7 +62,7 @@ def test_a_child_can_run_the_function_that_another_thread_was_compiling(where, t
 ws.set_num_threads(2)
 @ws.jit(device="cpu")
 def product(x):
-    return (ws.tile(x, (4, 4)) @ ws.tile(x, (4, 4))).max()
+    return (ws.tile(x, (16, 4)) @ ws.tile(x, (4, 16))).max()  # enough work to start threads
 fork_during(lambda: product(x).item(), *{where})
 """
     assert run(script, tmp_path, monkeypatch) == "256.0"
