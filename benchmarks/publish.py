@@ -29,7 +29,7 @@ def headline(results: dict[str, Any]) -> str:
     ):
         ratios = {name: found[0] for name, row in results.get(section, {}).items() if (found := report.speedup(row))}
         if ratios:
-            worst, best = (f"{ratios[name]:.2g}" for name in (min(ratios, key=ratios.get), max(ratios, key=ratios.get)))
+            worst, best = (f"{ratios[name]:.3g}" for name in (min(ratios, key=ratios.get), max(ratios, key=ratios.get)))
             sentences.append(f"On {len(ratios)} {subject}, a step runs {worst} to {best} times as fast as in {peers}.")
             if untimed := [f"`{name}`" for name in ratios if "torch.compile" not in results[section][name]["seconds"]]:
                 sentences.append(f"`torch.compile` was not timed on {', '.join(untimed)}.")

@@ -7,9 +7,11 @@ import dataclasses
 import functools
 import importlib
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 from unittest import mock
 
 import torch
@@ -198,8 +200,15 @@ def prepare(
     return functools.partial(step, *task.batch)
 
 
+def _gradient_flops(gradient: torch.Size, x: torch.Size, weight: torch.Size, *settings: Any, **_: Any) -> int:
+    """Each gradient of a convolution costs as much as the convolution. PyTorch's own formula ignores the groups."""
+    is_transposed, wanted = settings[4], settings[7]
+    batch, _channels, *pixels = x if is_transposed else gradient
+    return 2 * batch * math.prod(pixels) * math.prod(weight) * sum(wanted[:2])
+
+
 def flops(name: str) -> int:
-    """The multiplications and additions in the products of one step, done directly, as PyTorch counts them."""
+    """The multiplications and additions in the products of one step, done directly."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -208,7 +217,7 @@ def flops(name: str) -> int:
     with (
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False),
-        FlopCounterMode(display=False) as mode,
+        FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _gradient_flops}) as mode,
     ):
         task.loss(task.model, *task.batch).backward()
     return mode.get_total_flops()
