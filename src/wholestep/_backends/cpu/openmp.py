@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from wholestep._backends import cache
 from wholestep._backends.cpu import native, pool
-from wholestep._backends.cpu.processor import Processor, host
+from wholestep._backends.cpu.processor import Processor
 
 FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")  # GCC's, LLVM's and Intel's all have these
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, ctypes.py_object, ctypes.c_void_p)
@@ -110,10 +109,4 @@ def _pool(threads: int) -> np.ndarray:
 
 @functools.cache
 def _code() -> native.Library:
-    processor = host()
-    code = cache.fetch(
-        ["openmp pool", repr(processor), native.VERSION], lambda: native.object_code(source(processor), processor)
-    )
-    library = native.Library([code], "prepare", "run", "borrow")
-    library.keep_for_ever()
-    return library
+    return pool.load("openmp pool", source, "prepare", "run", "borrow")

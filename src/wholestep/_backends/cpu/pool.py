@@ -10,6 +10,7 @@ inside it. An idle worker spins on it, now and then offers its core to other pro
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -323,15 +324,20 @@ def _start(threads: int) -> np.ndarray:
     return words
 
 
-@functools.cache
-def _library() -> native.Library:
+def load(name: str, source_for: Callable[[Processor], str], *symbols: str) -> native.Library:
+    """A pool's code for this processor, which is cached under `name` and stays loaded for as long as the process."""
     processor = host()
     code = cache.fetch(
-        ["pool", repr(processor), native.VERSION], lambda: native.object_code(source(processor), processor)
+        [name, repr(processor), native.VERSION], lambda: native.object_code(source_for(processor), processor)
     )
-    library = native.Library([code], "prepare", "add_worker", "run")
+    library = native.Library([code], *symbols)
     library.keep_for_ever()
     return library
+
+
+@functools.cache
+def _library() -> native.Library:
+    return load("pool", source, "prepare", "add_worker", "run")
 
 
 def _forget_workers() -> None:
