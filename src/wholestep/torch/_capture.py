@@ -18,7 +18,7 @@ from wholestep.torch._frames import call_user
 from wholestep.torch._functions import intercepting
 from wholestep.torch._numbers import recording_min_and_max, without_stand_ins
 from wholestep.torch._recording import BRANCHES, Recording, problem_with
-from wholestep.torch._surroundings import Before, TorchObserver
+from wholestep.torch._surroundings import Before, TorchObserver, items_of, refill
 from wholestep.torch._tensors import Geometry, Unsupported
 
 
@@ -38,11 +38,11 @@ class Capture:
 
     def __post_init__(self) -> None:
         found = containers_in((*self.arguments.args, *self.arguments.kwargs.values()))
-        self._containers = [(container, _entries(container)) for container in found]
+        self._containers = [(container, items_of(container)) for container in found]
 
-    def changed_containers(self) -> list[tuple[Any, list[Any]]]:
+    def changed_containers(self) -> list[tuple[Any, tuple[Any, ...]]]:
         """Those among the arguments that the step has changed, each with the entries that it had."""
-        return [(x, entries) for x, entries in self._containers if not is_same(tuple(_entries(x)), tuple(entries))]
+        return [(x, entries) for x, entries in self._containers if not is_same(items_of(x), entries)]
 
     @functools.cached_property
     def assignments(self) -> list[tuple[Location, Any, Any]]:
@@ -79,8 +79,7 @@ class Capture:
         for before in (*self.given, *self.observer.walk.tensors.values()):
             before.restore()
         for container, entries in self.changed_containers():
-            container.clear()
-            container.extend(entries) if isinstance(container, list) else container.update(entries)
+            refill(container, entries)
         for deferred in reversed(self.observer.deferred):
             vars(deferred.scheduler).update(deferred.before)
         self.observer.walk.restore_containers()
@@ -141,10 +140,6 @@ def capture(
         captured.finish()
         raise
     return captured
-
-
-def _entries(container: Any) -> list[Any]:
-    return list(container if isinstance(container, list) else container.items())
 
 
 def _placed(result: Any, path: tuple[int, ...], item: Any) -> Any:

@@ -11,7 +11,7 @@ import logging
 import operator
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -106,13 +106,12 @@ class TorchWalk(Walk):
     def restore_containers(self) -> None:
         """Give each list, dict, set and deque the items that it had when the walk reached it."""
         for container, items in self._items:
-            if not is_same(_items_of(container), items):
-                container.clear()
-                _refill(container, items)
+            if not is_same(items_of(container), items):
+                refill(container, items)
 
     def _container(self, thing: Any, name: str) -> None:
         if not isinstance(thing, tuple | frozenset):
-            self._items.append((thing, _items_of(thing)))
+            self._items.append((thing, items_of(thing)))
         super()._container(thing, name)
 
     def _add_group(self, group: dict[str, Any], name: str) -> None:
@@ -188,12 +187,14 @@ class TorchWalk(Walk):
                 self._read(Location((id(thing), "forward of class"), f"the class of {name}", read), ESCAPES)
 
 
-def _items_of(container: Any) -> tuple[Any, ...]:
-    return tuple(container.items() if isinstance(container, dict) else container)
+def items_of(container: Any) -> tuple[Any, ...]:
+    return tuple(container.items() if isinstance(container, MutableMapping) else container)
 
 
-def _refill(container: Any, items: tuple[Any, ...]) -> None:
-    if isinstance(container, dict):
+def refill(container: Any, items: tuple[Any, ...]) -> None:
+    """Give a container the contents that `items_of` found in it."""
+    container.clear()
+    if isinstance(container, MutableMapping):
         for key, value in items:
             container[key] = value
     else:
