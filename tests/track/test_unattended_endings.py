@@ -13,7 +13,7 @@ from wholestep import track
 
 START_METHODS = multiprocessing.get_all_start_methods()
 PRELUDE = """
-import multiprocessing, sys, threading, time
+import multiprocessing, os, sys, threading, time
 from concurrent import futures
 from multiprocessing.pool import ThreadPool
 from wholestep import track
@@ -29,6 +29,15 @@ def train(name):
     if name == "exits with 0":
         sys.exit(0)
     return run.id
+
+def pool_of_one_worker(method):
+    # A replacement for a killed worker would wait for the queue's lock forever, so the initialiser fails in it.
+    return multiprocessing.get_context(method).Pool(1, os.mkdir, [f"{__file__}.started"])
+
+def kill_the_worker_and_exit():
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(0)  # the worker died holding the pool's queue, so the pool cannot be closed
 """
 
 
@@ -119,13 +128,10 @@ def test_a_worker_that_is_terminated_without_a_signal_has_stored_the_runs_of_its
             return track.get_run("shared").status
     """
     main = """
-        import os
-        pool = multiprocessing.get_context("spawn").Pool(1)
+        pool = pool_of_one_worker("spawn")
         pool.apply(train, ["first"])
         assert [pool.apply(go_on, [step]) for step in (1, 2)] == ["running", "running"]
-        for child in multiprocessing.active_children():
-            child.kill()
-        os._exit(0)
+        kill_the_worker_and_exit()
     """
     assert run_program(tmp_path, main, as_on_windows) == {"first": ("finished", 99), "shared": ("finished", 2)}
 
@@ -202,20 +208,17 @@ list(pool.map(train, ["first", "raises", "last"]))
 def test_an_idle_worker_obeys_a_sigterm_that_did_not_interrupt_its_wait(tmp_path):
     # A signal that another thread receives leaves the main thread waiting, as does one that comes just before the wait.
     stop_later = """
-        import os, signal
+        import signal
         def stop_later(name):
             train(name)
             stop = lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
-            (timer := threading.Timer(1, stop)).start()
-            return os.getpid()
+            threading.Timer(1, stop).start()
     """
     main = """
-        pool = multiprocessing.get_context("fork").Pool(1)
-        pid = pool.apply(stop_later, ["idle"])
+        pool = pool_of_one_worker("fork")
+        pool.apply(stop_later, ["idle"])
         while track.get_run("idle").status == "running":
             time.sleep(0.05)
-        for child in multiprocessing.active_children():
-            child.kill()
-        os._exit(0)  # the worker died holding the pool's queue, so the pool cannot be closed
+        kill_the_worker_and_exit()
     """
     assert run_program(tmp_path, main, stop_later)["idle"][1] == 99
