@@ -66,8 +66,8 @@ def test_the_update_is_compiled_once_for_every_shape(cheap_compiles, scheduled):
 
 def test_a_value_that_keeps_changing_a_shape_is_not_compiled_for_without_end():
     compiled = wholestep.torch.jit(lambda x, n: x[:n].sum(), device="interpreter")
-    for count in range(60):
-        assert compiled(torch.ones(30), torch.tensor(count // 2)) == count // 2
+    for count in range(90):
+        assert compiled(torch.ones(30), torch.tensor(count // 3)) == count // 3
     assert compiled._economy.compiles <= 10
 
 

@@ -255,7 +255,38 @@ def seeding_numpy():
     return (lambda x: np.random.seed(0),)
 
 
+def setting_a_flag():
+    return (lambda x: setattr(torch.backends.cudnn, "benchmark", False),)
+
+
+def setting_a_nested_flag():
+    return (lambda x: setattr(torch.backends.cuda.matmul, "allow_tf32", False),)
+
+
+def setting_through_python():
+    return (lambda x: torch.use_deterministic_algorithms(False),)
+
+
+def setting_through_c():
+    return (lambda x: torch.set_flush_denormal(False),)
+
+
+def setting_what_only_python_holds():
+    return (lambda x: torch.backends.mha.set_fastpath_enabled(True),)
+
+
+def training_complex_weights():
+    weight = torch.ones(3, dtype=torch.complex64, requires_grad=True)
+    return (lambda x: (weight.detach().mul_(2), None)[1], weight)
+
+
 CAUSES = {
+    setting_a_flag: "PyTorch's settings",
+    setting_a_nested_flag: "PyTorch's settings",
+    setting_through_python: "PyTorch's settings",
+    setting_through_c: "PyTorch's settings",
+    setting_what_only_python_holds: "PyTorch's settings",
+    training_complex_weights: "complex64",
     warning: "gives a warning",
     seeding_python: "seeds a random",
     seeding_numpy: "seeds a random",
@@ -392,7 +423,7 @@ def test_a_caught_error_is_not_taken_to_come_again():
 
     twins = Twins(lambda: (root,), strict=False)
     with pytest.warns(UserWarning, match="catches an error"):
-        results = [twins(torch.tensor([[value]])).item() for value in 6 * [-1.0] + [4.0]]
+        results = [twins(torch.tensor([[value]])).item() for value in 8 * [-1.0] + [4.0]]
     assert results[-1] == 2
 
 

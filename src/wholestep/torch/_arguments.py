@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from wholestep.torch import _private
+from wholestep.torch._hooks import on_accumulator
 from wholestep.torch._tensors import Unsupported
 
 _FORM = operator.attrgetter("shape", "dtype", "is_cpu", "is_leaf", "requires_grad")
@@ -92,7 +93,7 @@ class Arguments:
         self.tensors.append(x)
         form = (self._form(vars(x)), *_FORM(x)) if vars(x) else _FORM(x)
         if form[-1] and form[-2]:  # it is a leaf that requires a gradient
-            return form, x.stride(), x.grad is None, *map(_Identity, _private.hooks_of(x))
+            return form, x.stride(), x.grad is None, *map(_Identity, (*_private.hooks_of(x), *on_accumulator(x)))
         return form, x.stride()
 
     def _form(self, x: Any) -> Any:

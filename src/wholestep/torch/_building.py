@@ -18,6 +18,7 @@ from wholestep._transforms.reads.watch import Watch, is_same
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._capture import Capture
 from wholestep.torch._differentiable import LEAVES_BACKWARD, can_be_differentiated
+from wholestep.torch._effects import changes
 from wholestep.torch._gradients import Gradients
 from wholestep.torch._inputs import Inputs
 from wholestep.torch._outputs import SCHEDULER_IS_EARLY, Outputs
@@ -78,7 +79,7 @@ def build_step(name: str, captured: Capture) -> Step:
         input_names=[*names, *["a gradient"] * len(spaces)],
         donated=dict(enumerate(donated)),
         watch=_watch(captured, inputs),
-        tensors=TensorWatch(inputs.fixed, inputs.unnamed),
+        tensors=TensorWatch(inputs.fixed, inputs.unnamed, recording.accumulated),
         same_arguments=inputs.same_arguments,
         prologue=Prologue(
             recording.numbers, arrays, without={ARGUMENTS, *recording.numbers.from_tensors, *captured.late}
@@ -104,18 +105,13 @@ def build_step(name: str, captured: Capture) -> Step:
 
 def _require_repeatable(captured: Capture) -> None:
     recording, observer = captured.recording, captured.observer
-    if recording.problems:
-        raise min(recording.problems, key=lambda problem: problem.may_pass)
-    if reason := observer.walk.hidden_effect:
-        raise Unsupported(reason)
-    if source := observer.draws:
-        raise Unsupported(f"draws random numbers from {source}. Draw them with torch, or outside the function")
-    if used_up := captured.substitutes.overwritten or observer.used_up:
-        raise Unsupported(f"changes {used_up}, which a compiled step would not do")
+    if problems := [*filter(None, [observer.lasting_effect()]), *recording.problems]:
+        raise min(problems, key=lambda problem: problem.may_pass)
+    if overwritten := captured.substitutes.overwritten:
+        raise Unsupported(changes(overwritten))
     for check in observer.walk.contents.values():
         if not check.holds():
-            reason = f"changes {check.name}, which a compiled step would not do"
-            raise Unsupported(reason, may_pass=isinstance(check.subject, dict | set))
+            raise Unsupported(changes(check.name), may_pass=isinstance(check.subject, dict | set))
     before, after = captured.arguments, Arguments(captured.arguments.args, captured.arguments.kwargs)
     if captured.changed_containers() or not is_same((*after.tensors, *after.others), (*before.tensors, *before.others)):
         raise Unsupported("changes a container that it is given")

@@ -13,13 +13,23 @@ from wholestep._array import standins
 from wholestep._array.standins import derive, peek, plain, scrubbed
 from wholestep._transforms.reads.substitutes import Substitutes
 from wholestep._transforms.reads.watch import MISSING, Location, current_value, is_same
-from wholestep.torch._arguments import Arguments, containers_in, is_number, modes
+from wholestep.torch._arguments import Arguments, autocast_state, containers_in, is_number, modes
 from wholestep.torch._frames import call_user
 from wholestep.torch._functions import intercepting
 from wholestep.torch._numbers import recording_min_and_max, without_stand_ins
+from wholestep.torch._observers import Stopped, TorchObserver
+from wholestep.torch._private import without_dynamo
 from wholestep.torch._recording import BRANCHES, Recording, problem_with
-from wholestep.torch._surroundings import Before, TorchObserver, items_of, refill
+from wholestep.torch._surroundings import Before, items_of, refill
 from wholestep.torch._tensors import Geometry, Unsupported
+
+
+class UnrepeatableError(Exception):
+    """A step raised `error` after an effect that cannot be undone. All is as the step left it."""
+
+    def __init__(self, effect: Unsupported, error: Exception) -> None:
+        super().__init__(effect)
+        self.effect, self.error = effect, error
 
 
 @dataclasses.dataclass
@@ -34,6 +44,8 @@ class Capture:
     # Each of an optimiser's numbers that the step has set, as a warm-up does, with its new value.
     settings: list[tuple[Location, Any]] = dataclasses.field(default_factory=list)
     _random_state: torch.Tensor = dataclasses.field(default_factory=torch.get_rng_state)
+    _grad_mode: bool = dataclasses.field(default_factory=torch.is_grad_enabled)
+    _default_dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
     _memory: list[torch.Tensor] = dataclasses.field(default_factory=list)  # what the arguments had before that
 
     def __post_init__(self) -> None:
@@ -76,6 +88,8 @@ class Capture:
         """Put back all that the step has changed. `finish` must follow."""
         self.recording.undo()
         torch.set_rng_state(self._random_state)
+        torch.set_grad_enabled(self._grad_mode)
+        torch.set_default_dtype(self._default_dtype)
         for before in (*self.given, *self.observer.walk.tensors.values()):
             before.restore()
         for container, entries in self.changed_containers():
@@ -97,10 +111,12 @@ def capture(
     varying: Collection[Location] = (),
     *,
     fixes_numbers: bool = False,
+    always_undoes: bool = False,
 ) -> Capture:
     """Run the step. If it raises, all that it has changed is put back, since the recording may be to blame.
 
-    With `fixes_numbers`, the step is given plain numbers, and the recording holds only for their values.
+    Where that cannot be done, it raises `UnrepeatableError`, or with `always_undoes` it puts back what it can. With
+    `fixes_numbers`, the step is given plain numbers, and the recording holds only for their values.
     """
     for tensor in arguments.tensors:
         if problem := problem_with(tensor):
@@ -113,13 +129,14 @@ def capture(
         tensor.data = tensor.detach().clone() if Geometry.of(tensor).is_dense else tensor.detach().contiguous()
     given = [Before.of(tensor, "an argument") for tensor in arguments.tensors]
     captured = Capture(recording, TorchObserver(name, recording, substitutes), substitutes, arguments, given, varying)
-    captured._memory, settings = memory, modes()
+    captured._memory, settings = memory, (modes(), autocast_state())
     try:
         with _substituting(captured, fixes_numbers) as (args, kwargs):
-            for thing in (function, *arguments.objects):
-                captured.observer.walk.add_root(thing, name if thing is function else type(thing).__name__)
-            with _guarding_graphs(captured), intercepting(recording), captured.observer.observing():
+            captured.observer.add_roots(function, arguments.objects)
+            with without_dynamo(), _guarding_graphs(captured), intercepting(recording), captured.observer.observing():
                 captured.result = call_user(function, args, kwargs)
+            if recording.own_error is not None:
+                raise recording.own_error
             captured.settings = [] if captured.observer.deferred else captured.observer.walk.take_settings()
         for place, value in captured.settings:
             assert place.write is not None
@@ -129,13 +146,20 @@ def capture(
                 captured.result = _placed(captured.result, path, number)
         except Unsupported as problem:
             recording.problems.append(problem)
-        if settings != modes():
+        if settings != (modes(), autocast_state()):
             recording.problems.append(Unsupported("changes a setting such as PyTorch's grad mode, and leaves it so"))
         _require_apart(captured)
-    except Exception:
+    except Exception as error:
+        if not always_undoes and (effect := captured.observer.lasting_effect()) and not effect.may_pass:
+            captured.finish()
+            raise UnrepeatableError(effect, error) from None
         captured.undo()
         captured.finish()
         raise
+    except Stopped as stop:
+        captured.undo()
+        captured.finish()
+        raise stop.effect from None
     except BaseException:
         captured.finish()
         raise

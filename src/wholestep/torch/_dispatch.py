@@ -11,12 +11,14 @@ from wholestep._array.standins import peek, plain
 from wholestep._base.observing import unobserved
 from wholestep.torch import _private
 from wholestep.torch._numbers import leaves, mapped, unwrapped
-from wholestep.torch._recording import Recorded, Recording
+from wholestep.torch._recording import Recorded, Recording, problem_with
 from wholestep.torch._rules.registry import UNMARKED_WRITES, rule_name
-from wholestep.torch._tensors import Geometry, Unsupported, whole_storage
+from wholestep.torch._tensors import Geometry, whole_storage
 
 
 class DispatchMode(_private.TorchDispatchMode):
+    supports_higher_order_operators = True  # so that it can name them
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
@@ -24,11 +26,17 @@ class DispatchMode(_private.TorchDispatchMode):
 
     @unobserved
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(operation, _private.HigherOrderOperator):
+            raise self._recording.spoil(f"calls {operation.name()}, which wholestep cannot translate")
         with _private.without_function_modes():
             given = mapped(unwrapped, (args, kwargs or {}))
             args, kwargs = mapped(peek, given)
             name, recording = _private.name_of(operation), self._recording
-            if recording.paused or name.startswith("profiler::") or not recording.accepts(leaves(given)):
+            if recording.paused or name.startswith("profiler::"):
+                return operation(*args, **kwargs)
+            if not recording.accepts(leaves(given)):
+                written = leaves([*_written(operation, name, args, kwargs).values()])
+                recording.save([x for x in written if isinstance(x, torch.Tensor) and not problem_with(x)])
                 return operation(*args, **kwargs)
             recording.note_backward()
             if _private.is_composite(operation):
@@ -46,16 +54,17 @@ class DispatchMode(_private.TorchDispatchMode):
         outer, self._decomposing = self._decomposing, self._decomposing or name
         try:
             with self:
-                return _decomposed(operation, *given)
+                if (results := _decomposed(operation, *given)) is NotImplemented:
+                    raise self._recording.spoil(f"calls aten.{name}, which wholestep cannot translate")
+                return results
         finally:
             self._decomposing = outer
 
     def _record(self, operation: Any, name: str, given: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`given` has the arguments with their stand-ins, and `args` and `kwargs` have them without."""
         recording, entry, is_view = self._recording, rule_name(name), _is_view(operation, name)
-        named = dict(zip((p.name for p in _private.parameters_of(operation)), args, strict=False)) | kwargs
-        written = [p.name for p in _private.parameters_of(operation) if p.is_written and not is_view]
-        recording.save([named.get(parameter) for parameter in (*written, *UNMARKED_WRITES.get(entry or "", ()))])
+        named, written = _named(operation, args, kwargs), _written(operation, name, args, kwargs)
+        recording.save([*written.values(), *map(named.get, UNMARKED_WRITES.get(entry or "", ()))])
         refs = recording.refs(given)
         with recording.refusing_errors(name):
             if torch.Tag.nondeterministic_seeded in operation.tags:
@@ -73,11 +82,21 @@ class DispatchMode(_private.TorchDispatchMode):
             name = self._decomposing or name
             recording.refuse(f"calls {name if '::' in name else 'aten.' + name}, which wholestep cannot translate")
         else:
-            outputs = results if results is not None else named[written[0]] if written else ()
+            outputs = results if results is not None else next(iter(written.values()), ())
             keywords = {key: value for key, value in refs[1].items() if key not in written}
             made = recording.refs(outputs, is_new=True)
             recording.operations.append(Recorded(name, refs[0], keywords, made, recording.origin(), draw=draw))
         return results
+
+
+def _named(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((p.name for p in _private.parameters_of(operation)), args, strict=False)) | kwargs
+
+
+def _written(operation: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments whose contents the operation's schema says that it changes."""
+    names = [p.name for p in _private.parameters_of(operation) if p.is_written and not _is_view(operation, name)]
+    return {name: _named(operation, args, kwargs).get(name) for name in names}
 
 
 def _is_view(operation: Any, name: str) -> bool:
@@ -90,7 +109,7 @@ def _decomposed(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     assert decomposition is not None
     args, kwargs = mapped(plain, (args, kwargs))
     if (results := decomposition(*args, **kwargs)) is NotImplemented:
-        raise Unsupported(f"calls aten.{_private.name_of(operation)}, which wholestep cannot translate")
+        return results
     # An operation that is no view gives memory of its own, but its decomposition may hand back an argument.
     if any(parameter.is_written for parameter in _private.parameters_of(operation)):
         return results

@@ -48,6 +48,13 @@ class Cost:
 class Work(_private.TorchDispatchMode):
     """Counts what a call does while PyTorch runs it. Each optimiser's update is counted apart from the rest."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Any part of the step that is under `torch.compile` runs as it does in other calls."""
+        return True
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.rest = self._current = Cost()
@@ -77,7 +84,7 @@ class Work(_private.TorchDispatchMode):
         tensors = [x for x in leaves((args, results)) if isinstance(x, torch.Tensor)]
         self._parameter_sizes.update(x.numel() for x in tensors if isinstance(x, torch.nn.Parameter))
         cost.fixed += _EAGER_SECONDS_PER_OPERATION
-        if operation.is_view:
+        if isinstance(operation, _private.HigherOrderOperator) or operation.is_view:
             return results
         sizes = [x.numel() for x in {id(x): x for x in tensors}.values()]
         cost.compile += _COMPILE_SECONDS_PER_OPERATION * max(1, len(sizes) // 3)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from wholestep._array.standins import derive, peek, plain
+from wholestep._array.standins import derive, is_stand_in, peek, plain
 from wholestep._base.observing import unobserved
 from wholestep.torch import _frames, _private
 from wholestep.torch._dispatch import DispatchMode
@@ -17,7 +17,6 @@ from wholestep.torch._numbers import leaves, mapped
 from wholestep.torch._recording import BRANCHES, Recorded, Recording
 from wholestep.torch._rules.registry import CONDITIONS, FUNCTIONS
 from wholestep.torch._sparse import dense_form
-from wholestep.torch._tensors import Unsupported
 
 # These call functions that the mode must see. Hooks, custom functions and checkpointed layers run in a backward pass.
 _LOOKED_INTO = (
@@ -71,6 +70,10 @@ class _FunctionMode(TorchFunctionMode):
                 )
                 return _with_listed_tensors(function(*mapped(plain, args), **mapped(plain, kwargs)), data)
             return function(*args, **kwargs)
+        except Exception as error:
+            if any(map(is_stand_in, leaves((args, kwargs)))):
+                recording.own_error = recording.own_error or error
+            raise
         finally:
             recording.function = outer
 
@@ -166,7 +169,7 @@ class _Whole(torch.autograd.Function):
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
         recording, wanted = context.recording, [x for x in context.inputs if x.requires_grad]
         if torch.is_grad_enabled():
-            raise Unsupported(f"takes a second derivative through {context.recorded.name}")
+            raise recording.spoil(f"takes a second derivative through {context.recorded.name}")
         with recording.pausing():
             found = iter(torch.autograd.grad(context.outputs, wanted, cotangents, True, materialize_grads=True))
             # Two gradients may be one tensor, as those of an LSTM's two biases are.

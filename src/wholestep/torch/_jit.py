@@ -23,8 +23,9 @@ from wholestep._transforms.wrapping import Wrapper
 from wholestep.torch import _private, _rules, _updates  # noqa: F401
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._building import build_step
-from wholestep.torch._capture import Capture, capture
+from wholestep.torch._capture import Capture, UnrepeatableError, capture
 from wholestep.torch._economy import Economy, Work, size_of
+from wholestep.torch._observers import checked_call, is_observed
 from wholestep.torch._outputs import plain_result
 from wholestep.torch._step import MISSED, Step, compile_beside_pytorch
 from wholestep.torch._tensors import Unsupported
@@ -53,6 +54,7 @@ class _Signature:
     missed: int = 0  # the calls that PyTorch has run since the last recording
     fruitless: int = 0  # the recordings since one was last of use
     problems: int = 0
+    is_checked: bool = False  # since the last recording, a call has been seen to have no lasting effect
     is_refused: bool = False
     fixes_numbers: bool = False  # the step has failed on stand-ins, which some of PyTorch's functions do not take
 
@@ -75,7 +77,7 @@ class TorchJitted(Wrapper[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         function = self.__wrapped__
-        if _private.is_intercepted():  # as inside another compiled function
+        if _private.is_intercepted() or is_observed():  # as inside another compiled function
             return function(*args, **kwargs)
         signature = self._latest
         if signature.quick_test is not None and not kwargs and signature.quick_test(args):
@@ -105,7 +107,8 @@ class TorchJitted(Wrapper[P, R]):
             signature.steps = [step for step in signature.steps if not step.problem]
             self._refuse(signature, problems[0])
         if self._is_due(signature):
-            return self._record(signature, Arguments(args, kwargs))
+            run = self._record if signature.is_checked or self._strict else self._check
+            return run(signature, Arguments(args, kwargs))
         with self._around_pytorch(signature):
             return function(*args, **kwargs)
 
@@ -154,12 +157,23 @@ class TorchJitted(Wrapper[P, R]):
         if signature.calls < 2 or (signature.is_refused and not self._strict):
             return False
         is_trusted = signature.unpaid < _MAX_UNPAID_RECORDINGS * _CALLS_TO_REPAY_RECORDING
-        if self._strict or (is_trusted and self._economy.is_steady(signature.calls)):
+        recorded_call = signature.calls if signature.is_checked else signature.calls + 1
+        if self._strict or (is_trusted and self._economy.is_steady(recorded_call)):
             return True
         return self._economy.repays(signature.missed, signature.size)
 
+    def _check(self, signature: _Signature, arguments: Arguments) -> Any:
+        """Run the call in PyTorch, and see whether the next could be undone if its recording failed."""
+        with recording_lock, collecting_rarely():
+            result, effect = checked_call(self.__name__, self.__wrapped__, arguments)
+        signature.is_checked = effect is None
+        if effect is not None:
+            self._refuse(signature, effect)
+        return result
+
     def _record(self, signature: _Signature, arguments: Arguments) -> Any:
         """Run the call in PyTorch, and keep a compiled step for the next."""
+        signature.is_checked = False
         signature.missed, signature.unpaid = 0, max(signature.unpaid, 0) + _CALLS_TO_REPAY_RECORDING
         self._economy.recordings += 1
         with recording_lock, collecting_rarely():
@@ -178,6 +192,10 @@ class TorchJitted(Wrapper[P, R]):
                 finally:
                     captured.finish()
                 return plain_result(captured)
+        if isinstance(failure, UnrepeatableError):
+            self._refuse(signature, failure.effect, failure.error)
+            failure.error.add_note(f"This call was being recorded, and is not made again because it {failure.effect}.")
+            raise failure.error
         result = self.__wrapped__(*arguments.args, **arguments.kwargs)  # an error of the step's own comes again here
         if (arguments.numbers or signature.steps) and not (signature.fixes_numbers or isinstance(failure, Unsupported)):
             signature.fixes_numbers = True
@@ -255,7 +273,7 @@ class TorchJitted(Wrapper[P, R]):
 
     def _rehearsed(self, arguments: Arguments) -> Step:
         with recording_lock:
-            captured = capture(self.__name__, self.__wrapped__, arguments)
+            captured = capture(self.__name__, self.__wrapped__, arguments, always_undoes=True)
             try:
                 return build_step(self.__name__, captured)
             finally:

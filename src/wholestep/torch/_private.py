@@ -5,17 +5,18 @@ import ctypes
 import functools
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.optim import _adafactor, asgd
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
@@ -27,6 +28,8 @@ MODULES_THAT_CALL_MIN_AND_MAX = (_adafactor, asgd)
 # The files whose frames lie between a call of an operation and a mode that intercepts it.
 PLUMBING = ("_dynamo", "_compile.py", "_ops.py", "_tensor.py", "overrides.py", "utils")
 DECORATORS = os.path.join("utils", "_contextlib.py")
+NATIVE_MODULE, GRAD_MODE_SETTER = torch._C.__name__, torch._C._set_grad_enabled.__name__
+COMPILED_REGION = "compile_wrapper"  # the name of the function that `torch.compile` returns, in its code
 LAST_RATES = "_last_lr"  # the field of a scheduler that `get_last_lr` returns
 DLPACK_EXPORTERS = ("_to_dlpack", "_to_dlpack_versioned")
 UNPACK_SEQUENCE = torch._pad_packed_sequence.__name__
@@ -138,6 +141,18 @@ def is_intercepted() -> bool:
     return bool(modes or torch._C._is_tracing() or torch.compiler.is_compiling())
 
 
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep `torch.compile` from tracing a function, and all that it calls, if it runs inside a compiled region."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def without_dynamo() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled functions as they are written. Dynamo would give up for good on any that it met under a mode."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
 def hides_operations() -> bool:
     """Whether PyTorch is keeping its operations from dispatch modes, as it does while it makes a tensor from a list."""
     return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python))
@@ -164,7 +179,7 @@ def may_be_checkpointed() -> bool:
 
 def is_checkpoint(target: Any) -> bool:
     """Whether the target of a node in one of Dynamo's graphs stands for `torch.utils.checkpoint`."""
-    return isinstance(target, torch._ops.HigherOrderOperator) and target.name().endswith("_activation_checkpoint")
+    return isinstance(target, HigherOrderOperator) and target.name().endswith("_activation_checkpoint")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -91,6 +91,8 @@ class Recording:
         self.storages: list[Storage] = []
         self.numbers = Numbers(self._note_branch)
         self.problems: list[Unsupported] = []
+        # An error that PyTorch alone might not have raised. If the step catches it, the call has gone another way.
+        self.own_error: Exception | None = None
         self.has_other_problem: Callable[[], bool] = lambda: False  # one that is reported only after the step
         self.accumulated: list[torch.Tensor] = []  # the leaves whose gradients it has stored
         self.enters_earlier_graph = self.paused = False
@@ -120,6 +122,12 @@ class Recording:
         """Note why the step cannot be compiled. It still runs to its end."""
         self.problems.append(problem := Unsupported(reason, may_pass=may_pass))
         problem.place = self.origin()[:2]
+
+    def spoil(self, reason: str) -> Unsupported:
+        """The error to raise if the step cannot go on under the recording."""
+        self.refuse(reason)
+        self.own_error = self.own_error or self.problems[-1]
+        return self.problems[-1]
 
     @contextlib.contextmanager
     def refusing_errors(self, name: str) -> Iterator[None]:

@@ -19,6 +19,7 @@ from wholestep.torch._arguments import Arguments
 from wholestep.torch._differentiable import LEAVES_BACKWARD, Recomputed
 from wholestep.torch._draws import BRANCHES_BY_CHANCE
 from wholestep.torch._gradients import Gradients
+from wholestep.torch._hooks import AccumulatorWatch
 from wholestep.torch._surroundings import Before
 from wholestep.torch._tensors import Unsupported, borrower_for
 
@@ -56,8 +57,12 @@ class Movable(NamedTuple):
 class TensorWatch:
     """The check that each fixed tensor has the memory, the type, the flags and the hooks that it had."""
 
-    def __init__(self, tensors: Sequence[Before], storages: Sequence[torch.UntypedStorage]) -> None:
-        """`storages` are the other fixed ones. Any storage can be moved, as by `resize_`."""
+    def __init__(
+        self, tensors: Sequence[Before], storages: Sequence[torch.UntypedStorage], trained: Sequence[torch.Tensor]
+    ) -> None:
+        """`storages` are the other fixed ones, which `resize_` could move. The step stores gradients of `trained`."""
+        ids = {*map(id, trained)}
+        self._accumulators = AccumulatorWatch([before.tensor for before in tensors if id(before.tensor) in ids])
         self._storages, self._starts = storages, [*map(_start, storages)]
         leaves = [before for before in tensors if before.may_have_gradient]
         self._leaves = [before.tensor for before in leaves]
@@ -78,6 +83,7 @@ class TensorWatch:
             and (not self._storages or [*map(_start, self._storages)] == self._starts)
             and [*map(type, map(_grad, leaves))] == self._kinds_of_gradient
             and [*map(_private.hooks_of, leaves)] == self._hooks
+            and self._accumulators.holds()
         )
 
     def _forms_hold(self) -> bool:

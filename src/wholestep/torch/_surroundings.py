@@ -4,14 +4,11 @@ This extends the walk that `ws.jit` makes. PyTorch's own code is not observed. I
 an optimiser counts as read. A location that code assigns to is watched as well, so that a side effect is noticed.
 """
 
-import contextlib
 import dataclasses
 import functools
-import logging
 import operator
-import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import torch
@@ -19,18 +16,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from wholestep._array import standins
 from wholestep._transforms.reads.objects import fields_of, is_users_class
-from wholestep._transforms.reads.observer import REPORTING_PACKAGES, Observer
 from wholestep._transforms.reads.ownership import package_of
 from wholestep._transforms.reads.substitutes import Substitutes, can_vary
-from wholestep._transforms.reads.uses import Use, parameters_of, uses_of
+from wholestep._transforms.reads.uses import Use
 from wholestep._transforms.reads.walk import ESCAPES, Walk, item_location
-from wholestep._transforms.reads.watch import MISSING, Contents, Location, current_value, is_same, keys, length
-from wholestep.torch import _effects, _frames, _private
-from wholestep.torch._recording import Recording, problem_with
-from wholestep.torch._schedulers import Deferred, reporting_fields
+from wholestep._transforms.reads.watch import MISSING, Location, current_value, is_same, keys, length
+from wholestep.torch import _effects, _private
+from wholestep.torch._recording import problem_with
 
 _FORWARD_OF_CLASS = operator.attrgetter("__class__.forward")
-_NOTED_NAMES = frozenset(["step", "emit", "write", "isEnabledFor", *(code.co_name for code in _effects.FUNCTIONS)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +73,7 @@ class TorchWalk(Walk):
         super().__init__(substitutes.offer_twin)
         self.tensors: dict[int, Before] = {}
         self.hidden_effect: str | None = None  # of a function whose calls Python would not report
+        self.foreign_parameter: str | None = None  # what is wrong with one that cannot be recorded, if there is any
         self._substitutes = substitutes
         self._groups: set[int] = set()
         self._hidden: set[Hashable] = set()  # the keys of schedulers' fields, which `_schedulers` deals with
@@ -117,7 +112,7 @@ class TorchWalk(Walk):
     def _add_group(self, group: dict[str, Any], name: str) -> None:
         """Whatever the route to an optimiser's group, the walk gets there before any code has read it."""
         self._groups.add(id(group))
-        self._substitutes.place(places := _numbers_of(group, name))
+        self._substitutes.place(places := numbers_of(group, name))
         self._settings += [(place, current_value(place)) for place in places if self._substitutes.covers(place, None)]
 
     def _visit(self, thing: Any, use: Use, name: str, is_guess: bool) -> None:
@@ -138,7 +133,12 @@ class TorchWalk(Walk):
             self.generators.setdefault(id(thing), (name, bool, False))  # a step may draw from PyTorch's own
         if not isinstance(thing, torch.Tensor):
             super()._visit(thing, use, name, is_guess)
-        elif id(thing) not in self.tensors and not torch.nn.parameter.is_lazy(thing) and not problem_with(thing):
+        elif id(thing) in self.tensors or torch.nn.parameter.is_lazy(thing):
+            pass
+        elif problem := problem_with(thing):
+            if thing.requires_grad and not thing.is_meta:
+                self.foreign_parameter = problem
+        else:
             self.tensors[id(thing)] = before = Before.of(thing, name)
             for held in (*before.hooks, vars(thing)):
                 self._reach(held, ESCAPES, name)
@@ -201,112 +201,7 @@ def refill(container: Any, items: tuple[Any, ...]) -> None:
         container.update(items) if isinstance(container, set) else container.extend(items)
 
 
-def _numbers_of(group: dict[str, Any], name: str) -> list[Location]:
+def numbers_of(group: dict[str, Any], name: str) -> list[Location]:
     """The locations in an optimiser's group that a scheduler may change."""
     keys = [key for key, value in group.items() if isinstance(value, float) or key in ("lr", "momentum", "betas")]
     return [item_location(group, key, f"{name}[{key!r}]") for key in keys]
-
-
-class TorchObserver(Observer):
-    def __init__(self, name: str, recording: Recording, substitutes: Substitutes) -> None:
-        self.walk = TorchWalk(substitutes)
-        super().__init__(name, substitutes, (), self.walk)
-        self._recording = recording
-        self.deferred: list[Deferred] = []
-        self.reseeds = False
-        recording.has_other_problem = lambda: bool(self.used_up or self.draws)
-        self._on_unmuting: Callable[[], None] | None = None
-        for table in _private.global_hook_tables():
-            self.walk.add_root(table, "PyTorch's global hooks")
-
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        with reporting_fields(self._recording, self.deferred, self._add_scheduler_field), super().observing():
-            yield
-
-    def _add_scheduler_field(self, fields: dict[str, Any], field: str) -> None:
-        with self._recording.pausing():
-            self.walk.add_scheduler_field(fields, field)
-
-    def add_argument(self, thing: Any, name: str) -> None:
-        """Whatever PyTorch passes to the user's code, it has made during the step or taken from a module."""
-        if isinstance(thing, types.FunctionType):
-            self.walk.add_root(thing, name)
-
-    def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event == "c_call":
-            if self._muted_by is None and not self._recording.paused:
-                self._c_call(frame, argument)
-        elif event == "call" and frame.f_code.co_name in _NOTED_NAMES:
-            self._named_call(frame)
-        elif event == "call" and frame.f_globals.get("__package__") == "wholestep.track":
-            self._recording.refuse("uses wholestep.track, which a compiled step would not do")
-        super()._event(frame, event, argument)
-        if (action := self._on_unmuting) and self._muted_by is None:
-            self._on_unmuting = None
-            action()
-
-    def _call(self, frame: types.FrameType, owner: str) -> None:
-        super()._call(frame, owner)
-        package = package_of(frame.f_globals.get("__name__"))
-        if self._muted_by is frame and package in REPORTING_PACKAGES and frame.f_code.co_name != "__del__":
-            self._recording.refuse(f"reports through {package}, which a compiled step would not do")
-        elif _frames.is_users(frame) and uses_of(frame.f_code).compares_types:  # `type` would expose a stand-in
-            variables = frame.f_locals
-            for name in parameters_of(frame.f_code):
-                if standins.is_stand_in(variables.get(name)):
-                    variables[name] = standins.plain(variables[name])
-
-    def _c_call(self, frame: types.FrameType, function: Any) -> None:
-        if reason := _effects.of_builtin(function, frame):
-            self._recording.refuse(reason)
-        elif function.__name__ == "set_state" and type(function.__self__) is torch.Generator:
-            self.reseeds = True
-
-    def _named_call(self, frame: types.FrameType) -> None:
-        code = frame.f_code
-        given = {name: frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]}
-        first = given.pop(next(iter(given), ""), None)
-        if code.co_name == "isEnabledFor" and isinstance(first, logging.Logger):
-            is_enabled = functools.partial(first.isEnabledFor, frame.f_locals["level"])
-            if not is_enabled():  # a message that is dropped today may be wanted later
-                self._recording.checks.append(
-                    Contents(f"the level of the logger {first.name}", lambda: not is_enabled())
-                )
-        elif self._muted_by is not None:
-            if code.co_name == "emit":
-                self._recording.refuse("logs a message, which a compiled step would not do", may_pass=True)
-        elif code.co_name == "write" and any(first is x for x in (sys.stdout, sys.stderr)):
-            self._recording.refuse("prints, which a compiled step would not do")
-        elif code.co_name == "step" and isinstance(first, LRScheduler):
-            self._defer(frame, first, given)
-        elif reason := _effects.FUNCTIONS.get(code):
-            self._recording.refuse(reason)
-
-    def _defer(self, frame: types.FrameType, scheduler: Any, arguments: dict[str, Any]) -> None:
-        """Let a scheduler step on plain numbers, unrecorded. It is as if it ran last, if nothing uses what it sets."""
-        recording, groups = self._recording, enumerate(scheduler.optimizer.param_groups)
-        locations = [x for at, group in groups for x in _numbers_of(group, f"optimizer.param_groups[{at}]")]
-        self.deferred.append(deferred := Deferred(scheduler, arguments, dict(vars(scheduler))))
-        self._substitutes.withdraw(locations)
-        recording.paused, standins.current.recorder = True, None
-        self._muted_by, self._unmuting = frame, ("return",)
-
-        def resume() -> None:
-            recording.paused, standins.current.recorder = False, recording.numbers
-            deferred.late = [number._step for number in self._substitutes.place_again(locations)]
-
-        self._on_unmuting = resume
-
-    @property
-    def used_up(self) -> str | None:
-        """The name of an iterator that the step has taken from."""
-        return self._volatile(self.walk)
-
-    @property
-    def draws(self) -> str | None:
-        """The name of a generator other than PyTorch's that the step has drawn from."""
-        for name, read, state in self.walk.generators.values():
-            if read() != state:
-                return name
-        return "a generator that has no seed" if self._entropy else None
