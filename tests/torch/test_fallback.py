@@ -280,7 +280,12 @@ def training_complex_weights():
     return (lambda x: (weight.detach().mul_(2), None)[1], weight)
 
 
+def moving_to_another_device():
+    return (lambda x: x * len(x.to("meta").relu_()),)
+
+
 CAUSES = {
+    moving_to_another_device: "on meta",
     setting_a_flag: "PyTorch's settings",
     setting_a_nested_flag: "PyTorch's settings",
     setting_through_python: "PyTorch's settings",
@@ -370,9 +375,9 @@ def test_a_step_that_fails_on_a_stand_in_skips_no_batch(source):
     batches = source(torch.arange(6.0).unbind()[:: -1 if source is list else 1])
     takers = {iter: lambda: next(batches), collections.deque: lambda: batches.popleft(), list: lambda: batches.pop()}
     take = takers[source]
-    compiled = wholestep.torch.jit(lambda: json.dumps(take().item()))
+    compiled = wholestep.torch.jit(lambda: float.hex(take().item()))
     with pytest.warns(UserWarning):
-        assert [compiled() for _ in range(6)] == [f"{number}.0" for number in range(6)]
+        assert [compiled() for _ in range(6)] == [float.hex(float(number)) for number in range(6)]
 
 
 @pytest.mark.parametrize("report", [print, logging.getLogger("step").error])
@@ -530,7 +535,7 @@ def test_a_step_that_cannot_be_recorded_is_taken_once():
             optimizer.zero_grad()
             (loss := F.cross_entropy(model(x), y)).backward()
             optimizer.step()
-            return len(json.dumps(loss.item())) > 0
+            return len(float.hex(loss.item())) > 0
 
         return step, model, optimizer
 

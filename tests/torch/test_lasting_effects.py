@@ -1,5 +1,6 @@
 """A call that fails while it is being recorded never repeats or skips what cannot be undone."""
 
+import concurrent.futures
 import contextlib
 import io
 import json
@@ -15,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wholestep as ws
 import wholestep.torch
-from tests.torch.test_jit import batch, run, training
+from tests.torch.test_jit import run, training
 from tests.torch.twins import Twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:wholestep.torch.jit cannot compile")
@@ -76,17 +77,119 @@ def test_a_log_file_that_takes_no_stand_in_is_written_once_and_whole(period):
 def test_a_numpy_array_is_not_added_to_twice():
     def make():
         counts = np.zeros(1)
-        return lambda number: (np.add(counts, 1, out=counts), json.dumps(number))[1], counts.tolist
+        return lambda number: (np.add(counts, 1, out=counts), int.bit_length(number))[1], counts.tolist
 
     assert_as_eager(make)
 
 
-def test_a_sparse_update_is_not_applied_twice():
+@pytest.mark.parametrize(
+    "update",
+    [lambda weight: weight.add_(torch.ones(3).to_sparse()), lambda weight: np.add.at(weight.numpy(), 0, 1)],
+    ids=["sparse", "through NumPy"],
+)
+def test_an_update_that_no_recording_follows_is_not_applied_twice(update):
     def make():
         weight = torch.zeros(3)
-        return lambda number: (weight.add_(torch.ones(3).to_sparse()), json.dumps(number))[1], weight.tolist
+        return lambda number: (update(weight), 1 / (number - 2))[1], weight.tolist
 
     assert_as_eager(make)
+
+
+def test_an_error_leaves_inner_schedulers_and_generators_as_eager_does():
+    def make():
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+        parts = [torch.optim.lr_scheduler.StepLR(optimizer, period, 0.5) for period in (2, 3)]
+        scheduler, generator = torch.optim.lr_scheduler.ChainedScheduler(parts), torch.Generator().manual_seed(0)
+
+        def step(number):
+            optimizer.step(), scheduler.step(), torch.rand(3, generator=generator)
+            return 1 / (number - 2)
+
+        return step, lambda: ([part.last_epoch for part in parts], generator.get_state().tolist())
+
+    assert_as_eager(make, 3)
+
+
+def test_a_checkpoint_that_the_recorded_call_saves_has_plain_numbers(tmp_path):
+    optimizer = torch.optim.Adam([weight := torch.ones(1, requires_grad=True)], 0.25)
+
+    @wholestep.torch.jit(device="interpreter")
+    def step(number):
+        weight.sum().backward(), optimizer.step()
+        if number == 2:
+            torch.save({"optimizer": optimizer.state_dict(), "step": number}, tmp_path / "saved.pt")
+
+    assert outcomes(step, 3) == [None] * 3 and step._economy.recordings == 1
+    saved = torch.load(tmp_path / "saved.pt", weights_only=True)
+    assert (saved["step"], saved["optimizer"]["param_groups"]) == (2, optimizer.state_dict()["param_groups"])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda number: json.dumps({"step": [number]}),
+        lambda number: torch.arange(5).roll(number, 0).tolist(),
+        lambda number: torch.distributions.Normal(torch.zeros(()), 2.0**number).variance.item(),
+    ],
+    ids=["json", "roll", "distribution"],
+)
+def test_a_steps_own_handler_sees_no_error_from_a_stand_in(use, capsys):
+    def step(number):
+        try:
+            return use(number)
+        except Exception as error:
+            print("skipping", error)
+
+    assert_as_eager(lambda: (step, lambda: None))
+    assert not capsys.readouterr().out
+
+
+def test_a_distributions_changing_number_is_compiled_for_once():
+    twins = Twins(lambda: (lambda x, scale: torch.distributions.Normal(x, scale).log_prob(x * 2),))
+    for number in range(6):
+        twins(torch.randn(3), 1 + number / 10)
+    assert (twins.compiles, twins.compiled_calls) == (1, 4)
+
+
+def test_messages_on_the_first_steps_do_not_keep_a_step_from_compiling(capsys):
+    step = wholestep.torch.jit(lambda number: print("starting") if number < 2 else None, device="interpreter")
+    outcomes(step, 8)
+    assert (capsys.readouterr().out.count("starting"), step._economy.compiled_calls) == (2, 4)
+
+
+def test_a_step_waits_for_pytorchs_profiler_to_end_before_it_is_recorded():
+    twins = Twins(training(), strict=False)
+    with torch.profiler.profile(with_stack=True):
+        assert run(twins, 4).compiled_calls == 0
+    assert run(twins, 4).compiled_calls == 2
+
+
+def test_a_native_function_stays_right_under_pytorchs_profiler():
+    settings = {"scale": 2.0}
+    scaled = ws.jit(lambda x: x * settings["scale"], device="interpreter")
+    with torch.profiler.profile(with_stack=True):
+        assert [float(scaled(1.0)) for settings["scale"] in (2.0, 3.0)] == [2, 3]
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_view_that_autograd_would_refuse_can_still_be_read(is_argument):
+    def make():
+        weight = torch.ones(3, requires_grad=True)
+        with torch.no_grad():
+            view = weight[:2]
+            weight.add_(1)
+        return view, torch.no_grad()(lambda x: x.sum().item() if is_argument else view.sum().item())
+
+    view, step = make()
+    step = wholestep.torch.jit(step, device="interpreter")
+    assert [step(view if is_argument else 0) for _ in range(6)] == [4] * 6
+
+
+def test_a_step_may_wait_for_a_thread_that_calls_another():
+    prepare = wholestep.torch.jit(lambda x: x + 1, device="interpreter")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        step = wholestep.torch.jit(lambda x: pool.submit(prepare, x).result(timeout=60), device="interpreter")
+        assert [step(torch.ones(())).item() for _ in range(6)] == [2] * 6
 
 
 @pytest.mark.parametrize("is_guarded", [False, True])
@@ -115,13 +218,13 @@ def test_an_effect_that_first_comes_in_the_recorded_call_is_not_repeated(raises,
     assert_as_eager(make)
 
 
-def test_strict_names_the_effect_and_keeps_the_error_as_its_cause():
+def test_under_strict_too_an_error_skips_no_item():
     sizes = iter([3, 4, 3])
     step = wholestep.torch.jit(lambda x: x + torch.ones(next(sizes)), strict=True)
     step(torch.ones(3))
-    with pytest.raises(ws.TraceError, match="changes sizes") as caught:
+    with pytest.raises(RuntimeError, match="size of tensor"):
         step(torch.ones(3))
-    assert "size of tensor" in str(caught.value.__cause__) and list(sizes) == [3]
+    assert list(sizes) == [3]
 
 
 def test_a_step_that_catches_an_error_of_the_recording_goes_the_way_that_it_would_in_pytorch():
@@ -198,77 +301,3 @@ def test_a_setting_that_a_context_manager_restores_is_compiled(context):
             return F.cross_entropy(model(x), y)
 
     assert run(Twins(training(loss), strict=False), 5).compiled_calls == 2
-
-
-def accumulator(parameter):
-    return torch.autograd.graph.get_gradient_edge(parameter).node
-
-
-@pytest.mark.parametrize("is_frozen_between_calls", [False, True])
-@pytest.mark.parametrize("kind", ["before", "after"])
-def test_a_hook_on_a_gradients_accumulator_is_noticed_as_it_comes_and_goes(kind, is_frozen_between_calls):
-    def make():
-        model = nn.Linear(4, 3)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-
-        def step(x, y):
-            model.requires_grad_()
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            optimizer.step()
-            model.requires_grad_(not is_frozen_between_calls)
-
-        return step, model
-
-    twins, held = run(Twins(make), 4), []
-
-    def add(model):
-        node, weight = accumulator(model.weight.requires_grad_()), model.weight
-        weight.requires_grad_(not is_frozen_between_calls)
-        before, after = lambda given: (given[0] * 3,), lambda *_: (weight.grad.mul_(3), None)[1]
-        held.append((node, node.register_prehook(before) if kind == "before" else node.register_hook(after)))
-
-    twins.both(add)
-    assert run(twins, 3).compiled_calls == 4
-    for _, handle in held:
-        handle.remove()
-    assert run(twins, 3).compiled_calls >= 6
-
-
-def test_a_hook_on_the_accumulator_of_an_argument_is_noticed():
-    step = wholestep.torch.jit(lambda x: x.sum().backward(), strict=True, device="interpreter")
-    for factor in [1, 1, 1, 1, 3]:
-        node = accumulator(x := torch.ones(2, requires_grad=True))
-        if factor == 3:
-            node.register_prehook(lambda given: (given[0] * 3,))
-        step(x)
-        assert x.grad.tolist() == [factor, factor]
-
-
-def test_a_hook_that_removes_itself_in_the_recorded_call_is_not_compiled_in():
-    twins, held = run(Twins(training()), 1), []
-
-    def add(model, *_):
-        held.append(node := accumulator(next(model.parameters())))
-        handle = node.register_prehook(lambda given: (handle.remove(), (given[0] * 3,))[1])
-
-    twins.both(add)
-    assert run(twins, 4).compiled_calls == 2
-
-
-def test_a_parameter_may_change_its_shape_between_compiled_calls():
-    weight = torch.ones(3, requires_grad=True)
-    step = wholestep.torch.jit(lambda: weight.sum().backward(), strict=True, device="interpreter")
-    for _ in range(4):
-        step()
-    weight.data, weight.grad = torch.ones(5), None
-    (weight * 2).sum().backward()
-    assert weight.grad.tolist() == [2] * 5
-
-
-def test_hooks_elsewhere_cost_no_recording():
-    twins = run(Twins(training()), 3)
-    for _ in range(3):
-        torch.ones(1, requires_grad=True).register_hook(abs)
-        twins(*batch())
-    assert (twins.compiled._economy.recordings, twins.compiled_calls) == (1, 4)

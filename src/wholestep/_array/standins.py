@@ -172,7 +172,7 @@ class StandIn:
     __copy__ = __deepcopy__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _first, ([plain(self)],)
+        return operator.getitem, ([plain(self)], 0)
 
 
 def is_stand_in(x: Any) -> bool:
@@ -254,10 +254,6 @@ def _are_scalars(operands: tuple[Any, ...]) -> bool:
 def _is_fixed_index(part: Any) -> bool:
     limits = (part.start, part.stop, part.step) if type(part) is slice else (part,)
     return all(x is None or x is Ellipsis or type(x) is int for x in limits)
-
-
-def _first(items: list[Any]) -> Any:
-    return items[0]
 
 
 def _raises(function: Callable[..., Any], operands: tuple[Any, ...]) -> type | None:

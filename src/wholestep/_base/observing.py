@@ -20,6 +20,12 @@ class Observing:
     """The base of the object whose method is the hook. Any other profiling hook is left in place."""
 
 
+def can_observe() -> bool:
+    """Whether the present hook could be put back after ours. One that was set from C, as PyTorch's is, could not."""
+    hook = sys.getprofile()
+    return hook is None or callable(hook) or hasattr(hook, "enable")  # cProfile has the method
+
+
 def set_hook(hook: Any) -> None:
     """As `sys.setprofile`, which Python 3.11 refuses while another thread's call of it is inside an audit hook."""
     while True:

@@ -91,7 +91,10 @@ class Arguments:
             del self._positions[id(x)]
             return self._object(x)
         self.tensors.append(x)
-        form = (self._form(vars(x)), *_FORM(x)) if vars(x) else _FORM(x)
+        try:
+            form = (self._form(vars(x)), *_FORM(x)) if vars(x) else _FORM(x)
+        except RuntimeError:
+            raise Unsupported("is given a view that was made under no_grad and whose base has changed since") from None
         if form[-1] and form[-2]:  # it is a leaf that requires a gradient
             return form, x.stride(), x.grad is None, *map(_Identity, (*_private.hooks_of(x), *on_accumulator(x)))
         return form, x.stride()

@@ -17,19 +17,11 @@ from wholestep.torch._arguments import Arguments, autocast_state, containers_in,
 from wholestep.torch._frames import call_user
 from wholestep.torch._functions import intercepting
 from wholestep.torch._numbers import recording_min_and_max, without_stand_ins
-from wholestep.torch._observers import Stopped, TorchObserver
+from wholestep.torch._observers import TorchObserver
 from wholestep.torch._private import without_dynamo
 from wholestep.torch._recording import BRANCHES, Recording, problem_with
 from wholestep.torch._surroundings import Before, items_of, refill
 from wholestep.torch._tensors import Geometry, Unsupported
-
-
-class UnrepeatableError(Exception):
-    """A step raised `error` after an effect that cannot be undone. All is as the step left it."""
-
-    def __init__(self, effect: Unsupported, error: Exception) -> None:
-        super().__init__(effect)
-        self.effect, self.error = effect, error
 
 
 @dataclasses.dataclass
@@ -41,9 +33,9 @@ class Capture:
     given: list[Before]  # the arguments' tensors, each in memory of its own
     varying: Collection[Location]  # those whose numbers or tensors have been seen to change
     result: Any = None  # it may hold stand-ins
+    error: Exception | None = None  # what ended the call, if it has no result
     # Each of an optimiser's numbers that the step has set, as a warm-up does, with its new value.
     settings: list[tuple[Location, Any]] = dataclasses.field(default_factory=list)
-    _random_state: torch.Tensor = dataclasses.field(default_factory=torch.get_rng_state)
     _grad_mode: bool = dataclasses.field(default_factory=torch.is_grad_enabled)
     _default_dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
     _memory: list[torch.Tensor] = dataclasses.field(default_factory=list)  # what the arguments had before that
@@ -84,10 +76,16 @@ class Capture:
             if not check.holds():
                 without_stand_ins(check.subject)
 
+    def can_undo(self) -> bool:
+        """Whether `undo` would leave no trace of the call. A backward pass frees the graph that it goes through."""
+        has_new_attribute = any(old is MISSING for _, old, _ in self.assignments)
+        if has_new_attribute or self.recording.enters_earlier_graph or self.observer.lasting_effect():
+            return False
+        return self.recording.can_undo
+
     def undo(self) -> None:
         """Put back all that the step has changed. `finish` must follow."""
         self.recording.undo()
-        torch.set_rng_state(self._random_state)
         torch.set_grad_enabled(self._grad_mode)
         torch.set_default_dtype(self._default_dtype)
         for before in (*self.given, *self.observer.walk.tensors.values()):
@@ -95,7 +93,7 @@ class Capture:
         for container, entries in self.changed_containers():
             refill(container, entries)
         for deferred in reversed(self.observer.deferred):
-            vars(deferred.scheduler).update(deferred.before)
+            deferred.undo()
         self.observer.walk.restore_containers()
         self.substitutes.undo()
         for place, old, _ in self.assignments:
@@ -111,12 +109,10 @@ def capture(
     varying: Collection[Location] = (),
     *,
     fixes_numbers: bool = False,
-    always_undoes: bool = False,
 ) -> Capture:
-    """Run the step. If it raises, all that it has changed is put back, since the recording may be to blame.
+    """Run the step, and keep its result or its error. The caller must call `finish` on what this returns.
 
-    Where that cannot be done, it raises `UnrepeatableError`, or with `always_undoes` it puts back what it can. With
-    `fixes_numbers`, the step is given plain numbers, and the recording holds only for their values.
+    With `fixes_numbers`, the step is given plain numbers, and the recording holds only for their values.
     """
     for tensor in arguments.tensors:
         if problem := problem_with(tensor):
@@ -135,8 +131,6 @@ def capture(
             captured.observer.add_roots(function, arguments.objects)
             with without_dynamo(), _guarding_graphs(captured), intercepting(recording), captured.observer.observing():
                 captured.result = call_user(function, args, kwargs)
-            if recording.own_error is not None:
-                raise recording.own_error
             captured.settings = [] if captured.observer.deferred else captured.observer.walk.take_settings()
         for place, value in captured.settings:
             assert place.write is not None
@@ -150,16 +144,7 @@ def capture(
             recording.problems.append(Unsupported("changes a setting such as PyTorch's grad mode, and leaves it so"))
         _require_apart(captured)
     except Exception as error:
-        if not always_undoes and (effect := captured.observer.lasting_effect()) and not effect.may_pass:
-            captured.finish()
-            raise UnrepeatableError(effect, error) from None
-        captured.undo()
-        captured.finish()
-        raise
-    except Stopped as stop:
-        captured.undo()
-        captured.finish()
-        raise stop.effect from None
+        captured.error = error
     except BaseException:
         captured.finish()
         raise

@@ -11,7 +11,7 @@ from wholestep._array.standins import peek, plain
 from wholestep._base.observing import unobserved
 from wholestep.torch import _private
 from wholestep.torch._numbers import leaves, mapped, unwrapped
-from wholestep.torch._recording import Recorded, Recording, problem_with
+from wholestep.torch._recording import Recorded, Recording
 from wholestep.torch._rules.registry import UNMARKED_WRITES, rule_name
 from wholestep.torch._tensors import Geometry, whole_storage
 
@@ -27,7 +27,7 @@ class DispatchMode(_private.TorchDispatchMode):
     @unobserved
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(operation, _private.HigherOrderOperator):
-            raise self._recording.spoil(f"calls {operation.name()}, which wholestep cannot translate")
+            self._recording.abandon(f"calls {operation.name()}, which wholestep cannot translate")
         with _private.without_function_modes():
             given = mapped(unwrapped, (args, kwargs or {}))
             args, kwargs = mapped(peek, given)
@@ -35,8 +35,7 @@ class DispatchMode(_private.TorchDispatchMode):
             if recording.paused or name.startswith("profiler::"):
                 return operation(*args, **kwargs)
             if not recording.accepts(leaves(given)):
-                written = leaves([*_written(operation, name, args, kwargs).values()])
-                recording.save([x for x in written if isinstance(x, torch.Tensor) and not problem_with(x)])
+                recording.can_undo &= not any(p.is_written for p in _private.parameters_of(operation))
                 return operation(*args, **kwargs)
             recording.note_backward()
             if _private.is_composite(operation):
@@ -54,17 +53,16 @@ class DispatchMode(_private.TorchDispatchMode):
         outer, self._decomposing = self._decomposing, self._decomposing or name
         try:
             with self:
-                if (results := _decomposed(operation, *given)) is NotImplemented:
-                    raise self._recording.spoil(f"calls aten.{name}, which wholestep cannot translate")
-                return results
+                return _decomposed(self._recording, operation, *given)
         finally:
             self._decomposing = outer
 
     def _record(self, operation: Any, name: str, given: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`given` has the arguments with their stand-ins, and `args` and `kwargs` have them without."""
         recording, entry, is_view = self._recording, rule_name(name), _is_view(operation, name)
-        named, written = _named(operation, args, kwargs), _written(operation, name, args, kwargs)
-        recording.save([*written.values(), *map(named.get, UNMARKED_WRITES.get(entry or "", ()))])
+        named = dict(zip((p.name for p in _private.parameters_of(operation)), args, strict=False)) | kwargs
+        written = [p.name for p in _private.parameters_of(operation) if p.is_written and not is_view]
+        recording.save([named.get(parameter) for parameter in (*written, *UNMARKED_WRITES.get(entry or "", ()))])
         refs = recording.refs(given)
         with recording.refusing_errors(name):
             if torch.Tag.nondeterministic_seeded in operation.tags:
@@ -82,34 +80,24 @@ class DispatchMode(_private.TorchDispatchMode):
             name = self._decomposing or name
             recording.refuse(f"calls {name if '::' in name else 'aten.' + name}, which wholestep cannot translate")
         else:
-            outputs = results if results is not None else next(iter(written.values()), ())
+            outputs = results if results is not None else named[written[0]] if written else ()
             keywords = {key: value for key, value in refs[1].items() if key not in written}
             made = recording.refs(outputs, is_new=True)
             recording.operations.append(Recorded(name, refs[0], keywords, made, recording.origin(), draw=draw))
         return results
 
 
-def _named(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((p.name for p in _private.parameters_of(operation)), args, strict=False)) | kwargs
-
-
-def _written(operation: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments whose contents the operation's schema says that it changes."""
-    names = [p.name for p in _private.parameters_of(operation) if p.is_written and not _is_view(operation, name)]
-    return {name: _named(operation, args, kwargs).get(name) for name in names}
-
-
 def _is_view(operation: Any, name: str) -> bool:
     return bool(operation.is_view or torch.Tag.inplace_view in operation.tags or name.startswith("_unsafe_view."))
 
 
-def _decomposed(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _decomposed(recording: Recording, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """PyTorch's decompositions are Python that expects plain numbers."""
     decomposition = _private.decomposition_of(operation)
     assert decomposition is not None
     args, kwargs = mapped(plain, (args, kwargs))
     if (results := decomposition(*args, **kwargs)) is NotImplemented:
-        return results
+        recording.abandon(f"calls aten.{_private.name_of(operation)}, which wholestep cannot translate")
     # An operation that is no view gives memory of its own, but its decomposition may hand back an argument.
     if any(parameter.is_written for parameter in _private.parameters_of(operation)):
         return results

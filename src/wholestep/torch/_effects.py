@@ -32,8 +32,9 @@ _MODULES_OF_FILES = ("sqlite3", "_csv", "mmap")
 _SLOT = types.MethodWrapperType
 _SYSTEM_CALLS = ["open", "read", "write", "mkdir", "remove", "unlink", "rename", "replace", "system", "putenv"]
 _SETTING = "changes one of PyTorch's settings. Do that outside"
+# PyTorch has no list of its settings, but these begin the names of the functions that change them.
 _SETTER_PREFIXES = ("set_", "_set_", "use_", "enable_", "allow_", "preferred_", "__set__", "__setattr__")
-# A signature has the first three settings, and a recording follows the generator's state.
+# A signature holds the grad mode, the anomaly mode and the default dtype, and a recording follows the generator.
 _FOLLOWED_SETTERS = (_private.GRAD_MODE_SETTER, "set_anomaly_enabled", "set_default_dtype", "set_rng_state")
 _MODULES_OF_SETTERS = ("torch", _private.NATIVE_MODULE, torch.set_printoptions.__module__)
 _READERS: dict[int, str] = {
@@ -81,6 +82,8 @@ def of_builtin(function: Any, frame: types.FrameType | None = None) -> str | Non
     is_file = isinstance(owner, _FILES) or type(owner).__module__ in _MODULES_OF_FILES
     if is_file and name.startswith(("read", "write", "send", "recv", "put", "get_nowait", "execute")):
         return f"reads or writes with {type(owner).__name__}.{name}, {LOST}"
+    if frame and package_of(frame.f_globals.get("__name__")) == "torch":  # as in the code that Inductor writes
+        return None
     if (package := package_of(function.__module__ or _module_of_method(owner, name))) and is_users(package):
         return f"calls {name}, which is native code of {package} and so cannot be recorded"
     return None

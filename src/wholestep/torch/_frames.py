@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import itertools
 import os
 import sys
 import sysconfig
@@ -76,17 +75,6 @@ def is_ours_or_torchs(frame: types.FrameType) -> bool:
 
 def is_users(frame: types.FrameType) -> bool:
     return _kind_of_file(frame.f_code.co_filename) == "user"
-
-
-def can_unwind(frame: types.FrameType | None) -> bool:
-    """Whether an exception would leave the step from a frame without meeting a `try` outside PyTorch."""
-    while frame is not None and frame.f_code is not call_user.__code__:
-        if not frame.f_code.co_filename.startswith((_TORCH, _OURS)):
-            names = (op.opname for op in dis.get_instructions(frame.f_code))
-            if any(a == "PUSH_EXC_INFO" and b != "WITH_EXCEPT_START" for a, b in itertools.pairwise(names)):
-                return False
-        frame = frame.f_back
-    return frame is not None
 
 
 def place_in_result(frame: types.FrameType) -> tuple[int, ...] | None:

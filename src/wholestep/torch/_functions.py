@@ -14,7 +14,7 @@ from wholestep._base.observing import unobserved
 from wholestep.torch import _frames, _private
 from wholestep.torch._dispatch import DispatchMode
 from wholestep.torch._numbers import leaves, mapped
-from wholestep.torch._recording import BRANCHES, Recorded, Recording
+from wholestep.torch._recording import BRANCHES, Abandoned, Recorded, Recording
 from wholestep.torch._rules.registry import CONDITIONS, FUNCTIONS
 from wholestep.torch._sparse import dense_form
 
@@ -36,9 +36,13 @@ _READ_LISTS = ("__getitem__", "__setitem__", "new")
 
 @contextlib.contextmanager
 def intercepting(recording: Recording) -> Iterator[None]:
-    """Add to a recording all that PyTorch does on this thread."""
-    with _FunctionMode(recording), DispatchMode(recording):
-        yield
+    """Add to a recording all that PyTorch does on this thread. Raises `Unsupported` if that has to end the call."""
+    try:
+        with contextlib.suppress(Abandoned), _FunctionMode(recording), DispatchMode(recording):
+            yield
+    finally:
+        if recording.abandoned:  # a bare `except` may have caught the first exception
+            raise recording.abandoned
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -69,13 +73,19 @@ class _FunctionMode(TorchFunctionMode):
                     kwargs.get("data", kwargs.get("obj")) if len(args) <= (at := _CONSTRUCTORS[function]) else args[at]
                 )
                 return _with_listed_tensors(function(*mapped(plain, args), **mapped(plain, kwargs)), data)
-            return function(*args, **kwargs)
-        except Exception as error:
-            if any(map(is_stand_in, leaves((args, kwargs)))):
-                recording.own_error = recording.own_error or error
-            raise
+            return self._with_stand_ins_if_taken(function, args, kwargs)
         finally:
             recording.function = outer
+
+    def _with_stand_ins_if_taken(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Some functions take no stand-in for an argument such as an axis. They fail before they have done anything."""
+        operations = len(self._recording.operations)
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            if len(self._recording.operations) > operations or not any(map(is_stand_in, leaves((args, kwargs)))):
+                raise
+        return function(*mapped(plain, args), **mapped(plain, kwargs))
 
     def _in_another_form(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recording, is_item = self._recording, function is torch.Tensor.item and args[0].numel() == 1
@@ -169,7 +179,7 @@ class _Whole(torch.autograd.Function):
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
         recording, wanted = context.recording, [x for x in context.inputs if x.requires_grad]
         if torch.is_grad_enabled():
-            raise recording.spoil(f"takes a second derivative through {context.recorded.name}")
+            recording.abandon(f"takes a second derivative through {context.recorded.name}")
         with recording.pausing():
             found = iter(torch.autograd.grad(context.outputs, wanted, cotangents, True, materialize_grads=True))
             # Two gradients may be one tensor, as those of an LSTM's two biases are.

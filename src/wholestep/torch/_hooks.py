@@ -11,6 +11,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from wholestep._base.forks import new_lock
+from wholestep.torch import _private
 
 _lock = new_lock()
 _own_handles = 0  # those that were made only to look at a node
@@ -28,11 +29,14 @@ def is_handle_from_before(thing: Any, first_handle: int) -> bool:
 def on_accumulator(leaf: torch.Tensor) -> list[Any]:
     """The hooks that run before the leaf's gradient is stored, then those that run after."""
     global _own_handles
+    if _private.owners_of_tensor(leaf) == 1 or leaf.is_inference():  # a node would be one more owner
+        return []
     was_trained, hooks = leaf.requires_grad, []
     with _lock, torch.inference_mode(False), torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(leaf.requires_grad_()).node  # a step may thaw it for a while
+        view = leaf.requires_grad_().view_as(leaf)  # a step may thaw it for a while
         leaf.requires_grad = was_trained
-        for register in (node.register_prehook, node.register_hook):
+        node = view.grad_fn and view.grad_fn.next_functions[0][0]  # a view that was made under `no_grad` has none
+        for register in (node.register_prehook, node.register_hook) if node else ():
             with register(lambda *gradients: None) as handle:  # its handle leads to the table of all such hooks
                 table = handle.hooks_dict_ref()
             _own_handles += 1
@@ -46,7 +50,7 @@ class AccumulatorWatch:
     def __init__(self, leaves: Sequence[torch.Tensor]) -> None:
         self._leaves, self._registered = leaves, _registered()
         self._hooks = [*map(on_accumulator, leaves)]
-        self._has_hooks = any(self._hooks)  # nothing counts their removal
+        self._has_hooks = any(self._hooks)  # if so, it looks on every call, since no count shows that one has gone
 
     def holds(self) -> bool:
         if (registered := _registered()) != self._registered or self._has_hooks:

@@ -13,6 +13,7 @@ from wholestep._backends.interface import Backend, Executable
 from wholestep._base.collecting import collecting_rarely
 from wholestep._base.errors import DeviceError, TraceError
 from wholestep._base.forks import new_lock
+from wholestep._base.observing import can_observe
 from wholestep._base.options import as_bool
 from wholestep._base.settings import default_device
 from wholestep._graph.text import graph_text
@@ -23,7 +24,7 @@ from wholestep._transforms.wrapping import Wrapper
 from wholestep.torch import _private, _rules, _updates  # noqa: F401
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._building import build_step
-from wholestep.torch._capture import Capture, UnrepeatableError, capture
+from wholestep.torch._capture import Capture, capture
 from wholestep.torch._economy import Economy, Work, size_of
 from wholestep.torch._observers import checked_call, is_observed
 from wholestep.torch._outputs import plain_result
@@ -56,7 +57,7 @@ class _Signature:
     problems: int = 0
     is_checked: bool = False  # since the last recording, a call has been seen to have no lasting effect
     is_refused: bool = False
-    fixes_numbers: bool = False  # the step has failed on stand-ins, which some of PyTorch's functions do not take
+    fixes_numbers: bool = False  # the step has failed on stand-ins, which some native code does not take
 
 
 class TorchJitted(Wrapper[P, R]):
@@ -106,9 +107,14 @@ class TorchJitted(Wrapper[P, R]):
         if problems := [step.problem for step in signature.steps if step.problem]:
             signature.steps = [step for step in signature.steps if not step.problem]
             self._refuse(signature, problems[0])
-        if self._is_due(signature):
-            run = self._record if signature.is_checked or self._strict else self._check
-            return run(signature, Arguments(args, kwargs))
+        # A step may wait for another thread that is about to record, so only a strict one waits for its turn.
+        if self._is_due(signature) and can_observe() and recording_lock.acquire(blocking=self._strict):
+            try:
+                with collecting_rarely():
+                    run = self._record if signature.is_checked or self._strict else self._check
+                    return run(signature, Arguments(args, kwargs))
+            finally:
+                recording_lock.release()
         with self._around_pytorch(signature):
             return function(*args, **kwargs)
 
@@ -157,6 +163,7 @@ class TorchJitted(Wrapper[P, R]):
         if signature.calls < 2 or (signature.is_refused and not self._strict):
             return False
         is_trusted = signature.unpaid < _MAX_UNPAID_RECORDINGS * _CALLS_TO_REPAY_RECORDING
+        # One that has not been checked is checked now, and recorded on its next call.
         recorded_call = signature.calls if signature.is_checked else signature.calls + 1
         if self._strict or (is_trusted and self._economy.is_steady(recorded_call)):
             return True
@@ -164,10 +171,10 @@ class TorchJitted(Wrapper[P, R]):
 
     def _check(self, signature: _Signature, arguments: Arguments) -> Any:
         """Run the call in PyTorch, and see whether the next could be undone if its recording failed."""
-        with recording_lock, collecting_rarely():
-            result, effect = checked_call(self.__name__, self.__wrapped__, arguments)
+        result, effect = checked_call(self.__name__, self.__wrapped__, arguments)
         signature.is_checked = effect is None
         if effect is not None:
+            effect.may_pass = True  # as a message that is printed only on the first few steps does
             self._refuse(signature, effect)
         return result
 
@@ -176,32 +183,43 @@ class TorchJitted(Wrapper[P, R]):
         signature.is_checked = False
         signature.missed, signature.unpaid = 0, max(signature.unpaid, 0) + _CALLS_TO_REPAY_RECORDING
         self._economy.recordings += 1
-        with recording_lock, collecting_rarely():
+        try:
+            captured = self._capture(signature, arguments)
+        except Exception as error:  # the step has not begun
+            failure = error
+        else:
             try:
-                captured = self._capture(signature, arguments)
-            except Exception as error:
-                failure = error
-            else:
-                try:
-                    self._keep(signature, build_step(self.__name__, captured))
-                except Unsupported as problem:
-                    self._refuse(signature, problem)
-                except Exception as error:  # the step has run, so its result must not be lost to a fault of ours
-                    reason = f"could not be translated ({type(error).__name__}: {error})"
-                    self._refuse(signature, Unsupported(reason), error)
-                finally:
-                    captured.finish()
+                if captured.error is None:
+                    self._compile(signature, captured)
+                elif isinstance(captured.error, Unsupported) or captured.can_undo():
+                    captured.undo()
+                else:  # to make the call again would repeat what it has done
+                    self._refuse(signature, _raised(captured.error, may_pass=True), captured.error)
+                    raise captured.error
+            finally:
+                captured.finish()
+            if captured.error is None:
                 return plain_result(captured)
-        if isinstance(failure, UnrepeatableError):
-            self._refuse(signature, failure.effect, failure.error)
-            failure.error.add_note(f"This call was being recorded, and is not made again because it {failure.effect}.")
-            raise failure.error
-        result = self.__wrapped__(*arguments.args, **arguments.kwargs)  # an error of the step's own comes again here
-        if (arguments.numbers or signature.steps) and not (signature.fixes_numbers or isinstance(failure, Unsupported)):
-            signature.fixes_numbers = True
-            return result
-        reason = f"raised {type(failure).__name__} while it was being recorded ({failure})"
-        self._refuse(signature, failure if isinstance(failure, Unsupported) else Unsupported(reason), failure)
+            failure = captured.error
+        return self._run_again(signature, arguments, failure)
+
+    def _compile(self, signature: _Signature, captured: Capture) -> None:
+        try:
+            self._keep(signature, build_step(self.__name__, captured))
+        except Unsupported as problem:
+            self._refuse(signature, problem)
+        except Exception as error:  # the step has run, so its result must not be lost to a fault of ours
+            self._refuse(signature, Unsupported(f"could not be translated ({type(error).__name__}: {error})"), error)
+
+    def _run_again(self, signature: _Signature, arguments: Arguments, failure: Exception) -> Any:
+        """The recording may be to blame for a failure. If the step is, the error comes again here."""
+        result = self.__wrapped__(*arguments.args, **arguments.kwargs)
+        if isinstance(failure, Unsupported):
+            self._refuse(signature, failure)
+        elif (arguments.numbers or signature.steps) and not signature.fixes_numbers:
+            signature.fixes_numbers, signature.fruitless = True, signature.fruitless + 1
+        else:
+            self._refuse(signature, _raised(failure), failure)
         return result
 
     def _capture(self, signature: _Signature, arguments: Arguments) -> Capture:
@@ -222,7 +240,7 @@ class TorchJitted(Wrapper[P, R]):
     def _keep(self, signature: _Signature, step: Step) -> None:
         signature.fruitless += 1
         if signature.fruitless > _MAX_FRUITLESS_RECORDINGS:
-            changes = signature.steps[0].watch.changes()
+            changes = [change for old in signature.steps[:1] for change in old.watch.changes()]
             what = changes[0].name if changes else "a value that Python needs"
             raise Unsupported(f"depends on {what}, which changes on every call. Pass that as a tensor")
         backend = self._backend()
@@ -273,8 +291,10 @@ class TorchJitted(Wrapper[P, R]):
 
     def _rehearsed(self, arguments: Arguments) -> Step:
         with recording_lock:
-            captured = capture(self.__name__, self.__wrapped__, arguments, always_undoes=True)
+            captured = capture(self.__name__, self.__wrapped__, arguments)
             try:
+                if captured.error is not None:
+                    raise captured.error
                 return build_step(self.__name__, captured)
             finally:
                 captured.undo()
@@ -296,6 +316,10 @@ class _Update(TorchJitted[[torch.optim.Optimizer], Any]):
 
 
 recording_lock = new_lock()  # a recording puts stand-ins in PyTorch's own modules
+
+
+def _raised(error: Exception, *, may_pass: bool = False) -> Unsupported:
+    return Unsupported(f"raised {type(error).__name__} while it was being recorded ({error})", may_pass=may_pass)
 
 
 def _is_data(*things: Any) -> bool:

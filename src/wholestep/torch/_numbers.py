@@ -8,6 +8,8 @@ needs the value itself it asks the number's node, which pins the stand-in.
 import builtins
 import collections
 import contextlib
+import copy
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -19,7 +21,7 @@ from wholestep._array.standins import StandIn, derive, is_stand_in, peek, plain
 from wholestep._transforms.reads.objects import fields_of
 from wholestep.torch import _private
 
-_DEPTH_OF_RECORDS = 4
+_DEPTH_OF_RECORDS, _DEPTH_OF_DOCUMENTS = 4, 8
 # An int is a size or an axis to most functions. It stays a run-time value only in these.
 _ARITHMETIC = frozenset(
     "add sub rsub mul div truediv true_divide floordiv floor_divide mod remainder eq ne lt le gt ge fill".split()  # noqa: SIM905
@@ -53,6 +55,22 @@ def without_stand_ins(thing: Any, depth: int = _DEPTH_OF_RECORDS) -> Any:
         if (clean := without_stand_ins(item, depth - 1)) is not item:
             held[key] = clean
     return thing
+
+
+def with_plain_numbers(thing: Any, depth: int = _DEPTH_OF_DOCUMENTS) -> Any:
+    """Nested containers with each stand-in pinned and replaced. One that holds any is copied, and is left as it was."""
+    if not depth or not isinstance(thing, dict | list | tuple):
+        return plain(thing)
+    old = [*itertools.chain.from_iterable(thing.items())] if isinstance(thing, dict) else [*thing]
+    new = [with_plain_numbers(item, depth - 1) for item in old]
+    if all(map(operator.is_, new, old)):
+        return thing
+    if isinstance(thing, tuple):
+        return tuple.__new__(type(thing), new)
+    made = copy.copy(thing)
+    made.clear()
+    made.update(dict(zip(new[::2], new[1::2], strict=True))) if isinstance(made, dict) else made.extend(new)
+    return made
 
 
 def unwrapped(x: Any) -> Any:
@@ -105,7 +123,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 def _torch_function(cls: type, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
     if function is torch.broadcast_tensors:  # as a distribution calls it, which takes a stand-in for a tensor
         dtype = next((x.dtype for x in args if isinstance(x, torch.Tensor)), torch.get_default_dtype())
-        return function(*(torch.tensor(x, dtype=dtype) if type(x) is StandIn else x for x in args))
+        return function(*(torch.ones((), dtype=dtype) * x if type(x) is StandIn else x for x in args))
     keeps_ints = getattr(function, "__name__", "").strip("_") in _ARITHMETIC
 
     def symbolic(x: Any) -> Any:

@@ -1,12 +1,12 @@
 """Following a step's Python code while PyTorch runs it, for its side effects and for all that it reads.
 
-A recording can make a step fail, as when `json.dumps` is given a stand-in. The call is then undone and made again. That
-would repeat a `print` or skip an iterator's item, so the call before a recording is checked for such lasting effects.
-A recorded call that still comes to one, on another branch, is stopped before it.
+A call whose recording fails is undone and made again. That would repeat a `print` or skip an iterator's item, so the
+call before a recording is checked for such lasting effects.
 """
 
 import contextlib
 import functools
+import json
 import logging
 import sys
 import types
@@ -25,21 +25,16 @@ from wholestep._transforms.reads.uses import parameters_of, uses_of
 from wholestep._transforms.reads.watch import Contents
 from wholestep.torch import _effects, _frames, _hooks, _private
 from wholestep.torch._arguments import Arguments
+from wholestep.torch._numbers import with_plain_numbers
 from wholestep.torch._recording import Recording
 from wholestep.torch._schedulers import Deferred, reporting_fields
 from wholestep.torch._surroundings import TorchWalk, numbers_of
 from wholestep.torch._tensors import Unsupported
 
 _NOTED_NAMES = {"step", "emit", "write", "isEnabledFor", "remove", _private.COMPILED_REGION}
-_NOTED_NAMES |= {code.co_name for code in _effects.FUNCTIONS}
-
-
-class Stopped(BaseException):
-    """A recorded call was about to have a lasting effect. No `except Exception` in the step catches this."""
-
-    def __init__(self, effect: Unsupported) -> None:
-        super().__init__(effect)
-        self.effect = effect
+# These write numbers out, and go by their exact types. Each is listed with the parameter that holds its data.
+_SERIALISERS = {json.JSONEncoder.iterencode.__code__: "o", torch.save.__code__: "obj"}
+_NOTED_NAMES |= {code.co_name for code in (*_effects.FUNCTIONS, *_SERIALISERS)}
 
 
 def checked_call(name: str, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Unsupported | None]:
@@ -72,9 +67,12 @@ class EffectObserver(Observer):
 
     def add_roots(self, function: Callable[..., Any], objects: Sequence[Any]) -> None:
         """`objects` are the arguments that are known by their identity, such as a model."""
-        self.walk.add_root(function, self._name)
-        for thing in objects:
-            self.walk.add_root(thing, type(thing).__name__)
+        try:
+            self.walk.add_root(function, self._name)
+            for thing in objects:
+                self.walk.add_root(thing, type(thing).__name__)
+        except Exception as error:
+            self._note_fault(error)
 
     def add_argument(self, thing: Any, name: str) -> None:
         """Whatever PyTorch passes to the user's code, it has made during the step or taken from a module."""
@@ -82,7 +80,7 @@ class EffectObserver(Observer):
             self.walk.add_root(thing, name)
 
     def lasting_effect(self) -> Unsupported | None:
-        """The first that the step has had. One that may not come again is given only if there is no other."""
+        """An effect that the step has had and that cannot be undone. One that will come again is preferred."""
         arrays = [x.name for x in self.walk.contents.values() if isinstance(x.subject, np.ndarray) and not x.holds()]
         found = [*self._effects, *map(Unsupported, [*self._unreported_effects(), *map(_effects.changes, arrays)])]
         return min(found, key=lambda effect: effect.may_pass, default=None)
@@ -91,55 +89,59 @@ class EffectObserver(Observer):
         """Those that no event of the profiling hook shows."""
         if self.walk.hidden_effect:
             yield self.walk.hidden_effect
-        if self.walk.foreign_parameter:  # a recording could keep no copy of it
-            yield f"uses {self.walk.foreign_parameter}"
         sources = [name for name, read, state in self.walk.generators.values() if read() != state]
         for source in sources or (["a generator that has no seed"] if self._entropy else []):
             yield f"draws random numbers from {source}. Draw them with torch, or outside the function"
         if iterator := self._volatile(self.walk):
             yield _effects.changes(iterator)
 
-    def _note(self, reason: str, frame: types.FrameType, *, may_pass: bool = False) -> None:
-        """The frame is about to have an effect."""
+    def _note(self, reason: str, *, may_pass: bool = False) -> None:
         self._effects.append(effect := Unsupported(reason, may_pass=may_pass))
         effect.place = _frames.users_line()[:2]
 
+    def _note_fault(self, error: Exception) -> None:
+        """An error of the observer's must not reach the step."""
+        self._effects.append(Unsupported(f"could not be followed ({type(error).__name__}: {error})"))
+
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if event == "c_call":
-            if self._muted_by is None:
-                self._c_call(frame, argument)
-        elif event == "call":
-            if frame.f_code.co_name in _NOTED_NAMES:
-                self._named_call(frame)
-            elif frame.f_globals.get("__package__") == "wholestep.track":
-                self._note(f"uses wholestep.track, {_effects.LOST}", frame)
-            elif self._muted_by is None and (reason := _effects.of_setter(frame)):
-                self._note(reason, frame)
-        super()._event(frame, event, argument)
+        try:
+            if event == "c_call":
+                if self._muted_by is None:
+                    self._c_call(frame, argument)
+            elif event == "call":
+                if frame.f_code.co_name in _NOTED_NAMES:
+                    self._named_call(frame)
+                elif frame.f_globals.get("__package__") == "wholestep.track":
+                    self._note(f"uses wholestep.track, {_effects.LOST}")
+                elif self._muted_by is None and (reason := _effects.of_setter(frame)):
+                    self._note(reason)
+            super()._event(frame, event, argument)
+        except Exception as error:
+            self._note_fault(error)
 
     def _call(self, frame: types.FrameType, owner: str) -> None:
         super()._call(frame, owner)
         package = package_of(frame.f_globals.get("__name__"))
         if self._muted_by is frame and package in REPORTING_PACKAGES and frame.f_code.co_name != "__del__":
-            self._note(f"reports through {package}, {_effects.LOST}", frame)
+            self._note(f"reports through {package}, {_effects.LOST}")
 
     def _c_call(self, frame: types.FrameType, function: Any) -> None:
         if reason := _effects.of_builtin(function, frame):
-            self._note(reason, frame)
+            self._note(reason)
 
     def _named_call(self, frame: types.FrameType) -> None:
         code, first = frame.f_code, _first_argument(frame)
         if self._muted_by is not None:
             if code.co_name == "emit":
-                self._note(f"logs a message, {_effects.LOST}", frame, may_pass=True)
+                self._note(f"logs a message, {_effects.LOST}", may_pass=True)
         elif code.co_name == "write" and any(first is x for x in (sys.stdout, sys.stderr)):
-            self._note(f"prints, {_effects.LOST}", frame)
+            self._note(f"prints, {_effects.LOST}")
         elif code.co_name == "step" and isinstance(first, LRScheduler):
             self._scheduler_steps(frame, first)
         elif code.co_name == _private.COMPILED_REGION:  # its kernels are no effect, and a recording goes without them
             self._muted_by, self._unmuting = frame, ("return",)
         elif reason := _effects.FUNCTIONS.get(code):
-            self._note(reason, frame)
+            self._note(reason)
 
     def _scheduler_steps(self, frame: types.FrameType, scheduler: Any) -> None:
         """A compiled step calls it again, so nothing that it does is lost."""
@@ -167,12 +169,6 @@ class TorchObserver(EffectObserver):
         with self._recording.pausing():
             self.walk.add_scheduler_field(fields, field)
 
-    def _note(self, reason: str, frame: types.FrameType, *, may_pass: bool = False) -> None:
-        is_first = not (may_pass or self._effects or self.lasting_effect())
-        super()._note(reason, frame, may_pass=may_pass)
-        if is_first and self._muted_by in (None, frame) and _frames.can_unwind(frame):
-            raise Stopped(self._effects[0])
-
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         super()._event(frame, event, argument)
         if (action := self._on_unmuting) and self._muted_by is None:
@@ -193,6 +189,7 @@ class TorchObserver(EffectObserver):
         super()._c_call(frame, function)
         if reason := _effects.of_reader(function, frame):
             self._recording.refuse(reason)
+            self._recording.can_undo &= not isinstance(function.__self__, torch.Tensor)  # NumPy may write to it
         elif function.__name__ == "set_state" and type(function.__self__) is torch.Generator:
             self.reseeds = True
 
@@ -207,6 +204,8 @@ class TorchObserver(EffectObserver):
             self._recording.refuse(f"removes a hook, {_effects.LOST}", may_pass=True)
         elif name != _private.COMPILED_REGION:
             super()._named_call(frame)
+        if parameter := _SERIALISERS.get(frame.f_code):  # it comes last, since reading `f_locals` again would undo it
+            frame.f_locals[parameter] = with_plain_numbers(frame.f_locals[parameter])
 
     def _scheduler_steps(self, frame: types.FrameType, scheduler: Any) -> None:
         """Let a scheduler step on plain numbers, unrecorded. It is as if it ran last, if nothing uses what it sets."""
@@ -214,7 +213,7 @@ class TorchObserver(EffectObserver):
         code, recording, groups = frame.f_code, self._recording, enumerate(scheduler.optimizer.param_groups)
         arguments = {name: frame.f_locals.get(name) for name in code.co_varnames[1 : code.co_argcount]}
         locations = [x for at, group in groups for x in numbers_of(group, f"optimizer.param_groups[{at}]")]
-        self.deferred.append(deferred := Deferred(scheduler, arguments, dict(vars(scheduler))))
+        self.deferred.append(deferred := Deferred(scheduler, arguments))
         self._substitutes.withdraw(locations)
         recording.paused, standins.current.recorder = True, None
 

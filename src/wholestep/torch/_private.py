@@ -102,6 +102,11 @@ def scripted_fields(thing: Any) -> list[str]:
     return [name for name in names if isinstance(getattr(thing, name, ()), torch.Tensor | int | float | str | None)]
 
 
+def schedulers_in(scheduler: Any) -> list[Any]:
+    """A scheduler, and then any that it steps, as a `SequentialLR` does."""
+    return [scheduler, *(x for inner in vars(scheduler).get("_schedulers", ()) for x in schedulers_in(inner))]
+
+
 def global_hook_tables() -> list[Any]:
     modules = (torch.nn.modules.module, torch.optim.Optimizer.step.__globals__)
     namespaces = [vars(module) if not isinstance(module, dict) else module for module in modules]

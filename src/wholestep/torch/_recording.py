@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -24,6 +24,10 @@ BRANCHES = "branches on a tensor's value, or hands it to Python. Use torch.where
 _READERS = frozenset(
     "__bool__ __float__ __int__ __index__ __format__ __contains__ item is_nonzero equal allclose".split()  # noqa: SIM905
 )
+
+
+class Abandoned(BaseException):
+    """It unwinds a step whose recording cannot go on. No `except Exception` in the step catches it."""
 
 
 class Ref(NamedTuple):
@@ -91,8 +95,8 @@ class Recording:
         self.storages: list[Storage] = []
         self.numbers = Numbers(self._note_branch)
         self.problems: list[Unsupported] = []
-        # An error that PyTorch alone might not have raised. If the step catches it, the call has gone another way.
-        self.own_error: Exception | None = None
+        self.abandoned: Unsupported | None = None  # why the call could not go on
+        self.can_undo = True  # it has a copy of every tensor that the step has changed
         self.has_other_problem: Callable[[], bool] = lambda: False  # one that is reported only after the step
         self.accumulated: list[torch.Tensor] = []  # the leaves whose gradients it has stored
         self.enters_earlier_graph = self.paused = False
@@ -115,7 +119,7 @@ class Recording:
 
     @property
     def has_failed(self) -> bool:
-        """If so, it needs no more stand-ins. An error from one starts the call again, which repeats any side effect."""
+        """If so, it needs no more stand-ins."""
         return bool(self.problems) or self.has_other_problem()
 
     def refuse(self, reason: str, *, may_pass: bool = False) -> None:
@@ -123,11 +127,11 @@ class Recording:
         self.problems.append(problem := Unsupported(reason, may_pass=may_pass))
         problem.place = self.origin()[:2]
 
-    def spoil(self, reason: str) -> Unsupported:
-        """The error to raise if the step cannot go on under the recording."""
+    def abandon(self, reason: str) -> NoReturn:
+        """End the call here, because it could not go on rightly under the recording."""
         self.refuse(reason)
-        self.own_error = self.own_error or self.problems[-1]
-        return self.problems[-1]
+        self.abandoned = self.abandoned or self.problems[-1]
+        raise Abandoned
 
     @contextlib.contextmanager
     def refusing_errors(self, name: str) -> Iterator[None]:
@@ -171,7 +175,8 @@ class Recording:
         return outside.data_ptr()
 
     def undo(self) -> None:
-        """Give every tensor from outside the contents that it had."""
+        """Give every tensor from outside the contents that it had, and every generator its state."""
+        self.draws.undo()
         for storage in self.storages:
             if storage.outside is not None and storage.before is not None:
                 whole_storage(storage.outside, torch.uint8).copy_(storage.before)
@@ -185,6 +190,8 @@ class Recording:
         """Whether every tensor among them can be recorded. If not, the step is refused."""
         for tensor in things:
             if isinstance(tensor, torch.Tensor) and (problem := problem_with(tensor)):
+                if not (tensor.is_cpu or self.has_failed):  # until it changes a GPU's memory, the call can be undone
+                    self.abandon(f"uses {problem}")
                 self.refuse(f"uses {problem}")
                 return False
         return True

@@ -24,8 +24,15 @@ class Deferred:
 
     scheduler: Any
     arguments: dict[str, Any]
-    before: dict[str, Any]  # the scheduler's fields
     late: list[int] = dataclasses.field(default_factory=list)  # the steps that read the numbers as it has left them
+
+    def __post_init__(self) -> None:
+        self._saved = [(fields := vars(x), dict(fields)) for x in _private.schedulers_in(self.scheduler)]
+        self.before = self._saved[0][1]  # the scheduler's fields
+
+    def undo(self) -> None:
+        for fields, before in self._saved:
+            fields.update(before)
 
 
 @contextlib.contextmanager

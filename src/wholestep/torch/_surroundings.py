@@ -73,7 +73,6 @@ class TorchWalk(Walk):
         super().__init__(substitutes.offer_twin)
         self.tensors: dict[int, Before] = {}
         self.hidden_effect: str | None = None  # of a function whose calls Python would not report
-        self.foreign_parameter: str | None = None  # what is wrong with one that cannot be recorded, if there is any
         self._substitutes = substitutes
         self._groups: set[int] = set()
         self._hidden: set[Hashable] = set()  # the keys of schedulers' fields, which `_schedulers` deals with
@@ -133,12 +132,7 @@ class TorchWalk(Walk):
             self.generators.setdefault(id(thing), (name, bool, False))  # a step may draw from PyTorch's own
         if not isinstance(thing, torch.Tensor):
             super()._visit(thing, use, name, is_guess)
-        elif id(thing) in self.tensors or torch.nn.parameter.is_lazy(thing):
-            pass
-        elif problem := problem_with(thing):
-            if thing.requires_grad and not thing.is_meta:
-                self.foreign_parameter = problem
-        else:
+        elif id(thing) not in self.tensors and not torch.nn.parameter.is_lazy(thing) and not problem_with(thing):
             self.tensors[id(thing)] = before = Before.of(thing, name)
             for held in (*before.hooks, vars(thing)):
                 self._reach(held, ESCAPES, name)

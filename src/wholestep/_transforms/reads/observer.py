@@ -22,7 +22,7 @@ import numpy as np
 from wholestep._array.array import Array
 from wholestep._array.record import Record, entries
 from wholestep._array.standins import SCALARS, StandIn
-from wholestep._base.observing import Observing, set_hook
+from wholestep._base.observing import Observing, can_observe, set_hook
 from wholestep._transforms.reads import draws
 from wholestep._transforms.reads.objects import holds_traced
 from wholestep._transforms.reads.ownership import is_standard, is_users, package_of
@@ -79,6 +79,10 @@ class Observer(Observing):
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
+        if not can_observe():
+            self._was_displaced = True
+            yield
+            return
         outer = sys.getprofile()
         set_hook(self._event)
         try:
