@@ -99,3 +99,22 @@ def test_python_control_flow_works_outside_jit_and_under_grad():
 
     assert [ws.grad(folded)(ws.asarray(x)).item() for x in (2.0, -2.0)] == [4, -3]
     assert ws.grad(lambda x: x[x > 0].sum())(ws.asarray([-1.0, 2.0])).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "root",
+    [
+        lambda x, half: x**0.5,
+        lambda x, half: x**half,
+        lambda x, half: ws.stack([element**half for element in x]),
+        lambda x, half: (x ** ws.stack([half * 4, half])[:, None])[1],
+    ],
+    ids=["a number", "a scalar array", "two scalar arrays", "one exponent for each row"],
+)
+def test_a_power_of_one_half_is_positive_at_minus_zero_and_minus_infinity(root, dtype, device):
+    """There a power differs from a square root, which gives -0 and NaN."""
+    x, half = ws.asarray([-0.0, -np.inf, 0.0, np.inf, -4.0, 4.0], dtype=dtype), ws.asarray(0.5, dtype=dtype)
+    for result in (root(x, half), ws.jit(root, device=device)(x, half)):
+        assert_array_equal(result, np.array([0, np.inf, 0, np.inf, np.nan, 2], dtype), strict=True)
+        assert not ws.signbit(result[0])

@@ -31,6 +31,14 @@ def _divide(x: Host, y: Host) -> Any:
     return np.divide(x, y) if is_float(x.dtype) else np.floor_divide(x - np.fmod(x, y), y)
 
 
+def _power(x: Host, y: Host) -> Any:
+    # NumPy takes a square root when an exponent of 0.5 is broadcast. That gives -0 at -0 and NaN at minus infinity,
+    # where a power gives 0 and infinity.
+    if (is_half := y == 0.5).any():
+        x = np.where(is_half & ((x == 0) | np.isinf(x)), np.abs(x), x)
+    return np.power(x, y)
+
+
 def _logistic(x: Host) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, np.ones_like(x)) / (1 + small)
@@ -56,7 +64,7 @@ SCALAR_OPS = {
     "mul": ScalarOp(2, "fiu", np.multiply),
     "div": ScalarOp(2, "fiu", _divide),  # integers round toward zero, and a zero divisor gives 0
     "rem": ScalarOp(2, "fiu", np.fmod),  # has the dividend's sign; an integer zero divisor gives 0
-    "pow": ScalarOp(2, "f", np.power),
+    "pow": ScalarOp(2, "f", _power),
     "atan2": ScalarOp(2, "f", np.arctan2),
     "copysign": ScalarOp(2, "f", np.copysign),
     "max": ScalarOp(2, "fiub", np.maximum),  # NaN if either is
