@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 import wholestep as ws
-from tests.compiler.graphs import graph_of, run
-from tests.cpu.programs import lowered, with_gradients
+from tests.compiler.graphs import graph_of, names, run
+from tests.cpu.programs import AVX2, lowered, with_gradients
 from wholestep import nn
 from wholestep._backends.cpu.backend import CpuBackend
+from wholestep._backends.cpu.target import cpu_target
 from wholestep._compiler import toom_cook
 from wholestep._compiler.rewrites import winograd
 from wholestep._compiler.rewrites.transforms import DIRECT, Block
 from wholestep._compiler.rewriting import apply_rewrites
+from wholestep._compiler.simplify import simplify
 from wholestep._graph.verify import verify
 
 TILES = [(a, points + 1 - a) for points in toom_cook.POINT_COUNTS for a in range(2, points)]
@@ -176,3 +178,47 @@ def test_a_blank_background_gives_exact_zeros_and_so_no_slope_to_a_relu(groups):
     for found, expected in zip(compiled(x, w, bias), function(x, w, bias), strict=True):
         np.testing.assert_array_equal(np.asarray(found) == 0, np.asarray(expected) == 0)
         np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def blank_with_specks(random, shape):
+    specks = random.random((shape[0], 1, *shape[2:])) < 0.05
+    return (random.standard_normal(shape) * specks).astype(np.float32)
+
+
+def assert_same_zeros(function, *arrays):
+    assert "tiletransform" in names(simplify(lowered(function, *arrays).graph, cpu_target(AVX2)))
+    for found, expected in zip(ws.jit(function, device="cpu")(*arrays), function(*arrays), strict=True):
+        np.testing.assert_array_equal(np.asarray(found) == 0, np.asarray(expected) == 0)
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "images, filters, options",
+    [
+        ((8, 32, 16, 16), (32, 32, 3, 3), {"padding": 1}),
+        ((8, 64, 8, 8), (64, 32, 4, 4), {"padding": 1, "stride": 2}),
+        slow((8, 64, 16, 16), (64, 32, 3, 3), {"groups": 2}),
+        slow((8, 64, 16, 16), (64, 64, 5, 5), {"padding": 2, "stride": 2, "output_padding": 1}),
+        slow((4, 128, 128), (128, 128, 3), {"padding": 2, "dilation": 2}),
+    ],
+    ids=str,
+)
+def test_a_transposed_convolution_gives_exact_zeros_on_a_blank_background(images, filters, options):
+    random, convolve = np.random.default_rng(0), getattr(nn, f"conv_transpose{len(images) - 2}d")
+    x, w = blank_with_specks(random, images), random.standard_normal(filters, np.float32)
+    x[::2, images[1] // 2 :] = 0
+
+    def function(x, w, bias):
+        return convolve(x, w, bias, **options), ws.grad(lambda b: nn.relu(convolve(x, w, b, **options)).sum())(bias)
+
+    assert_same_zeros(function, x, w, np.zeros(filters[1] * options.get("groups", 1), np.float32))
+
+
+def pulled_back(gradient, w):
+    return ws.vjp(lambda x: nn.conv2d(x, w, padding=1), ws.zeros_like(gradient))[1](gradient)[0]
+
+
+def test_the_sign_of_an_images_gradient_is_zero_where_the_loss_does_not_see_the_image():
+    random = np.random.default_rng(0)
+    gradient, w = blank_with_specks(random, (8, 32, 16, 16)), random.standard_normal((32, 32, 3, 3), np.float32)
+    assert_same_zeros(lambda gradient, w: [ws.sign(pulled_back(gradient, w))], gradient, w)

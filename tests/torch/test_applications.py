@@ -190,6 +190,18 @@ def test_ten_steps_agree_with_eager(name):
     assert (twins.compiles, twins.compiled_calls) == (1, 8)
 
 
+def test_a_transposed_convolution_gives_a_relu_no_slope_on_a_blank_background():
+    def make():
+        layer = nn.ConvTranspose2d(32, 32, 3, padding=1)
+        nn.init.zeros_(layer.bias)
+        return (lambda x: torch.autograd.grad(layer(x).relu().mean(), layer.bias)[0]), layer
+
+    twins = Twins(make, device="cpu", rtol=1e-3, atol=0)
+    for _ in range(3):
+        twins(torch.randn(8, 32, 16, 16) * (torch.rand(8, 1, 16, 16) < 0.05))
+    assert twins.compiled_calls
+
+
 def test_a_sparse_matrix_that_is_changed_in_place_is_noticed():
     matrix, x = torch.eye(3).to_sparse(), torch.randn(3, 2)
     twins = Twins(lambda: (lambda x: matrix @ x,))

@@ -2,6 +2,7 @@
 
 import collections
 
+from wholestep._compiler.compared import mark_compared_gradients
 from wholestep._compiler.narrowing import narrow_updates
 from wholestep._compiler.pooled import mark_pooled_gradients
 from wholestep._compiler.primitives import Assemble, OptimizationBarrier, Region
@@ -30,6 +31,7 @@ def simplify(graph: Graph, target: Target) -> Graph:
         movement.as_assembly,
         movement.as_window,
     )
+    graph = mark_compared_gradients(graph)
     graph = mark_pooled_gradients(graph)
     # Inlining shows which results of the loops and branches inside a call are never used.
     graph = prune(apply_rewrites(graph, rewrites))

@@ -78,6 +78,9 @@ class Conv(Product):
     "output" from (input, weight), "input" from (output, weight) and "weight" from (input, output). The last two are
     the gradients of the first. Inputs and outputs are [batch, channels, *space], and weights are
     [out channels, in channels / groups, *filter].
+
+    With `exact_zeros`, an image that is computed must be exactly 0 wherever the filter meets only zeros. Reverse
+    derivatives do not ask for that, since it can take time and their results are seldom compared with anything.
     """
 
     role: str
@@ -87,6 +90,7 @@ class Conv(Product):
     padding: tuple[tuple[int, int], ...]  # zeros before and after each spatial axis, never negative
     dilation: tuple[int, ...]
     groups: int
+    exact_zeros: bool = dataclasses.field(default=True, kw_only=True)
 
     @property
     def padded_space(self) -> Shape:
@@ -131,7 +135,7 @@ class Conv(Product):
     def transpose(self, cotangent: Value, position: int, inputs: Values) -> Value:
         known = {**dict(zip(_OPERANDS[self.role], inputs, strict=True)), self.role: cotangent}
         role = _OPERANDS[self.role][position]
-        return dataclasses.replace(self, role=role)(*(known[name] for name in _OPERANDS[role]))
+        return dataclasses.replace(self, role=role, exact_zeros=False)(*(known[name] for name in _OPERANDS[role]))
 
     def batch(self, inputs: Values, batched: Flags, size: int) -> Value:
         # The examples join an axis that the batched arrays have and the shared one lacks; failing that, the groups.

@@ -67,7 +67,8 @@ class Winograd:
         if not any(self.choose(part.correlation) for part in correlations(primitive, *inputs)):
             return None
         result = convolve(primitive, inputs[0], inputs[1], self._compute)
-        return [_with_exact_zeros(primitive, inputs[0], result) if primitive.role == "output" else result]
+        needs_exact_zeros = primitive.exact_zeros and primitive.role != "weight"
+        return [_with_exact_zeros(primitive, inputs[0], result) if needs_exact_zeros else result]
 
     def choose(self, c: Correlation) -> Sequence[Cut] | None:
         """The tiles that cost the least, or None if direct sums are about as fast."""
@@ -141,7 +142,7 @@ def _with_exact_zeros(conv: Conv, images: Value, result: Value) -> Value:
     in_groups = build.reshape(images, (batch, groups, channels // groups, *space))
     sizes = build.reduce("add", build.apply("abs", in_groups), [2])
     ones = build.full((groups, 1, *conv.weight_shape[2:]), 1, images.dtype)
-    window_sum = dataclasses.replace(conv, input_shape=sizes.shape, weight_shape=ones.shape)
+    window_sum = dataclasses.replace(conv, input_shape=(batch, groups, *conv.input_shape[2:]), weight_shape=ones.shape)
     seen = convolve(window_sum, sizes, ones, padding.without_zeros)
     # A product, unlike a selection, keeps a NaN that came from the filters.
     factors = build.cast(build.apply("ne", seen, 0), result.dtype)
