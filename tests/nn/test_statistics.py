@@ -68,6 +68,55 @@ def plain_step(state):
     return state.apply_gradients(ws.grad(dropping)(state.model))
 
 
+def accumulated(loop, loss):
+    """The model rides in the carry of a loop that sums its gradients. The loop's model and the sum are returned."""
+
+    def run(model):
+        def body(carry):
+            grads, model = ws.grad(loss, has_aux=True)(carry[0])
+            return model, ws.tree.map(ws.add, carry[1], grads)
+
+        zeros = ws.tree.map(ws.zeros_like, ws.grad(lambda model: model[0].bias.sum())(model))
+        return loop(body, (model, zeros))
+
+    return run
+
+
+LOOPS = {
+    "scan": lambda body, init: ws.scan(lambda carry, _: (body(carry), None), init, length=2)[0],
+    "fori_loop": lambda body, init: ws.fori_loop(0, 2, lambda _, carry: body(carry), init),
+    "while_loop": lambda body, init: ws.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, body(c[1])), (0, init))[1],
+}
+
+
+def unchanged(model):
+    return dropping(model), model
+
+
+def recurrent(model):
+    """A loss whose passes are in a scan, and the model that the scan ends with."""
+    model, losses = ws.scan(lambda model, x: keeping(model, x)[::-1], model, np.stack([X, -X]))
+    return losses.mean(), model
+
+
+def stacked(model):
+    return ws.tree.map(lambda x: ws.stack([x, x]), model)
+
+
+def over_members(models):
+    losses, models = ws.scan(lambda _, model: (None, keeping(model)), None, models)[1]
+    return losses.sum(), models
+
+
+def recast(model, dtype=ws.float64):
+    return ws.tree.map(lambda x: x.astype(dtype) if x.ndim else x, model)
+
+
+def passed_through_a_branch(state):
+    grads = ws.grad(dropping)(state.model)
+    return ws.cond(state.step >= 0, lambda s: s, lambda s: s.replace(step=0), state).apply_gradients(grads)
+
+
 WRONG = {
     "output alone": plain_step,
     "returned but not used": lambda s: s.apply_gradients(ws.grad(keeping, has_aux=True)(s.model)[0]),
@@ -76,6 +125,12 @@ WRONG = {
     "in a scan": lambda s: ws.scan(lambda s, _: (plain_step(s), None), s, length=2)[0],
     "microbatches": in_microbatches,
     "skipping bad steps": unless_not_finite,
+    "a scan in the loss": lambda s: s.apply_gradients(ws.grad(recurrent, has_aux=True)(s.model)[0]),
+    "through a branch": passed_through_a_branch,
+    "cast in the loss": lambda s: s.apply_gradients(ws.grad(lambda m: dropping(recast(m)))(s.model)),
+    "copied in the loss": lambda s: s.apply_gradients(ws.grad(lambda m: dropping(recast(m, ws.float32)))(s.model)),
+    "cast for the gradient": lambda s: s.apply_gradients(ws.grad(dropping)(recast(s.model, ws.bfloat16))),
+    "cast for the update": lambda s: descended(recast(s.model), ws.grad(dropping)(s.model)),
 }
 
 
@@ -83,6 +138,49 @@ WRONG = {
 def test_a_step_that_keeps_no_update_is_an_error(case, run):
     with pytest.raises(ws.StateError, match=r"trains BatchNorm1d at 1, but keeps no update.*state.replace\(model="):
         run(case)(start())
+
+
+@cases(LOOPS)
+@pytest.mark.parametrize("loss", [unchanged, keeping])
+def test_so_is_one_that_sums_gradients_in_a_loop_that_carries_the_model(case, loss, run):
+    def step(state):
+        model, grads = accumulated(case, loss)(state.model)
+        return (state.replace(model=model) if loss is unchanged else state).apply_gradients(grads)
+
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        run(step)(start())
+
+
+@cases(LOOPS)
+def test_so_is_one_that_applies_its_gradient_in_a_loop(case, run):
+    def step(state):
+        grads = ws.grad(dropping)(state.model)
+        return case(lambda state: state.apply_gradients(grads), state)
+
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        run(step)(start())
+
+
+@cases(LOOPS)
+def test_so_is_a_loop_of_steps_that_only_begins_with_an_update(case, run):
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        run(lambda state: case(plain_step, state.replace(model=keeping(state.model)[1])))(start())
+
+
+ENSEMBLES = {"scan": ws.grad(over_members, has_aux=True), "vmap": ws.vmap(ws.grad(keeping, has_aux=True))}
+
+
+@pytest.mark.parametrize("transform, compiled", [("scan", True), ("vmap", True), ("vmap", False)])
+def test_a_stack_of_models_must_keep_its_updates_too(transform, compiled):
+    def step(state, keeps):
+        grads, models = ENSEMBLES[transform](state.model)
+        return (state.replace(model=models) if keeps else state).apply_gradients(grads)
+
+    step = ws.jit(step, device="interpreter") if compiled else step
+    state = ws.TrainState.create(stacked(start().model), SGD)
+    assert step(step(state, True), True).model[1].num_batches_tracked.tolist() == [2, 2]
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        step(state, False)
 
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(4, affine=False), Centre()], ids=lambda x: type(x).__name__)
@@ -119,12 +217,94 @@ def test_the_buffers_from_a_compiled_gradient_may_be_merged_in_after_the_update(
     assert model[1].num_batches_tracked == 3
 
 
-def test_so_is_a_compiled_one_that_runs_a_cast_of_the_model_and_its_buffers():
-    def loss(model):
-        return dropping(ws.tree.map(lambda x: x.astype(ws.float64) if x.ndim else x, model))
+GRADIENTS = {
+    "alone": lambda model: (ws.grad(dropping)(model), None),
+    "with the model": ws.grad(keeping, has_aux=True),
+    "of a cast": ws.grad(lambda model: keeping(recast(model)), has_aux=True),
+    "of a scan": ws.grad(recurrent, has_aux=True),
+}
+UPDATES = {
+    "apply_gradients": lambda state, grads: state.apply_gradients(grads),
+    "apply_updates": lambda state, grads: state.replace(model=descended(state.model, grads)),
+    "arithmetic": lambda state, grads: state.replace(model=by_arithmetic(state.model, grads)),
+}
 
+
+@cases(GRADIENTS)
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_a_loop_round_a_compiled_gradient_is_stopped_though_nothing_is_traced_in_it(case, update, run):
+    gradient, update = ws.jit(lambda state: case(state.model), device="interpreter"), run(update)
+    update(start(), gradient(start())[0])
+    state = start()
     with pytest.raises(ws.StateError, match="keeps no update"):
-        ws.jit(lambda state: state.apply_gradients(ws.grad(loss)(state.model)), device="interpreter")(start())
+        for _ in range(10):
+            state = update(state, gradient(state)[0])
+
+
+def test_so_is_one_that_ignores_the_bare_statistics_from_a_compiled_gradient(run):
+    @ws.jit(device="interpreter")
+    def gradient(model):
+        grads, passed = ws.grad(keeping, has_aux=True)(model)
+        return grads, passed[1].running_mean
+
+    state = start()
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        run(ws.TrainState.apply_gradients)(state, gradient(state.model)[0])
+
+
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_a_loop_that_keeps_the_model_from_a_compiled_gradient_trains(update, run):
+    gradient = ws.jit(lambda state: ws.grad(keeping, has_aux=True)(state.model), device="interpreter")
+    state, step = start(), run(lambda state, grads, model: update(state.replace(model=model), grads))
+    for _ in range(12):
+        state = step(state, *gradient(state))
+    assert state.model[1].num_batches_tracked == 12
+
+
+def test_a_compiled_line_search_may_try_several_steps_before_the_buffers_are_merged_in():
+    gradient, trial = (ws.jit(f, device="interpreter") for f in (ws.grad(keeping, has_aux=True), descended))
+    model = start().model
+    for _ in range(10):
+        grads, passed = gradient(model)
+        for _ in range(3):
+            gradient(moved := trial(model, grads))
+        model = with_buffers_of(passed, moved)
+    assert model[1].num_batches_tracked == 10
+
+
+def test_a_compiled_gradient_may_be_taken_of_many_new_models():
+    gradient = ws.jit(ws.grad(dropping), device="interpreter")
+    models = (nn.replace(start().model, {"1.weight": ws.full(4, n + 1.0)}) for n in range(12))
+    assert len({float(gradient(model)[2].weight[0, 0]) for model in models}) == 12
+
+
+def test_a_compiled_gradient_in_inference_may_follow_one_that_was_only_inspected():
+    inspected = ws.jit(ws.grad(dropping), device="interpreter")
+    in_inference = ws.jit(ws.grad(lambda model: nn.apply(model, X, train=False)[0].sum()), device="interpreter")
+    state = start()
+    for _ in range(3):
+        inspected(state.model)
+        state = state.apply_gradients(in_inference(state.model))
+    assert state.step == 3
+
+
+def test_a_frozen_layer_whose_gradient_was_inspected_does_not_keep_the_state_unpacked():
+    state, step = start(), ws.jit(plain_step, device="interpreter")
+    ws.grad(dropping)(state.model)
+    state = ws.TrainState.create(nn.freeze(state.model, "1"), SGD).replace(model=nn.freeze(state.model, "1"))
+    for _ in range(10):
+        state = step(state)
+    assert state._flat.packed is not None
+
+
+def test_master_weights_may_leave_the_statistics_to_the_cast_that_runs():
+    master = start()
+    working = recast(master.model)
+    for _ in range(10):
+        grads, passed = ws.grad(keeping, has_aux=True)(working)
+        master = master.apply_gradients(grads)
+        working = with_buffers_of(passed, recast(master.model))
+    assert working[1].num_batches_tracked == 10
 
 
 def held_but_not_used(model):
@@ -132,7 +312,21 @@ def held_but_not_used(model):
     return descended(model, grads)
 
 
-@cases({"arithmetic": lambda model: by_arithmetic(model, ws.grad(dropping)(model)), "held": held_but_not_used})
+def held_from_a_cast(model):
+    grads, _held = ws.grad(keeping, has_aux=True)(recast(model))
+    return descended(model, grads)
+
+
+@cases(
+    {
+        "arithmetic": lambda model: by_arithmetic(model, ws.grad(dropping)(model)),
+        "arithmetic after a loop": lambda model: by_arithmetic(*accumulated(LOOPS["scan"], unchanged)(model)),
+        "arithmetic after a scan in the loss": lambda m: by_arithmetic(m, ws.grad(recurrent, has_aux=True)(m)[0]),
+        "arithmetic on a cast": lambda model: by_arithmetic(model, recast(ws.grad(dropping)(recast(model)), "float32")),
+        "held": held_but_not_used,
+        "held from a cast": held_from_a_cast,
+    }
+)
 def test_a_loop_that_could_still_keep_an_update_is_stopped_when_it_has_not(case, run):
     step, model = run(case), start().model
     with pytest.raises(ws.StateError, match="keeps no update"):
@@ -200,6 +394,73 @@ def test_a_step_that_keeps_some_update_trains(case, run):
     for _ in range(10):
         state = step(state)
     assert state.model[1].num_batches_tracked == 10 and (state.model[1].weight != 1).all()
+
+
+def kept_from_the_sum(loop, state):
+    model, grads = accumulated(loop, keeping)(state.model)
+    return state.replace(model=model).apply_gradients(grads)
+
+
+def merged_after_the_sum(loop, state):
+    model, grads = accumulated(loop, keeping)(state.model)
+    return state.replace(model=with_buffers_of(model, descended(state.model, grads)))
+
+
+def only_the_one_before_last(loop, state):
+    before, _ = loop(lambda pair: (pair[1], documented(documented(pair[1]))), (state, state))
+    return before
+
+
+def after_a_trial_that_is_thrown_away(loop, state):
+    trial = loop(merged_afterwards, state)
+    return loop(documented, state.replace(step=trial.step))
+
+
+IN_LOOPS = {
+    "whole steps": lambda loop, state: loop(documented, state),
+    "arithmetic": lambda loop, state: loop(kept_with_arithmetic, state),
+    "one pass of two": lambda loop, state: loop(one_pass_of_two, state),
+    "in a branch": lambda loop, state: loop(lambda s: ws.cond(s.step >= 0, documented, lambda s: s, s), state),
+    "kept from the sum": kept_from_the_sum,
+    "merged after the sum": merged_after_the_sum,
+    "the one before last": only_the_one_before_last,
+    "after a trial": after_a_trial_that_is_thrown_away,
+}
+
+
+@cases(IN_LOOPS)
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_a_loop_that_keeps_some_update_trains(case, loop, run):
+    step = run(lambda state: case(loop, state))
+    assert step(step(start())).model[1].num_batches_tracked == 4
+
+
+def test_a_trial_in_a_loop_may_be_returned_as_a_number_beside_the_untouched_state(run):
+    def look_ahead(state):
+        return state, LOOPS["scan"](merged_afterwards, state).model[2].bias.sum()
+
+    assert run(look_ahead)(start())[0].model[1].num_batches_tracked == 0
+
+
+def test_a_loop_may_take_gradients_at_nearby_weights_beside_the_untouched_state(run):
+    def sharpness(state):
+        def ascend(shift):
+            return ws.grad(dropping)(nn.replace(state.model, {"1.bias": state.model[1].bias + shift}))[1].bias
+
+        return state, LOOPS["scan"](ascend, ws.zeros(4))
+
+    assert run(sharpness)(start())[1].any()
+
+
+def test_an_update_may_be_kept_from_a_scan_in_the_loss_or_from_a_cast(run):
+    def step(state):
+        grads, model = ws.grad(recurrent, has_aux=True)(recast(state.model))
+        return state.replace(model=with_buffers_of(recast(model, ws.float32), state.model)).apply_gradients(grads)
+
+    step, state = run(step), start()
+    for _ in range(10):
+        state = step(state)
+    assert state.model[1].num_batches_tracked == 20
 
 
 def test_a_gan_may_drop_the_passes_of_the_network_that_it_is_not_training(run):

@@ -34,7 +34,8 @@ def batch_graph(graph: Graph, inputs: Values, size: int) -> tuple[Values, Flags]
 
 def batch_function(function: Callable[..., Values], inputs: Values, batched: Flags, size: int) -> tuple[Values, Flags]:
     """As `batch_graph`, for a function of one example."""
-    graph, captured = trace(function, [Type(x.shape[has:], x.dtype) for x, has in zip(inputs, batched, strict=True)])
+    types = [Type(x.shape[has:], x.dtype) for x, has in zip(inputs, batched, strict=True)]
+    graph, captured = trace(function, types, inputs)
     return batch_graph(graph, [*captured, *inputs], size)
 
 

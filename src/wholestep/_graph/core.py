@@ -12,8 +12,8 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from wholestep._base.errors import DonatedError, TraceError
 from wholestep._base.observing import unobserved
 from wholestep._graph import varying
+from wholestep._graph.lineage import Lineage, inherit, lineage_of, link
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -41,13 +42,14 @@ class Type(NamedTuple):
 class Value:
     """An array in a graph, known by its identity. `data` is its contents, or None while it is being traced."""
 
-    __slots__ = ("data", "dtype", "shape", "size")
+    __slots__ = ("data", "dtype", "lineage", "shape", "size")
 
     def __init__(self, shape: Shape, dtype: DType, data: Any = None) -> None:
         self.shape = shape
         self.size: int = math.prod(shape)
         self.dtype = dtype
         self.data = data
+        self.lineage: Lineage | None = None  # made when it is first needed
 
     @property
     def type(self) -> Type:
@@ -92,6 +94,7 @@ class Primitive:
     """
 
     differentiable: ClassVar[bool] = True
+    keeps_lineage: ClassVar[bool] = False  # whether a result of the input's shape stands for the same array
 
     def infer(self, *inputs: Any, **unused: Any) -> Type | Sequence[Type]:
         """The type of the result, or of each result, given the input `Value`s."""
@@ -152,6 +155,8 @@ class Alias(Primitive):
     It lives only on the tape: `cut` leaves it out of graphs.
     """
 
+    keeps_lineage: ClassVar[bool] = True
+
     def infer(self, x: Value) -> Type:
         return x.type
 
@@ -175,6 +180,7 @@ class StopGradient(Alias):
     """The input, as a constant to every derivative. Unlike a plain alias, it stays in graphs."""
 
     differentiable: ClassVar[bool] = False
+    keeps_lineage: ClassVar[bool] = False  # so that a buffer's update is a new array, even if it copies another
 
 
 class Origin(NamedTuple):
@@ -223,16 +229,27 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
             yield from all_nodes(inner)
 
 
+class Audit(Protocol):
+    """A check of what a traced function returns. The outermost trace and all those nested in it share one."""
+
+    notes: list[Any]  # what the traces have done so far, in order
+    unsettled: list[Any]  # the notes that concern arrays from outside the trace that was reviewed last
+    marks_arguments: bool  # whether `settle` needs even those arguments that have no lineage yet
+
+    def review(self, first: int, arguments: Values, nodes: Sequence[Node], outputs: Values) -> None:
+        """Called at the end of a trace that has made the notes from `first` on. It may raise."""
+
+    def settle(self, given: Mapping[Lineage, Value]) -> None:
+        """Called for each run of the outermost trace, with the values that its arguments stand for. It may raise."""
+
+
 class _Tape(threading.local):
     def __init__(self) -> None:
         self.nodes: list[Node] | None = None
         self.tracing = False
-        # Called with the nodes and the outputs of the `trace` that is under way, when it ends. Each may raise.
-        self.checks: list[Callable[[Sequence[Node], Values], None]] = []
+        self.audit: Audit | None = None  # set by the first note
         # What the `trace` that is under way has traced already, for a later layer that is alike.
         self.bodies: dict[Hashable, Any] | None = None
-        # The trees that the call being compiled was given, and the trees of placeholders that stand for them.
-        self.arguments: tuple[Sequence[Any], Sequence[Any]] = (), ()
         self.origin: Origin | None = None  # set while nodes are derived from another node
         self.phase = "forward"
         self.product_dtype: DType | None = None  # see `contraction.rounding_products`
@@ -254,6 +271,8 @@ def bind(primitive: Primitive, inputs: Sequence[Value]) -> tuple[Value, ...]:
     if not tape.tracing:
         for output, data in zip(outputs, evaluate(primitive, [value.host() for value in inputs]), strict=True):
             output.data = data
+    if primitive.keeps_lineage and outputs[0].shape == inputs[0].shape:
+        inherit(outputs[0], inputs[0], is_alias=type(primitive) is Alias)
     record(primitive, inputs, outputs)
     return outputs
 
@@ -315,20 +334,29 @@ def differentiating() -> bool:
     return "grad" in tape.transforms or "jvp" in tape.transforms
 
 
-def trace(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> tuple[Graph, list[Value]]:
+def trace(
+    function: Callable[..., Sequence[Value]], types: Sequence[Type], sources: Values = ()
+) -> tuple[Graph, list[Value]]:
     """Run `function` on placeholders, and return its graph and the values that it took from outside.
 
-    The graph's inputs are those captured values, followed by one for each of `types`.
+    The graph's inputs are those captured values, followed by one for each of `types`. `sources`, if they are known, are
+    the values that the placeholders stand for, or are slices of.
     """
-    arguments = [Value(*type_) for type_ in types]
-    outer, tape.checks, tape.bodies = (tape.checks, tape.arguments, tape.bodies), [], {}
+    arguments, is_outermost = [Value(*type_) for type_ in types], not tape.tracing
+    outer_audit, outer_bodies = tape.audit, tape.bodies
+    tape.audit, tape.bodies = None if is_outermost else outer_audit, {}
+    first = len(tape.audit.notes) if tape.audit else 0
     try:
         with tracing() as nodes:
             outputs = tuple(function(*arguments))
-        for check in tape.checks:
-            check(nodes, outputs)
+        if tape.audit and len(tape.audit.notes) > first:
+            tape.audit.review(first, arguments, nodes, outputs)
+            if is_outermost:
+                tape.audit.settle(dict(zip(map(lineage_of, arguments), sources, strict=False)))
     finally:
-        tape.checks, tape.arguments, tape.bodies = outer
+        tape.audit, tape.bodies = outer_audit if is_outermost else tape.audit, outer_bodies
+    for argument, source in zip(arguments, sources, strict=False):
+        link(argument, source)
     return cut(nodes, arguments, outputs)
 
 

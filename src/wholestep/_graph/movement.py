@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from typing import ClassVar
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Broadcast(Linear):
 
 @dataclasses.dataclass(frozen=True)
 class Reshape(Linear):
+    keeps_lineage: ClassVar[bool] = True  # A copy is recorded as a reshape to the same shape.
     shape: Shape
 
     def infer(self, x: Value) -> Type:

@@ -120,6 +120,7 @@ class Map(Elementwise):
 class Cast(Elementwise, Linear):
     """Convert to another dtype. From float to integer it rounds toward zero, saturates, and takes NaN to 0."""
 
+    keeps_lineage: ClassVar[bool] = True
     dtype: DType
 
     def infer(self, x: Value) -> Type:

@@ -9,6 +9,7 @@ from wholestep._array.array import Array, as_array
 from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep._graph import build, control
 from wholestep._graph.core import Value, Values, replay, tape, trace, transform
+from wholestep._graph.lineage import inherit, root_of
 from wholestep._graph.scalar import BOOL
 from wholestep._transforms.arguments import describe
 from wholestep._transforms.joining import (
@@ -87,7 +88,11 @@ def _traced(
             return branches[start].run(types)
         return control.cond(is_before(middle), lambda: search(start, middle), lambda: search(middle, stop))
 
-    results = zip(search(0, len(branches)), types, strict=True)
+    outputs = search(0, len(branches))
+    for output, *choices in zip(outputs, *(branch.result.values for branch in branches), strict=True):
+        if len(set(map(root_of, choices))) == 1:
+            inherit(output, choices[0])
+    results = zip(outputs, types, strict=True)
     return branches[0].result.structure.unflatten([Array(y, like._weak) for y, like in results])
 
 

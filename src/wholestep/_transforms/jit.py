@@ -16,6 +16,7 @@ from wholestep._base.forks import new_lock
 from wholestep._base.settings import default_device
 from wholestep._graph.contraction import rounding_products
 from wholestep._graph.core import Donated, Graph, Host, tape, transform
+from wholestep._transforms.auditing import with_lineages
 from wholestep._transforms.flat import Flat, Signature, UnknownLeaf, flatten
 from wholestep._transforms.interruption import run_concealed, settle
 from wholestep._transforms.parameters import Parameters, Place, Selection, static_key
@@ -116,13 +117,15 @@ class Jitted(Wrapper[P, R]):
         traced, backend, flats, inputs, further = self._prepare(args, kwargs)
         donated = [flats[donation.place] for donation in traced.donations]
         if outputs is not None:
+            followed = traced.audit.before_call(_by_place(args, kwargs), flats)
             for flat in donated:
                 flat.mark_donated(self._marker)
-            return traced.build(outputs, backend)  # type: ignore[no-any-return]
+            return with_lineages(traced.build(outputs, backend), followed)  # type: ignore[no-any-return]
 
         executable = traced.executables.get(backend) or self._compile(traced, backend)
         if not (kwargs or tape.transforms or _override.evaluator):
             self._add_shortcut(args, traced, backend, inputs)
+        followed = traced.audit.before_call(_by_place(args, kwargs), flats)
         ids_before_copying = list(map(id, inputs))
         for donation, flat in zip(traced.donations, donated, strict=True):
             if flat.packed is None or [*flats.values()].count(flat) > 1:
@@ -142,7 +145,7 @@ class Jitted(Wrapper[P, R]):
             in_place = traced.replaces_donated and len(kinds) == 1 and none_copied
             settle(error, donated, self._marker, replaced_in_place=in_place)
             raise
-        return traced.build(outputs, backend)  # type: ignore[no-any-return]
+        return with_lineages(traced.build(outputs, backend), followed)  # type: ignore[no-any-return]
 
     def _add_shortcut(self, args: Sequence[Any], traced: Traced, backend: Backend, inputs: list[Any]) -> None:
         follows_setting = self._device is None and _HOST_ONLY.issuperset(map(type, inputs))

@@ -11,6 +11,7 @@ from wholestep._array.array import Array
 from wholestep._array.conversion import value_of
 from wholestep._base.errors import DTypeError, ShapeError
 from wholestep._graph.core import Type, Value
+from wholestep._graph.lineage import inherit
 from wholestep._graph.scalar import BOOL, is_float
 from wholestep._transforms.parts import Parts
 
@@ -37,7 +38,9 @@ def _rank(x: Array) -> int:
 
 def convert(operation: str, x: Array, like: Array) -> Array:
     """`x` with the type of `like`. A Python int that does not fit is an error."""
-    return Array(value_of(operation, x, like._value.dtype), like._weak)
+    value = value_of(operation, x, like._value.dtype)
+    inherit(value, x._value)
+    return Array(value, like._weak)
 
 
 def plain_arrays(parts: Parts) -> Any:

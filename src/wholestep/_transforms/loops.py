@@ -1,6 +1,7 @@
 """Loops that stay loops when compiled. Outside a trace they are Python's own."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -14,6 +15,7 @@ from wholestep._base.errors import ArgumentError, DTypeError, ShapeError
 from wholestep._base.options import as_bool
 from wholestep._graph import build, control
 from wholestep._graph.core import Graph, Type, Value, Values, bind, replay, tape, trace, transform
+from wholestep._graph.lineage import inherit, root_of
 from wholestep._graph.movement import Concat, slice_along
 from wholestep._graph.scalar import BOOL, is_float
 from wholestep._graph.while_loop import ForwardOnly, while_loop as bind_while
@@ -163,7 +165,16 @@ class _Body(NamedTuple):
     graph: Graph
     constants: Values
     init: Parts
+    carry: Parts
     y: Parts
+
+    def pass_on_lineages(self, outputs: Values) -> None:
+        """Each output of the loop stands for the body's result, unless that is another carry, which keeps changing."""
+        starts = list(map(root_of, self.init.values))
+        carried = set(starts)
+        for output, result, own in itertools.zip_longest(outputs, [*self.carry.values, *self.y.values], starts):
+            if root_of(result) is own or root_of(result) not in carried:
+                inherit(output, result)
 
 
 def _trace_body(operation: str, iteration: _Iteration, init: Parts, xs: Parts) -> _Body:
@@ -176,19 +187,20 @@ def _trace_body(operation: str, iteration: _Iteration, init: Parts, xs: Parts) -
 
     # A weak leaf of the carry may take on a dtype in the body, which then has to be traced with that dtype.
     while True:
-        graph, constants = trace(flat, [*init.types, *slices])
+        graph, constants = trace(flat, [*init.types, *slices], [*init.values, *xs.values])
         carry, y = results
         if carry.types == init.types and [x._weak for x in carry.arrays] == [x._weak for x in init.arrays]:
-            return _Body(graph, constants, init, y)
+            return _Body(graph, constants, init, carry, y)
         init = Parts(init.structure.unflatten(map(functools.partial(convert, operation), init.arrays, carry.arrays)))
 
 
 def _traced_scan(
     operation: str, iteration: _Iteration, init: Parts, xs: Parts, length: int, reverse: bool
 ) -> tuple[Any, Any]:
-    graph, constants, init, y = _trace_body(operation, iteration, init, xs)
+    graph, constants, init, _, y = body = _trace_body(operation, iteration, init, xs)
     count = len(init.values)
     outputs = bind(control.Scan(graph, len(constants), count, length, reverse), [*constants, *init.values, *xs.values])
+    body.pass_on_lineages(outputs)
     return init.rebuild(outputs[:count]), y.rebuild(outputs[count:])
 
 
@@ -198,15 +210,16 @@ def _while(operation: str, cond_fun: Callable[[Any], Any], body_fun: Callable[[A
         while _condition(cond_fun, plain_arrays(carry)).host():
             carry, _ = iteration(carry, None)
         return carry.rebuild(ForwardOnly()(x) if is_float(x.dtype) else x for x in carry.values)
-    body, constants, init, _ = _trace_body(operation, iteration, carry, Parts(None))
+    graph, constants, init, _, _ = body = _trace_body(operation, iteration, carry, Parts(None))
     test, captured = trace(lambda *values: [_condition(cond_fun, init.rebuild(values))], init.types)
 
     def with_condition(values: Values) -> Values:
         return [*replay(test, [*captured, *values]), *values]
 
     end = bind_while(
-        lambda values: with_condition(replay(body, [*constants, *values[1:]])), with_condition(init.values)
+        lambda values: with_condition(replay(graph, [*constants, *values[1:]])), with_condition(init.values)
     )
+    body.pass_on_lineages(end[1:])
     return init.rebuild(end[1:])
 
 

@@ -8,6 +8,7 @@ from wholestep._backends.interface import Backend, DeviceArray, Storage
 from wholestep._base import memory
 from wholestep._base.settings import default_device
 from wholestep._graph.core import Host, Value, tape
+from wholestep._graph.lineage import inherit
 from wholestep._transforms.parts import Parts
 
 T = TypeVar("T")
@@ -28,7 +29,9 @@ def device_put(x: T, device: str | None = None) -> T:
         if tape.nodes is not None:
             return value
         stays = device is None and isinstance(value.data, DeviceArray)
-        return Value(value.shape, value.dtype, value.data if stays else moved(value, backend))
+        there = Value(value.shape, value.dtype, value.data if stays else moved(value, backend))
+        inherit(there, value)
+        return there
 
     placed: T = parts.rebuild(map(put, parts.arrays))
     return placed

@@ -16,6 +16,7 @@ from wholestep._base.collecting import collecting_rarely
 from wholestep._base.errors import DTypeError, TraceError
 from wholestep._graph.core import Donated, Graph, Host, Type, Value, Values, tape, trace, transform
 from wholestep._graph.pruning import prune
+from wholestep._transforms.auditing import CallAudit
 from wholestep._transforms.flat import Builder, Constant, Signature, UnknownLeaf, builder, flatten, is_number
 from wholestep._transforms.parameters import Place
 from wholestep._transforms.placement import dense, moved
@@ -48,6 +49,7 @@ class Traced:
     prologue: Prologue
     substituted: list[Location]  # the locations that the prologue reads
     numbers: list[Any]  # see `Recorder`
+    audit: CallAudit
     executables: dict[Backend, Executable] = dataclasses.field(default_factory=dict)
     _constants: dict[Backend, list[Storage]] = dataclasses.field(default_factory=dict)
 
@@ -128,15 +130,15 @@ def _trace_call(
             for position, (value, spec) in enumerate(zip(values, specs, strict=True))
         )
         arguments = {**call.arguments, **{place: form.tree(arrays) for place, form in call.signatures.items()}}
-        tape.arguments = [*call.arguments.values()], [*arguments.values()]
         observer.add_argument(call.function, call.name)
         for place, argument in arguments.items():
             observer.add_argument(argument, call.names[place])
         with transform("jit"), observer.observing():
             result = call_with(call.function, arguments)
         found = _flatten_result(call.name, result)
-        results.append((found.signature, builder(result)))
-        return [as_array(array)._value for array in found.arrays]
+        outputs = [as_array(array)._value for array in found.arrays]
+        results.append((found.signature, builder(result), CallAudit(tape.audit, values, outputs, call.donate)))
+        return outputs
 
     with recording(recorder):
         try:
@@ -161,7 +163,7 @@ def _trace_call(
     named = dict(zip(captured, graph.inputs, strict=False))
     inputs = (*map(named.__getitem__, constants), *graph.inputs[len(captured) :], *map(named.__getitem__, further))
     graph = Graph(inputs, graph.nodes, graph.outputs)
-    ((returned, build),) = results
+    ((returned, build, audit),) = results
     donated, donations = _donations(graph, len(constants), call, returned)
     traced = Traced(
         prune(graph),
@@ -174,6 +176,7 @@ def _trace_call(
         Prologue(recorder, [recorder.inputs[value] for value in further]),
         substitutes.locations,
         recorder.numbers,
+        audit,
     )
     return traced, [_first_contents(call.name, value, recorder) for value in further]
 

@@ -9,6 +9,7 @@ from wholestep._graph import build
 from wholestep._graph.batching import batch_function
 from wholestep._graph.core import Value, Values, transform
 from wholestep._graph.kinds import pick
+from wholestep._graph.lineage import inherit
 from wholestep._transforms.arguments import wraps
 from wholestep._transforms.parts import Parts, is_numeric, name_of
 
@@ -78,6 +79,7 @@ def vmap(fun: Callable[P, R], in_axes: Any = 0, out_axes: Any = 0, *, axis_size:
                     f"vmap: out_axes is None for the result of {name_of(fun)}{result.name(i)}, "
                     "but that differs between examples. Give it an axis."
                 )
+            inherit(y, result.values[i])
             stacked.append(y)
         return result.rebuild(stacked)
 
