@@ -130,6 +130,7 @@ WRONG = {
     "cast in the loss": lambda s: s.apply_gradients(ws.grad(lambda m: dropping(recast(m)))(s.model)),
     "copied in the loss": lambda s: s.apply_gradients(ws.grad(lambda m: dropping(recast(m, ws.float32)))(s.model)),
     "cast for the gradient": lambda s: s.apply_gradients(ws.grad(dropping)(recast(s.model, ws.bfloat16))),
+    "copied for the gradient": lambda s: s.apply_gradients(ws.grad(dropping)(recast(s.model, ws.float32))),
     "cast for the update": lambda s: descended(recast(s.model), ws.grad(dropping)(s.model)),
 }
 

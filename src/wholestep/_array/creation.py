@@ -17,6 +17,7 @@ from wholestep._base.options import as_bool
 from wholestep._graph import build
 from wholestep._graph.build import apply
 from wholestep._graph.core import DType, Shape, Value
+from wholestep._graph.lineage import inherit
 from wholestep._graph.scalar import Iota
 
 
@@ -48,7 +49,9 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: str 
     array, wanted = convert("astype", x), as_dtype("astype", dtype)
     if array._exact is not None:
         array = Array(array._value, weak=True)  # a Python int wraps round too when it is cast on purpose
-    return asarray(array, dtype=wanted, device=device, copy=as_bool("astype", "copy", copy) or None)
+    result = asarray(array, dtype=wanted, device=device, copy=as_bool("astype", "copy", copy) or None)
+    inherit(result._value, array._value)  # a cast to the same dtype may be a copy, which no primitive has made
+    return result
 
 
 def full(
