@@ -22,7 +22,7 @@ from wholestep.torch._effects import changes
 from wholestep.torch._gradients import Gradients
 from wholestep.torch._inputs import Inputs
 from wholestep.torch._outputs import SCHEDULER_IS_EARLY, Outputs
-from wholestep.torch._recording import Recording, Ref
+from wholestep.torch._recording import EARLIER_GRAPH, Recording, Ref
 from wholestep.torch._step import Step, TensorWatch
 from wholestep.torch._tensors import Unsupported
 from wholestep.torch._translation import Translation
@@ -40,7 +40,7 @@ def build_step(name: str, captured: Capture) -> Step:
     if any(id(leaf) not in known and inputs.is_fixed(recording.ref(leaf).storage) for leaf in recording.accumulated):
         raise Unsupported("stores the gradient of a tensor that none of its variables leads to")
     if recording.enters_earlier_graph and (inputs.replaced or any(before.node for before in captured.given)):
-        raise Unsupported("differentiates through an earlier call. Detach the tensors that it keeps or is given")
+        raise Unsupported(EARLIER_GRAPH)
     graph, taken, updated = _traced(recording, translation, outputs)
     storages, numbers, keys = translation.storage_inputs, translation.number_inputs, translation.key_inputs
     if any(step in captured.late for step in (*numbers.values(), *recording.numbers.pinned)):

@@ -107,12 +107,11 @@ def capture(
     function: Callable[..., Any],
     arguments: Arguments,
     varying: Collection[Location] = (),
-    *,
-    fixes_numbers: bool = False,
+    fixed: Collection[int] = (),
 ) -> Capture:
     """Run the step, and keep its result or its error. The caller must call `finish` on what this returns.
 
-    With `fixes_numbers`, the step is given plain numbers, and the recording holds only for their values.
+    `fixed` has the positions of the numbers that get no stand-ins. The recording holds only for their values.
     """
     for tensor in arguments.tensors:
         if problem := problem_with(tensor):
@@ -127,7 +126,7 @@ def capture(
     captured = Capture(recording, TorchObserver(name, recording, substitutes), substitutes, arguments, given, varying)
     captured._memory, settings = memory, (modes(), autocast_state())
     try:
-        with _substituting(captured, fixes_numbers) as (args, kwargs):
+        with _substituting(captured, fixed) as (args, kwargs):
             captured.observer.add_roots(function, arguments.objects)
             with without_dynamo(), _guarding_graphs(captured), intercepting(recording), captured.observer.observing():
                 captured.result = call_user(function, args, kwargs)
@@ -185,15 +184,13 @@ def _guarding_graphs(captured: Capture) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _substituting(captured: Capture, fixes_numbers: bool) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+def _substituting(captured: Capture, fixed: Collection[int]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     """The arguments, with a stand-in for each number."""
     recorder, arguments = captured.recording.numbers, captured.arguments
     numbers = recorder.add(list, (), arguments.numbers)  # the step `ARGUMENTS` of the prologue
     with standins.recording(recorder), recording_min_and_max():
-        rest: Iterator[Any] = (
-            derive(operator.itemgetter(position), numbers) for position in range(len(arguments.numbers))
-        )
-        rest = map(plain, rest) if fixes_numbers else rest
+        given = [derive(operator.itemgetter(position), numbers) for position in range(len(arguments.numbers))]
+        rest = (plain(number) if position in fixed else number for position, number in enumerate(given))
         args = [next(rest) if is_number(x) else x for x in arguments.args]
         kwargs = {key: next(rest) if is_number(x) else x for key, x in arguments.kwargs.items()}
         try:

@@ -35,7 +35,8 @@ class DispatchMode(_private.TorchDispatchMode):
             if recording.paused or name.startswith("profiler::"):
                 return operation(*args, **kwargs)
             if not recording.accepts(leaves(given)):
-                recording.can_undo &= not any(p.is_written for p in _private.parameters_of(operation))
+                if any(parameter.is_written for parameter in _private.parameters_of(operation)):
+                    recording.note_lasting_change()
                 return operation(*args, **kwargs)
             recording.note_backward()
             if _private.is_composite(operation):
@@ -46,14 +47,16 @@ class DispatchMode(_private.TorchDispatchMode):
                 recording.storages[recording.ref(args[0], is_new=True).storage].constant = contents
             is_known = rule_name(name) or _is_view(operation, name) or operation is _private.READ_SCALAR
             if not is_known and _private.decomposition_of(operation):
-                return self._decompose(operation, name, given)
+                results = self._decompose(operation, name, given)
+                if results is not NotImplemented:
+                    return results
             return self._record(operation, name, given, args, kwargs)
 
     def _decompose(self, operation: Any, name: str, given: Any) -> Any:
         outer, self._decomposing = self._decomposing, self._decomposing or name
         try:
             with self:
-                return _decomposed(self._recording, operation, *given)
+                return _decomposed(operation, *given)
         finally:
             self._decomposing = outer
 
@@ -91,15 +94,14 @@ def _is_view(operation: Any, name: str) -> bool:
     return bool(operation.is_view or torch.Tag.inplace_view in operation.tags or name.startswith("_unsafe_view."))
 
 
-def _decomposed(recording: Recording, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _decomposed(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """PyTorch's decompositions are Python that expects plain numbers."""
     decomposition = _private.decomposition_of(operation)
     assert decomposition is not None
     args, kwargs = mapped(plain, (args, kwargs))
-    if (results := decomposition(*args, **kwargs)) is NotImplemented:
-        recording.abandon(f"calls aten.{_private.name_of(operation)}, which wholestep cannot translate")
+    results = decomposition(*args, **kwargs)
     # An operation that is no view gives memory of its own, but its decomposition may hand back an argument.
-    if any(parameter.is_written for parameter in _private.parameters_of(operation)):
+    if results is NotImplemented or any(parameter.is_written for parameter in _private.parameters_of(operation)):
         return results
     taken = {x.untyped_storage() for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
 

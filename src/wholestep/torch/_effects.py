@@ -100,6 +100,11 @@ def of_reader(function: Any, frame: types.FrameType | None = None) -> str | None
     return _CLOCK if is_clock else None
 
 
+def exposes_memory(function: Any) -> bool:
+    """Whether this function of C lets code write to a tensor with no operation to record."""
+    return function.__name__ in _READ_MEMORY and function.__name__ != "tolist"
+
+
 def of_setter(frame: types.FrameType) -> str | None:
     """The effect of a frame that sets a flag of PyTorch's. If PyTorch called it, a context manager will reset that."""
     if not _is_setter(frame.f_code.co_name, frame.f_globals.get("__name__")):

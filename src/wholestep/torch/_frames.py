@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,15 @@ def _kind_of_file(file: str) -> str:
 def call_user(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The frame of this function marks where the step begins."""
     return function(*args, **kwargs)
+
+
+def of_step() -> Iterator[types.FrameType]:
+    """The frames of the running step that are neither ours nor PyTorch's, from the innermost."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_user.__code__:
+        if _kind_of_file(frame.f_code.co_filename) != "ours":
+            yield frame
+        frame = frame.f_back
 
 
 def caller() -> types.FrameType:

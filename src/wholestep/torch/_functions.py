@@ -169,8 +169,8 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, recording: Recording, function: Any, given: Any, *tensors: torch.Tensor) -> Any:
-        inputs = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
         with torch.enable_grad():
+            inputs = [x.view_as(x) for x in tensors]  # a second derivative goes through these views
             results, context.recorded = _run_whole(recording, function, given, inputs)
         context.recording, context.inputs, context.outputs = recording, inputs, leaves(results)
         return mapped(torch.Tensor.detach, results)
@@ -178,10 +178,11 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
         recording, wanted = context.recording, [x for x in context.inputs if x.requires_grad]
-        if torch.is_grad_enabled():
-            recording.abandon(f"takes a second derivative through {context.recorded.name}")
+        if is_differentiated := torch.is_grad_enabled():
+            recording.refuse(f"takes a second derivative through {context.recorded.name}")
         with recording.pausing():
-            found = iter(torch.autograd.grad(context.outputs, wanted, cotangents, True, materialize_grads=True))
+            given = context.outputs, wanted, cotangents
+            found = iter(torch.autograd.grad(*given, True, create_graph=is_differentiated, materialize_grads=True))
             # Two gradients may be one tensor, as those of an LSTM's two biases are.
             gradients = [next(found).clone() if x.requires_grad else None for x in context.inputs]
         context.recorded.differentiated = True

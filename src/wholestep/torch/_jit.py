@@ -58,6 +58,9 @@ class _Signature:
     is_checked: bool = False  # since the last recording, a call has been seen to have no lasting effect
     is_refused: bool = False
     fixes_numbers: bool = False  # the step has failed on stand-ins, which some native code does not take
+    # By position, each int among its arguments that has never changed. Such a number is often a size, and many of
+    # PyTorch's functions take no stand-in for one.
+    constants: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 class TorchJitted(Wrapper[P, R]):
@@ -104,17 +107,19 @@ class TorchJitted(Wrapper[P, R]):
                     signature.steps = [step, *(other for other in signature.steps if other is not step)]
                 return result
         signature.missed += 1
+        signature.constants = {at: x for at, x in signature.constants.items() if arguments.numbers[at] == x}
         if problems := [step.problem for step in signature.steps if step.problem]:
             signature.steps = [step for step in signature.steps if not step.problem]
             self._refuse(signature, problems[0])
-        # A step may wait for another thread that is about to record, so only a strict one waits for its turn.
-        if self._is_due(signature) and can_observe() and recording_lock.acquire(blocking=self._strict):
-            try:
-                with collecting_rarely():
-                    run = self._record if signature.is_checked or self._strict else self._check
-                    return run(signature, Arguments(args, kwargs))
-            finally:
-                recording_lock.release()
+        if self._is_due(signature) and can_observe():
+            if not (signature.is_checked or self._strict):
+                return self._check(signature, Arguments(args, kwargs))
+            # The thread that is recording may be waiting for this one, so only a strict step waits for its turn.
+            if recording_lock.acquire(blocking=self._strict):
+                try:
+                    return self._record(signature, Arguments(args, kwargs))
+                finally:
+                    recording_lock.release()
         with self._around_pytorch(signature):
             return function(*args, **kwargs)
 
@@ -142,9 +147,9 @@ class TorchJitted(Wrapper[P, R]):
             self._signatures.pop(next(iter(self._signatures)), None)
         self._note_novelty(arguments.others)
         self._economy.signatures += 1
-        return self._signatures.setdefault(
-            arguments.signature, _Signature(size_of(arguments.tensors), arguments.quick_test())
-        )
+        constants = {position: x for position, x in enumerate(arguments.numbers) if type(x) is int}
+        signature = _Signature(size_of(arguments.tensors), arguments.quick_test(), constants=constants)
+        return self._signatures.setdefault(arguments.signature, signature)
 
     def _note_novelty(self, others: list[Any]) -> None:
         """Warn of an argument that keeps any signature from coming twice, and let go of its old values."""
@@ -169,6 +174,7 @@ class TorchJitted(Wrapper[P, R]):
             return True
         return self._economy.repays(signature.missed, signature.size)
 
+    @collecting_rarely()
     def _check(self, signature: _Signature, arguments: Arguments) -> Any:
         """Run the call in PyTorch, and see whether the next could be undone if its recording failed."""
         result, effect = checked_call(self.__name__, self.__wrapped__, arguments)
@@ -178,6 +184,7 @@ class TorchJitted(Wrapper[P, R]):
             self._refuse(signature, effect)
         return result
 
+    @collecting_rarely()
     def _record(self, signature: _Signature, arguments: Arguments) -> Any:
         """Run the call in PyTorch, and keep a compiled step for the next."""
         signature.is_checked = False
@@ -224,7 +231,7 @@ class TorchJitted(Wrapper[P, R]):
 
     def _capture(self, signature: _Signature, arguments: Arguments) -> Capture:
         if signature.fixes_numbers:
-            return capture(self.__name__, self.__wrapped__, arguments, fixes_numbers=True)
+            return capture(self.__name__, self.__wrapped__, arguments, fixed=range(len(arguments.numbers)))
         latest = signature.steps[:1] or [step for other in self._signatures.values() for step in other.steps][-1:]
         changes = [change for step in latest for change in step.watch.changes()]
         numbers = [
@@ -235,7 +242,7 @@ class TorchJitted(Wrapper[P, R]):
         # A tensor that is replaced only now and then, as by `load_state_dict`, is cheaper to watch than to look up.
         tensors = [c.location for c in changes if signature.fruitless and c.location and _is_data(c.old, c.new)]
         varying = [*numbers, *tensors, *(place for step in latest for place in step.varying)]
-        return capture(self.__name__, self.__wrapped__, arguments, varying)
+        return capture(self.__name__, self.__wrapped__, arguments, varying, signature.constants)
 
     def _keep(self, signature: _Signature, step: Step) -> None:
         signature.fruitless += 1

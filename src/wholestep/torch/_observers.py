@@ -26,6 +26,7 @@ from wholestep._transforms.reads.watch import Contents
 from wholestep.torch import _effects, _frames, _hooks, _private
 from wholestep.torch._arguments import Arguments
 from wholestep.torch._numbers import with_plain_numbers
+from wholestep.torch._recall import recall_stand_ins
 from wholestep.torch._recording import Recording
 from wholestep.torch._schedulers import Deferred, reporting_fields
 from wholestep.torch._surroundings import TorchWalk, numbers_of
@@ -39,14 +40,10 @@ _NOTED_NAMES |= {code.co_name for code in (*_effects.FUNCTIONS, *_SERIALISERS)}
 
 def checked_call(name: str, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Unsupported | None]:
     """Run a step as it is, with no stand-ins. Returns its result, and any effect of it that could not be undone."""
-    substitutes = Substitutes(standins.Recorder(), enabled=False)
-    observer = EffectObserver(name, substitutes)
-    try:
-        observer.add_roots(function, arguments.objects)
-        with observer.observing():
-            result = _frames.call_user(function, arguments.args, arguments.kwargs)
-    finally:
-        substitutes.restore()
+    observer = EffectObserver(name, Substitutes(standins.Recorder(), enabled=False))
+    observer.add_roots(function, arguments.objects)
+    with observer.observing():
+        result = _frames.call_user(function, arguments.args, arguments.kwargs)
     return result, observer.lasting_effect()
 
 
@@ -159,6 +156,9 @@ class TorchObserver(EffectObserver):
         self._first_handle = _hooks.next_handle()
         self._on_unmuting: Callable[[], None] | None = None
         recording.has_other_problem = lambda: bool(self._effects) or any(self._unreported_effects())
+        recall_once = functools.cache(functools.partial(recall_stand_ins, recording.numbers))
+        recording.on_lasting_change = recall_once
+        self._first_effect_by: Any = None  # the function of C, while it is running
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
@@ -169,7 +169,15 @@ class TorchObserver(EffectObserver):
         with self._recording.pausing():
             self.walk.add_scheduler_field(fields, field)
 
+    def _note(self, reason: str, *, may_pass: bool = False) -> None:
+        super()._note(reason, may_pass=may_pass)
+        self._recording.on_lasting_change()
+
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if event in ("c_return", "c_exception") and argument == self._first_effect_by:
+            self._first_effect_by = None
+            if event == "c_exception":  # it was given stand-ins before they could be recalled, and may refuse them
+                self._recording.problems.append(self._effects.pop(0))
         super()._event(frame, event, argument)
         if (action := self._on_unmuting) and self._muted_by is None:
             self._on_unmuting = None
@@ -186,10 +194,14 @@ class TorchObserver(EffectObserver):
     def _c_call(self, frame: types.FrameType, function: Any) -> None:
         if self._recording.paused:
             return
+        had_effects = bool(self._effects)
         super()._c_call(frame, function)
+        if self._effects and not had_effects:
+            self._first_effect_by = function
         if reason := _effects.of_reader(function, frame):
             self._recording.refuse(reason)
-            self._recording.can_undo &= not isinstance(function.__self__, torch.Tensor)  # NumPy may write to it
+            if _effects.exposes_memory(function):
+                self._recording.note_lasting_change()
         elif function.__name__ == "set_state" and type(function.__self__) is torch.Generator:
             self.reseeds = True
 

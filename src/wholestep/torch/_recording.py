@@ -20,6 +20,7 @@ from wholestep.torch._numbers import leaves, mapped
 from wholestep.torch._tensors import DTYPES, Geometry, Unsupported, whole_storage
 
 BRANCHES = "branches on a tensor's value, or hands it to Python. Use torch.where, or return the tensor"
+EARLIER_GRAPH = "differentiates through an earlier call. Detach the tensors that it keeps or is given"
 # With these, Python asks for a tensor's value. Any other function that reads one is checking its own arguments.
 _READERS = frozenset(
     "__bool__ __float__ __int__ __index__ __format__ __contains__ item is_nonzero equal allclose".split()  # noqa: SIM905
@@ -96,8 +97,9 @@ class Recording:
         self.numbers = Numbers(self._note_branch)
         self.problems: list[Unsupported] = []
         self.abandoned: Unsupported | None = None  # why the call could not go on
-        self.can_undo = True  # it has a copy of every tensor that the step has changed
+        self.can_undo = True
         self.has_other_problem: Callable[[], bool] = lambda: False  # one that is reported only after the step
+        self.on_lasting_change: Callable[[], None] = lambda: None
         self.accumulated: list[torch.Tensor] = []  # the leaves whose gradients it has stored
         self.enters_earlier_graph = self.paused = False
         self.first_node = _private.serial_number() + 1
@@ -126,6 +128,11 @@ class Recording:
         """Note why the step cannot be compiled. It still runs to its end."""
         self.problems.append(problem := Unsupported(reason, may_pass=may_pass))
         problem.place = self.origin()[:2]
+
+    def note_lasting_change(self) -> None:
+        """The step is about to change a tensor or a graph in a way that `undo` could not put back."""
+        self.can_undo = False
+        self.on_lasting_change()
 
     def abandon(self, reason: str) -> NoReturn:
         """End the call here, because it could not go on rightly under the recording."""
@@ -220,7 +227,10 @@ class Recording:
         return self.numbers.following(steps)
 
     def note_earlier_graph(self, *gradients: Any) -> None:
+        """The backward pass is entering the graph of an argument."""
         self.enters_earlier_graph = True
+        self.refuse(EARLIER_GRAPH)
+        self.note_lasting_change()
 
     def note_backward(self) -> None:
         if (node := _private.running_backward_node()) is not None:

@@ -76,7 +76,7 @@ class Substitutes:
 
     def offer_twin(self, location: Location, value: Any) -> bool:
         """If the location holds a function such as `math.cos`, place one that takes stand-ins."""
-        if id(value) in _PURE_IDS and location.write and location.key not in self._placed:
+        if self._enabled and id(value) in _PURE_IDS and location.write and location.key not in self._placed:
             source = self._recorder.add(location.read, (), value)
             self._recorder.pin(source._step)
             self._placed[location.key] = _Placed(location, value, source, _recording_twin(value))
