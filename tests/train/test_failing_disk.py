@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import errno
-import gc
 import itertools
 import os
 import shutil
@@ -13,7 +12,9 @@ import warnings
 import pytest
 
 import wholestep as ws
+from tests.collector import collector_paused
 from tests.train.problems import echo_loss, number_state, numbers, quiet
+from wholestep._base.locks import holder_of
 from wholestep.train import _folder
 
 OPERATIONS = ["mkdir", "open", "write", "ftruncate", "fsync", "rename", "replace", "unlink", "rmdir"]
@@ -39,9 +40,8 @@ class Disk:
 
     @contextlib.contextmanager
     def mounted(self):
-        gc.disable()  # collecting an earlier object would release its lock, which is an operation too
-        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
-            stack.callback(gc.enable)
+        # Collecting an earlier object would release its lock, which is an operation too.
+        with collector_paused(), pytest.MonkeyPatch.context() as patch:
             for name in OPERATIONS:
                 patch.setattr(os, name, self._guarded(name, getattr(os, name)))
             patch.setattr(_folder, "sync_descriptor", os.fsync)  # macOS syncs by another call
@@ -117,6 +117,14 @@ def test_the_old_or_the_new_checkpoint_is_always_whole(tmp_path, error, step):
     assert disk.log[:commit].count("fsync") == disk.log.count("create") + 1  # each file, and their folder
     assert "unlink" not in disk.log[:commit]
     assert "fsync" in disk.log[commit : disk.log.index("unlink")]
+
+
+def test_closing_frees_the_folder_while_the_error_of_a_failed_save_is_kept(tmp_path):
+    with ws.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.lock()
+        with pytest.raises(ws.StorageError, match="No space left") as kept, Disk(1, disk_full).mounted():
+            checkpoints.save(number_state())
+    assert "Cannot save" in str(kept.value) and holder_of(tmp_path / ".lock") is None
 
 
 @pytest.mark.parametrize("steps", [3, 40], ids=["the last save", "an earlier save"])

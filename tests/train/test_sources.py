@@ -1,6 +1,5 @@
 import collections
 import contextlib
-import gc
 import itertools
 import threading
 import traceback
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import wholestep as ws
+from tests.collector import collector_paused
 from tests.train.problems import (
     At,
     Counting,
@@ -223,10 +223,7 @@ def test_a_failed_sources_iterator_is_released_with_the_exception():
         def __next__(self):
             raise ZeroDivisionError
 
-    gc.disable()
-    try:
+    with collector_paused():
         with contextlib.suppress(ZeroDivisionError):
             losses_of(Failing(), epochs=1)
         assert not iterators
-    finally:
-        gc.enable()

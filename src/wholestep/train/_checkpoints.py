@@ -178,7 +178,7 @@ class Checkpoints:
         if not _ranks.leads():
             return
         step = self.info(which).step if isinstance(which, str) else self._candidates(which)[0].step
-        with self._storage(f"delete step {step:,} from"), self._claim().writing:
+        with self._storage(f"delete step {step:,} from"), self._writing():
             self._remove({step})
 
     def _write(
@@ -191,9 +191,8 @@ class Checkpoints:
     ) -> None:
         tags, scores = _checked_tags(tags), _checked_metrics(metrics)
         to_json(metadata, "Checkpoints.save: metadata")
-        with self._storage(f"save step {step:,} in"), (lock := self._claim()).writing:
+        with self._storage(f"save step {step:,} in"), self._writing() as in_fit:
             _folder.sweep(self._directory)
-            in_fit = lock.is_training
             if not in_fit:  # a fit goes on from the latest checkpoint, and watches its own scores
                 self._require_no_later_run(step, contents, tagged=bool(tags))
                 self._require_score(scores)
@@ -305,6 +304,16 @@ class Checkpoints:
             self._directory.mkdir(parents=True, exist_ok=True)
             self._lock = _lock.acquire(self._directory)
         return self._lock
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[bool]:
+        """Keep out other saves and deletions for the length of the block. Yields whether a fit is under way."""
+        lock = self._claim()
+        try:
+            with lock.writing:
+                yield lock.is_training
+        finally:
+            del lock  # A traceback would keep it, and so keep the folder locked after `close`.
 
     @contextlib.contextmanager
     def _reserved(self) -> Iterator[None]:
