@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import wholestep as ws
+from tests.collector import collector_paused
 from wholestep import nn, optim
 
 ENDLESS = 2**31 - 1
@@ -17,13 +18,15 @@ ENDLESS = 2**31 - 1
 
 @contextlib.contextmanager
 def signal_after(seconds, handler=signal.default_int_handler, every=0):
-    earlier = signal.signal(signal.SIGVTALRM, handler)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, every)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, earlier)
+    # Python discards an exception that a handler raises inside a finalizer or a callback of the collector.
+    with collector_paused():
+        earlier = signal.signal(signal.SIGVTALRM, handler)
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, every)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, earlier)
 
 
 def advance(state):
