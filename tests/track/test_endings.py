@@ -148,13 +148,13 @@ def test_sigkill_shows_as_a_crash_that_keeps_its_points_and_can_be_resumed():
 def test_a_forked_child_neither_ends_the_run_nor_keeps_it_alive():
     code = """
         with track.start("test", monitor=False) as run:
-            if os.fork() == 0:
+            if (child := os.fork()) == 0:
                 try:
                     run.log({"child": 1})
                 except RuntimeError as error:
                     print(error)
                 sys.exit()
-            os.wait()
+            os.waitpid(child, 0)
             run.log({"parent": 1})
             run.flush()
             if os.fork() == 0:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -49,6 +50,8 @@ def is_whole(facts: dict[str, Any]) -> bool:
 
 def output_of(*command: str) -> str | None:
     """What a command prints, or None if it is absent, fails or hangs."""
+    if not shutil.which(command[0]):
+        return None  # Trying to run it would make a child process, which the program's own `os.wait` could find.
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True)
     except (OSError, subprocess.SubprocessError):
