@@ -31,8 +31,10 @@ def train(name):
     return run.id
 
 def pool_of_one_worker(method):
-    # A replacement for a killed worker would wait for the queue's lock forever, so the initialiser fails in it.
-    return multiprocessing.get_context(method).Pool(1, os.mkdir, [f"{__file__}.started"])
+    pool = multiprocessing.get_context(method).Pool(1)
+    # The pool would replace a worker that died, and the replacement would outlive this process and hold its output.
+    multiprocessing.process.BaseProcess.start = lambda process: threading.Event().wait()
+    return pool
 
 def kill_the_worker_and_exit():
     for child in multiprocessing.active_children():
