@@ -21,6 +21,11 @@ def read_until(process, wanted):
     assert any(wanted in line for line in process.stdout), f"the command ended without printing {wanted!r}"
 
 
+def newest_step(folder):
+    """It goes by names alone, since under Wine an open file would keep the command from deleting an old checkpoint."""
+    return max((int(path.stem.removeprefix("step-")) for path in folder.glob("step-*")), default=0)
+
+
 def kill_and_restart(folder, data, kills):
     """Asserts that a run that is killed again and again saves the weights of an unbroken one."""
     cnn = [*COMMAND, "cnn", "--data", data, "--device", "cpu", "--batch-size", "16", "--eval-every", "7"]
@@ -31,7 +36,7 @@ def kill_and_restart(folder, data, kills):
             try:
                 read_until(process, "run: ")
                 # One kill in four comes during start-up. The rest wait for progress, however slow the machine is.
-                while kill % 4 != 3 and checkpoints.steps()[-1:] in ([], reached[-1:]):
+                while kill % 4 != 3 and newest_step(folder / "ckpt") == max(reached, default=0):
                     assert process.poll() is None, process.stdout.read()
                     time.sleep(0.01)
                 time.sleep(chance.uniform(0, 0.1))
@@ -40,9 +45,12 @@ def kill_and_restart(folder, data, kills):
             assert "warning" not in process.stdout.read()
         assert process.returncode == (-signal.SIGKILL if os.name == "posix" else 1)
         reached += checkpoints.steps()[-1:]
-    assert track.get_run("latest").status == "crashed"
+    killed = track.get_run("latest")
+    assert killed.status == "crashed"
 
-    epochs = ["--epochs", str(reached[-1] // (len(ws.data.load(data)[0][0]) // 16) + 2)]
+    # Training goes on while a checkpoint is written, so the log may be more than an epoch ahead of the last one.
+    furthest = max(killed.history("train/loss").steps)
+    epochs = ["--epochs", str(furthest // (len(ws.data.load(data)[0][0]) // 16) + 2)]
     resumed = subprocess.check_output([*broken, *epochs, "--save", folder / "resumed"], text=True)
     unbroken = subprocess.check_output([*cnn, *epochs, "--no-track", "--save", folder / "unbroken"], text=True)
     assert f"resuming from step {reached[-1]:,}" in resumed
