@@ -123,7 +123,10 @@ def test_callbacks_and_checkpoints_get_the_state_of_their_own_step(gpu, leads, t
     assert float(checkpoints.load(7, like=number_state()).model["w"]) == -7
 
 
-def test_ctrl_c_saves_the_step_that_was_queued_and_the_fit_resumes_from_it(gpu, leads, tmp_path):
+def test_ctrl_c_saves_the_step_that_was_queued_and_the_fit_resumes_from_it(gpu, leads, tmp_path, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def rate(batch, epoch):
         if batch == 5 and not tmp_path.joinpath("sent").exists():
             tmp_path.joinpath("sent").touch()

@@ -75,8 +75,9 @@ def test_a_killed_read_gives_no_zeros(own_device, webgpu):
 
 
 def test_a_wait_that_would_never_end_is_given_up(own_device, webgpu, monkeypatch):
-    own_device.patience, never = 1, threading.Event()
+    own_device.patience, never = 600, threading.Event()
     assert ws.jit(lambda x: x + 1, device=webgpu)(np.int32(1)).item() == 2
+    own_device.patience = 1
     promise = types.SimpleNamespace(sync_wait=never.wait)
     monkeypatch.setattr(own_device.native.queue, "on_submitted_work_done_async", lambda: promise)
     with pytest.raises(ws.DeviceError, match="did not finish its work"):

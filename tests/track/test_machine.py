@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import plistlib
@@ -61,6 +62,7 @@ def sample(run, key):
 
 
 def test_the_monitor_samples_the_machine_apart_from_the_training_steps():
+    gc.collect()  # Freeing the garbage of earlier tests would change the memory between the two readings.
     with track.start("test", monitor=0.02) as run:
         assert sample(run, "process_memory_mb").last == pytest.approx(psutil.Process().memory_info().rss / 2**20, 0.2)
         for key in ("cpu_percent", "process_cpu_percent", "memory_percent", "disk_percent"):

@@ -143,10 +143,15 @@ async def test_users_text_and_odd_values_are_shown_as_they_are():
     with track.start("mnist", name=text, params={text: text}, monitor=False) as run:
         run.log({text: float("nan")})
         run.note(text)
+    shown = r"[b]x[/]\x1b[2J"
     async with watching() as pilot:
-        for keys, count in (([], 2), (["enter"], 3), (["3"], 3), (["4"], 2), (["r"], 3)):
+        for keys, sign_of_the_view, count in (
+            ([], "only NaN", 2),
+            (["enter"], "at step", 3),
+            (["3"], f"{shown}   {shown}", 3),
+            (["4"], "notes", 2),
+            (["r"], "space overlay", 2),
+        ):
             await pilot.press(*keys)
-            await sees(pilot, *["space overlay"] * (keys == ["r"]), without=["Reading runs"])
-            await pilot.pause()
-            screen = await sees(pilot)
-            assert screen.count(r"[b]x[/]\x1b[2J") >= count - (keys == ["r"]) and "\x1b" not in screen
+            screen = await sees(pilot, sign_of_the_view)
+            assert screen.count(shown) >= count and "\x1b" not in screen
