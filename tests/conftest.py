@@ -1,10 +1,14 @@
 import functools
 import importlib
 import os
+import random
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import wholestep as ws
 
 
 def pytest_runtest_setup(item):
@@ -23,6 +27,16 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("WHOLESTEP_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(autouse=True)
+def _same_random_numbers():
+    """A test draws the same numbers, such as a layer's first weights, whichever tests have run before it."""
+    ws.random.seed(0)
+    np.random.seed(0)
+    random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(params=["interpreter", "cpu", pytest.param("webgpu", marks=pytest.mark.slow)])

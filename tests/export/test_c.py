@@ -35,6 +35,7 @@ def numbers(text):
 
 @pytest.fixture(scope="module")
 def network():
+    ws.random.seed(0)
     layers = [nn.Conv2d(2, 5, 3, padding=1), nn.BatchNorm2d(5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
     return nn.Sequential(*layers, nn.Linear(45, 7), nn.Softmax(1))
 

@@ -32,6 +32,7 @@ def photos(tmp_path):
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     """A folder like a model's on Hugging Face, with a very small network."""
+    ws.random.seed(0)
     folder = tmp_path_factory.mktemp("published")
     ws.save(folder / "model.safetensors", ResNet("resnet10", classes=7, width=2))
     (folder / "config.json").write_text(json.dumps({"architecture": "resnet10", "pretrained_cfg": CONFIG}))
