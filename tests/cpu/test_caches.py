@@ -71,7 +71,8 @@ def network(x, filters, weights):
     return nn.relu(nn.conv2d(x, filters, padding=1)).reshape(len(x), -1) @ weights.T
 
 
-ARGUMENTS = small_integers(64, 8, 12, 12), small_integers(16, 8, 3, 3), small_integers(40, 16 * 144)
+# The convolution is too small for Winograd's algorithm on any processor, so its results are exact.
+ARGUMENTS = small_integers(64, 6, 12, 12), small_integers(16, 6, 3, 3), small_integers(40, 16 * 144)
 
 
 def test_schedules_follow_the_sizes():
