@@ -124,10 +124,12 @@ def test_the_error_is_within_ten_times_that_of_direct_sums(images, filters, opti
     fast = compiled(roles, *cases["normal"])
     monkeypatch.setattr(winograd.Winograd, "choose", lambda *_: None)
     direct = compiled(roles, *cases["normal"])
+    # Only dense inputs show which algorithm ran, since the smallest tiles are exact on isolated spikes.
+    for ours, theirs in zip(fast.run(cases["normal"]), direct.run(cases["normal"]), strict=True):
+        assert not np.array_equal(ours, theirs), "Winograd's algorithm was not chosen"
     for name, arrays in cases.items():
         exact = roles(*(ws.asarray(x, dtype=ws.float64) for x in arrays))
         for ours, theirs, y in zip(fast.run(arrays), direct.run(arrays), map(np.asarray, exact), strict=True):
-            assert not np.array_equal(ours, theirs), "Winograd's algorithm was not chosen"
             one_rounding = np.abs(y).max() * 2**-24
             assert np.abs(ours - y).max() <= 10 * max(np.abs(theirs - y).max(), one_rounding), name
 
