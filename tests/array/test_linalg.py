@@ -14,8 +14,7 @@ from tests.array.test_standard import assert_accepts_every_call
 from wholestep import linalg, nn
 from wholestep.linalg import _lapack
 
-RNG = np.random.default_rng(0)
-A = RNG.normal(size=(4, 4))
+A = np.random.default_rng(0).normal(size=(4, 4))
 POSITIVE = A @ A.T + np.eye(4)
 STANDARD = sorted(set(strict.linalg.__all__) - {"eig", "eigvals"})  # those two are later than 2024, and complex
 OF_A_SQUARE = "cholesky det eigh eigvalsh inv matrix_norm matrix_rank pinv qr slogdet svd svdvals".split()  # noqa: SIM905
@@ -33,7 +32,7 @@ def test_each_function_has_the_standard_signature(name):
 def standard_calls(shape, dtype):
     """Calls of every function, with each of the standard's options, for a stack of matrices of this shape."""
     *batch, rows, columns = shape
-    x = RNG.normal(size=shape).astype(dtype)
+    x = np.random.default_rng(0).normal(size=shape).astype(dtype)
     square = x @ x.mT + np.eye(rows, dtype=dtype)
     yield from ((name, (square,), {}) for name in ("det", "eigh", "eigvalsh", "inv", "slogdet"))
     yield from (("cholesky", (square,), {"upper": upper}) for upper in (False, True))
@@ -139,7 +138,7 @@ def test_other_dtypes_compute_in_float32(dtype):
 
 
 def test_no_bit_depends_on_the_threads_of_lapack_and_their_number_is_restored():
-    x = ws.asarray(RNG.normal(size=(300, 300)), dtype=ws.float32)
+    x = ws.asarray(np.random.default_rng(0).normal(size=(300, 300)), dtype=ws.float32)
     linalg.inv(ws.eye(2))  # loads the libraries
     results = []
     for count in (1, 2):
