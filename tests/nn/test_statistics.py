@@ -112,6 +112,16 @@ def recast(model, dtype=ws.float64):
     return ws.tree.map(lambda x: x.astype(dtype) if x.ndim else x, model)
 
 
+def halved(model):
+    return nn.replace(model, {f"1.{name}": getattr(model[1], name) / 2 for name in ("weight", "bias")})
+
+
+def repeated(step, state, count=3):
+    for _ in range(count):
+        state = step(state)
+    return state
+
+
 def passed_through_a_branch(state):
     grads = ws.grad(dropping)(state.model)
     return ws.cond(state.step >= 0, lambda s: s, lambda s: s.replace(step=0), state).apply_gradients(grads)
@@ -120,7 +130,6 @@ def passed_through_a_branch(state):
 WRONG = {
     "output alone": plain_step,
     "returned but not used": lambda s: s.apply_gradients(ws.grad(keeping, has_aux=True)(s.model)[0]),
-    "apply_updates": lambda s: s.replace(model=descended(s.model, ws.grad(dropping)(s.model))),
     "remat": lambda s: s.apply_gradients(ws.grad(ws.remat(dropping))(s.model)),
     "in a scan": lambda s: ws.scan(lambda s, _: (plain_step(s), None), s, length=2)[0],
     "microbatches": in_microbatches,
@@ -131,7 +140,7 @@ WRONG = {
     "copied in the loss": lambda s: s.apply_gradients(ws.grad(lambda m: dropping(recast(m, ws.float32)))(s.model)),
     "cast for the gradient": lambda s: s.apply_gradients(ws.grad(dropping)(recast(s.model, ws.bfloat16))),
     "copied for the gradient": lambda s: s.apply_gradients(ws.grad(dropping)(recast(s.model, ws.float32))),
-    "cast for the update": lambda s: descended(recast(s.model), ws.grad(dropping)(s.model)),
+    "masked weights": lambda s: s.apply_gradients(ws.grad(lambda m: dropping(halved(m)))(s.model)),
 }
 
 
@@ -139,6 +148,19 @@ WRONG = {
 def test_a_step_that_keeps_no_update_is_an_error(case, run):
     with pytest.raises(ws.StateError, match=r"trains BatchNorm1d at 1, but keeps no update.*state.replace\(model="):
         run(case)(start())
+
+
+@cases({name: step for name, step in WRONG.items() if step is not unless_not_finite})
+def test_so_is_a_loop_of_such_steps_after_a_right_one(case, run):
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        repeated(run(case), documented(start()), 4)
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.spectral_norm(nn.Linear(4, 4))], ids=["batch", "spectral"])
+@pytest.mark.parametrize("update", [descended, by_arithmetic])
+def test_a_compiled_step_on_a_bare_model_is_refused_at_once(update, layer):
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        ws.jit(lambda model: update(model, ws.grad(dropping)(model)), device="interpreter")(start(layer).model)
 
 
 @cases(LOOPS)
@@ -149,7 +171,7 @@ def test_so_is_one_that_sums_gradients_in_a_loop_that_carries_the_model(case, lo
         return (state.replace(model=model) if loss is unchanged else state).apply_gradients(grads)
 
     with pytest.raises(ws.StateError, match="keeps no update"):
-        run(step)(start())
+        repeated(run(step), start())
 
 
 @cases(LOOPS)
@@ -165,7 +187,7 @@ def test_so_is_one_that_applies_its_gradient_in_a_loop(case, run):
 @cases(LOOPS)
 def test_so_is_a_loop_of_steps_that_only_begins_with_an_update(case, run):
     with pytest.raises(ws.StateError, match="keeps no update"):
-        run(lambda state: case(plain_step, state.replace(model=keeping(state.model)[1])))(start())
+        run(lambda s: case(lambda s: plain_step(plain_step(s)), s.replace(model=keeping(s.model)[1])))(start())
 
 
 ENSEMBLES = {"scan": ws.grad(over_members, has_aux=True), "vmap": ws.vmap(ws.grad(keeping, has_aux=True))}
@@ -181,7 +203,7 @@ def test_a_stack_of_models_must_keep_its_updates_too(transform, compiled):
     state = ws.TrainState.create(stacked(start().model), SGD)
     assert step(step(state, True), True).model[1].num_batches_tracked.tolist() == [2, 2]
     with pytest.raises(ws.StateError, match="keeps no update"):
-        step(state, False)
+        repeated(lambda state: step(state, False), state)
 
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(4, affine=False), Centre()], ids=lambda x: type(x).__name__)
@@ -197,17 +219,9 @@ def test_so_is_one_that_takes_its_gradients_and_applies_them_in_two_calls(gradie
 
     state, apply = start(), run(ws.TrainState.apply_gradients)
     grads, model = compiled(ws.grad(keeping, has_aux=True))(state.model)
-    state = apply(state.replace(model=model), grads)
+    state, gradient = apply(state.replace(model=model), grads), compiled(ws.grad(dropping))
     with pytest.raises(ws.StateError, match="keeps no update"):
-        run(ws.TrainState.apply_gradients)(state, compiled(ws.grad(dropping))(state.model))
-
-
-def test_so_is_one_that_ignores_the_model_from_a_compiled_gradient(run):
-    state, gradient = start(), ws.jit(ws.grad(keeping, has_aux=True), device="interpreter")
-    grads, model = gradient(state.model)
-    with pytest.raises(ws.StateError, match="keeps no update"):
-        run(ws.TrainState.apply_gradients)(state, grads)
-    assert run(ws.TrainState.apply_gradients)(state.replace(model=model), grads).model[1].num_batches_tracked == 1
+        repeated(lambda state: apply(state, gradient(state.model)), state, 4)
 
 
 def test_the_buffers_from_a_compiled_gradient_may_be_merged_in_after_the_update(run):
@@ -227,7 +241,6 @@ GRADIENTS = {
 UPDATES = {
     "apply_gradients": lambda state, grads: state.apply_gradients(grads),
     "apply_updates": lambda state, grads: state.replace(model=descended(state.model, grads)),
-    "arithmetic": lambda state, grads: state.replace(model=by_arithmetic(state.model, grads)),
 }
 
 
@@ -238,19 +251,7 @@ def test_a_loop_round_a_compiled_gradient_is_stopped_though_nothing_is_traced_in
     update(start(), gradient(start())[0])
     state = start()
     with pytest.raises(ws.StateError, match="keeps no update"):
-        for _ in range(10):
-            state = update(state, gradient(state)[0])
-
-
-def test_so_is_one_that_ignores_the_bare_statistics_from_a_compiled_gradient(run):
-    @ws.jit(device="interpreter")
-    def gradient(model):
-        grads, passed = ws.grad(keeping, has_aux=True)(model)
-        return grads, passed[1].running_mean
-
-    state = start()
-    with pytest.raises(ws.StateError, match="keeps no update"):
-        run(ws.TrainState.apply_gradients)(state, gradient(state.model)[0])
+        repeated(lambda state: update(state, gradient(state)[0]), state)
 
 
 @pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
@@ -271,12 +272,6 @@ def test_a_compiled_line_search_may_try_several_steps_before_the_buffers_are_mer
             gradient(moved := trial(model, grads))
         model = with_buffers_of(passed, moved)
     assert model[1].num_batches_tracked == 10
-
-
-def test_a_compiled_gradient_may_be_taken_of_many_new_models():
-    gradient = ws.jit(ws.grad(dropping), device="interpreter")
-    models = (nn.replace(start().model, {"1.weight": ws.full(4, n + 1.0)}) for n in range(12))
-    assert len({float(gradient(model)[2].weight[0, 0]) for model in models}) == 12
 
 
 def test_a_compiled_gradient_in_inference_may_follow_one_that_was_only_inspected():
@@ -324,15 +319,26 @@ def held_from_a_cast(model):
         "arithmetic after a loop": lambda model: by_arithmetic(*accumulated(LOOPS["scan"], unchanged)(model)),
         "arithmetic after a scan in the loss": lambda m: by_arithmetic(m, ws.grad(recurrent, has_aux=True)(m)[0]),
         "arithmetic on a cast": lambda model: by_arithmetic(model, recast(ws.grad(dropping)(recast(model)), "float32")),
+    }
+)
+def test_a_compiled_step_may_not_drop_the_update_beside_its_own_arithmetic(case):
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        ws.jit(case, device="interpreter")(start().model)
+
+
+@cases(
+    {
+        "apply_updates": lambda model: descended(model, ws.grad(dropping)(model)),
+        "cast for the update": lambda model: descended(recast(model), ws.grad(dropping)(model)),
         "held": held_but_not_used,
         "held from a cast": held_from_a_cast,
     }
 )
-def test_a_loop_that_could_still_keep_an_update_is_stopped_when_it_has_not(case, run):
-    step, model = run(case), start().model
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_loop_that_could_still_keep_an_update_is_stopped_when_it_has_not(case, layers, run):
+    model = start(nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(layers)))).model
     with pytest.raises(ws.StateError, match="keeps no update"):
-        for _ in range(10):
-            model = step(model)
+        repeated(run(case), model)
 
 
 @pytest.mark.parametrize("steps_per_call", [1, 2])

@@ -239,8 +239,11 @@ class Audit(Protocol):
     def review(self, first: int, arguments: Values, nodes: Sequence[Node], outputs: Values) -> None:
         """Called at the end of a trace that has made the notes from `first` on. It may raise."""
 
-    def settle(self, given: Mapping[Lineage, Value]) -> None:
-        """Called for each run of the outermost trace, with the values that its arguments stand for. It may raise."""
+    def settle(self, given: Mapping[Lineage, Value]) -> Mapping[Lineage, Lineage]:
+        """Called for each run of the outermost trace, with the values that its arguments stand for. It may raise.
+
+        For each traced value that the audit must recognise later, it returns the lineage to give this run's result.
+        """
 
 
 class _Tape(threading.local):

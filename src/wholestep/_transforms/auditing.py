@@ -22,7 +22,8 @@ class CallAudit:
     def __init__(self, audit: Audit | None, placeholders: Values, outputs: Values, donated: Collection[Place]) -> None:
         self._audit, self._donated, self._placeholders = audit, donated, list(map(lineage_of, placeholders))
         positions = {lineage: position for position, lineage in enumerate(self._placeholders)}
-        self._unchanged = {n: positions[root] for n, y in enumerate(outputs) if (root := root_of(y)) in positions}
+        self._outputs = list(map(root_of, outputs))
+        self._unchanged = {n: positions[root] for n, root in enumerate(self._outputs) if root in positions}
 
     def before_call(self, arguments: Mapping[Place, Any], flats: Mapping[Place, Flat]) -> dict[int, Lineage]:
         """Settle the audit, which may raise. Returns the lineages that outputs are to have, by their positions."""
@@ -37,12 +38,13 @@ class CallAudit:
                 flat.unpack(arguments[place])
             given.update((n, x._value) for n, x in enumerate(flat.arrays, start) if type(x) is Array)
             start += len(flat.arrays if flat.packed is None else flat.packed)
-        if audit:
-            audit.settle({self._placeholders[position]: value for position, value in given.items()})
+        made = audit.settle({self._placeholders[position]: x for position, x in given.items()}) if audit else {}
         sources = {n: given[position].lineage for n, position in self._unchanged.items() if position in given}
         followed = {n: lineage.root for n, lineage in sources.items() if lineage and lineage.root.calls_to_follow > 0}
         for root in followed.values():
             root.calls_to_follow -= 1
+        if made:
+            followed.update((n, made[root]) for n, root in enumerate(self._outputs) if root in made)
         return followed
 
 

@@ -1,21 +1,20 @@
 """What has become of each layer's buffers outside any trace, and the error for an update that was not kept.
 
-Plain Python has no end at which to see what it kept. So a pass marks the buffers that it started from as outdated, and
-the mistake shows when the weights beside those same buffers are updated.
+Plain Python has no end at which to see what it kept, and a single step proves little: the optimiser may have made a
+trial, or the buffers may be put in afterwards. So a pass marks the buffers that it started from as outdated, and the
+mistake shows when an optimiser goes on training the weights beside those same buffers, each step from the last.
 """
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Iterable
 from typing import NamedTuple, TypeAlias
 
 from wholestep._base.errors import StateError
-from wholestep._graph.core import DType, Value
-from wholestep._graph.lineage import Lineage, root_of
+from wholestep._graph.lineage import Lineage
 
-# Plain Python that updates weights with its own arithmetic is seen only by its passes. A right program may take a few
-# from one set of buffers with different weights, as a line search does, and a training loop takes them without end.
-_MAX_WEIGHT_CHANGES = 8
+# A right program may take so many steps in a row before it puts in new buffers. Sharpness-aware minimisation does, if
+# it steps to the nearby weights and back.
+_MAX_STEPS = 2
 # So many compiled calls may lie between one pass and the next, and still be seen to leave the buffers as they were.
 _CALLS_TO_FOLLOW = 8
 
@@ -27,7 +26,6 @@ class Buffers(NamedTuple):
 
     layer: str
     lineages: Lineages
-    dtypes: tuple[DType, ...]
 
     @property
     def roots(self) -> Lineages:
@@ -39,25 +37,25 @@ class _Updates:
 
     def __init__(self) -> None:
         self.arrays: list[weakref.ref[Lineage]] = []
-        self.has_escaped = False  # a traced function's results were computed from one
+        self.is_taken = False  # one has been trained, or a traced function's results were computed from one
 
     @property
-    def may_be_held(self) -> bool:
-        return self.has_escaped or any(array() is not None for array in self.arrays)
+    def may_be_kept(self) -> bool:
+        return self.is_taken or any(array() is not None for array in self.arrays)
 
 
 @dataclasses.dataclass
 class _History:
     roots: list[weakref.ref[Lineage]]  # the history is deleted with the first of them, whose id may be reused
+    is_initial: bool = False  # a training state was created with these buffers
     is_fresh: bool = False  # the buffers are an update themselves, and the weights have not been trained since
-    outdated_as: tuple[DType, ...] | None = None  # their dtypes in a pass that updated them and gave gradients
-    steps: int = 0  # how often the weights beside them have been trained since
+    outdated_at: int | None = None  # the value of `_time` at a pass that updated them, until its gradients are applied
     updates: _Updates = dataclasses.field(default_factory=_Updates)
-    weight: Lineage | None = None  # of the smallest weight that the last pass used
-    weight_hash: int | None = None
-    weight_changes: int = 0
+    # For each weight that a step has made beside the outdated buffers, how many such steps in a row led to it.
+    steps: weakref.WeakKeyDictionary[Lineage, int] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
 
 
+_time = 0  # how many steps have been noted, of any layer
 _histories: dict[tuple[int, ...], _History] = {}
 
 
@@ -79,6 +77,10 @@ def are_fresh(buffers: Buffers) -> bool:
     return (history := _find(buffers)) is not None and history.is_fresh
 
 
+def note_initial(buffers: Buffers) -> None:
+    _history(buffers).is_initial = True
+
+
 def note_update(old: Buffers, new: Buffers) -> None:
     updates, following = _history(old).updates, _history(new)
     updates.arrays = [x for x in updates.arrays if x() is not None]
@@ -86,50 +88,43 @@ def note_update(old: Buffers, new: Buffers) -> None:
     following.is_fresh, following.updates = True, updates
 
 
-def note_outdated(buffers: Buffers, weights: Collection[Value], *, has_escaped: bool = False) -> None:
-    """A pass has updated these buffers, and gives gradients to the weights. Those that have contents may be given."""
+def note_outdated(buffers: Buffers, *, has_escaped: bool = False) -> None:
+    """A pass has updated these buffers, and gives gradients to the weights."""
     history = _history(buffers)
-    history.outdated_as = buffers.dtypes
-    history.updates.has_escaped |= has_escaped
+    history.outdated_at = _time
+    history.updates.is_taken |= has_escaped
     for root in buffers.roots:
         root.calls_to_follow = _CALLS_TO_FOLLOW
-    if weights and _count_weight_changes(history, weights) >= _MAX_WEIGHT_CHANGES:
-        raise dropped(buffers)
-
-
-def _count_weight_changes(history: _History, weights: Iterable[Value]) -> int:
-    """Most buffers have only one pass, and for that one no weight is read, since it may be on another device."""
-    weight = min(weights, key=lambda x: x.size)
-    last, history.weight = history.weight, root_of(weight)
-    if last is not None and last is not history.weight:
-        weight_hash = hash(weight.host().tobytes())
-        history.weight_changes += weight_hash != history.weight_hash
-        history.weight_hash = weight_hash
-    return history.weight_changes
 
 
 def note_inference(buffers: Buffers) -> None:
     """The gradients that follow are for these buffers as they stand."""
     if history := _find(buffers):
-        history.outdated_as = None
+        history.outdated_at = None
 
 
-def note_step(buffers: Buffers, *, is_final: bool, is_traced: bool = False) -> None:
-    """An optimiser has updated the weights beside these buffers. `is_final` says that no others are merged in later."""
+def note_step(buffers: Buffers, old_weight: Lineage, new_weight: Lineage, *, is_final: bool) -> bool:
+    """An optimiser has updated a weight beside these buffers. Returns whether that counts towards the error.
+
+    `is_final` says that the result is a training state, and so no trial.
+    """
+    global _time
+    now, _time = _time, _time + 1
     if (history := _find(buffers)) is None:
-        return
+        return False
     if history.is_fresh:
-        history.is_fresh, history.outdated_as, history.updates = False, None, _Updates()
-    if history.outdated_as is None:
-        return
-    # While the caller holds an update, it may yet be put in. By the next step, it has not been. Whether the caller
-    # still holds the result of a traced function is not known, so a traced step that may be a trial is not counted.
-    history.steps += is_final or not is_traced
-    ran_on_cast = history.outdated_as != buffers.dtypes
-    if not history.updates.may_be_held or history.steps > 1 or (is_final and not ran_on_cast):
+        history.updates.is_taken = True
+        history.is_fresh, history.outdated_at, history.updates = False, None, _Updates()
+    may_be_kept = history.updates.may_be_kept
+    # An earlier step may have applied the pass's gradients beside its update, as a client in federated learning does.
+    if history.outdated_at is None or (may_be_kept and history.outdated_at != now):
+        return False
+    steps = history.steps.get(old_weight, 0) + 1
+    # Any buffers but a new state's may be an update themselves, which a compiled call or arithmetic has made.
+    if steps > _MAX_STEPS or (is_final and not may_be_kept and history.is_initial):
         raise dropped(buffers)
-    if ran_on_cast:  # These may be master weights, whose statistics stay in the cast. Then no further pass starts here.
-        history.outdated_as = None
+    history.outdated_at, history.steps[new_weight] = None, steps
+    return True
 
 
 def dropped(buffers: Buffers) -> StateError:

@@ -3,11 +3,11 @@
 A pass that drops its update is no mistake in itself: a GAN does so, and so does a check of gradients. So `nn.apply`
 only notes its passes, under the lineage of the arrays that they started from. The mistake shows when those same arrays
 turn up beside trained weights. In a traced function that is judged at the end (`_audit.py`). Outside one there is no
-end, so it is judged when the weights are updated (`_histories.py`).
+end, so it is judged as an optimiser updates the weights (`_histories.py`).
 """
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import wholestep as ws
@@ -15,7 +15,7 @@ from wholestep._array import record
 from wholestep._base.observing import unobserved
 from wholestep._graph import varying
 from wholestep._graph.core import differentiating, tape
-from wholestep._graph.lineage import lineage_of
+from wholestep._graph.lineage import lineage_of, root_of
 from wholestep._graph.scalar import is_float
 from wholestep.nn import _histories as histories
 from wholestep.nn._audit import Audit, Inference, Pass, Step
@@ -64,8 +64,14 @@ def _scopes(path: str) -> Iterator[str]:
 
 
 def _buffers(layer: Stateful) -> Buffers:
-    values = [x._value for x in layer.buffers]
-    return Buffers(layer.name, tuple(map(lineage_of, values)), tuple(x.dtype for x in values))
+    return Buffers(layer.name, tuple(lineage_of(x._value) for x in layer.buffers))
+
+
+@unobserved
+def note_start(model: Any) -> None:
+    """Note the buffers that a training state is created with."""
+    for layer in () if tape.tracing else stateful(model):
+        histories.note_initial(_buffers(layer))
 
 
 @unobserved
@@ -86,17 +92,19 @@ def note_pass(before: Sequence[Stateful], after: Sequence[Stateful], *, train: b
         else:
             histories.note_update(_buffers(layer), _buffers(updated))
             if may_train:
-                histories.note_outdated(_buffers(layer), weights)
+                histories.note_outdated(_buffers(layer))
 
 
-def require_kept(model: Any, trained: Collection[str], *, is_final: bool) -> None:
-    """Called as the weights at the `trained` paths are updated. `is_final` says that no buffers are merged in later."""
+def require_kept(model: Any, trained: Mapping[str, ws.Array], *, is_final: bool) -> None:
+    """Called with the new weights, by path, that an optimiser gives a model. `is_final` says that they are no trial."""
     if differentiating():  # an inner loop, as in meta-learning, trains no model that is kept
         return
     for layer in stateful(model) if tape.tracing or histories.are_any() else ():
-        if layer.weights.keys().isdisjoint(trained):
+        if (path := next(filter(trained.__contains__, layer.weights), None)) is None:
             continue
+        old, new = root_of(layer.weights[path]._value), root_of(trained[path]._value)
         if tape.tracing:
-            Audit.add(Step(_buffers(layer), tuple(lineage_of(x._value) for x in layer.weights.values()), is_final))
+            weights = tuple(lineage_of(x._value) for x in layer.weights.values())
+            Audit.add(Step(_buffers(layer), weights, old, new, is_final))
         else:
-            histories.note_step(_buffers(layer), is_final=is_final)
+            histories.note_step(_buffers(layer), old, new, is_final=is_final)

@@ -40,13 +40,13 @@ class GradientTransformation(NamedTuple):
 def apply_updates(params: _Tree, updates: Any) -> _Tree:
     """The parameters plus their updates, in their own dtypes. Buffers, frozen and integer leaves stay as they are.
 
-    Raises `StateError` if this trains a layer whose buffers are those from before the pass that gave the gradients.
+    Raises `StateError` if step after step trains a layer and keeps no update of its buffers.
     """
     return updated(params, updates, is_final=False)
 
 
 def updated(params: _Tree, updates: Any, *, is_final: bool) -> _Tree:
-    """`apply_updates`. `is_final` says that the result is the next step's model as it stands, buffers and all."""
+    """`apply_updates`. `is_final` says that the result is the next step's model, and so no trial."""
     changes, every = flat(updates), flat(params)
     for path, change in changes.items():
         if path not in every or change.shape != every[path].shape:

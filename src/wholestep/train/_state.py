@@ -12,6 +12,7 @@ from wholestep._base.errors import ArgumentError, DTypeError, FormatError, Shape
 from wholestep._base.spelling import refuse_torch_modules
 from wholestep._graph.core import phase
 from wholestep.nn import _precision
+from wholestep.nn._statistics import note_start
 from wholestep.optim import Optimizer
 from wholestep.optim._chain import with_masters
 from wholestep.optim._core import updated
@@ -104,6 +105,7 @@ class TrainState(record.Record):
         model, metrics, extra = copy_arrays((_numbers_as_arrays(model), _as_metrics(metrics), extra))
         if dtype is not None:
             model = _precision.cast(model, dtype)
+        note_start(model)
         optimizer = copy_arrays(optimizer) if isinstance(optimizer, Tunable) else optimizer
         return cls(model, optimizer, key=ws.random.key(seed), metrics=metrics, extra=extra)
 
