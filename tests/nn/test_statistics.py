@@ -341,6 +341,22 @@ def test_a_loop_that_could_still_keep_an_update_is_stopped_when_it_has_not(case,
         repeated(run(case), model)
 
 
+@cases(
+    {
+        "plain": ws.grad(dropping),
+        "compiled": ws.jit(ws.grad(dropping), device="interpreter"),
+        "held": lambda model: ws.grad(keeping, has_aux=True)(model)[0],
+        "of a cast": lambda model: recast(ws.grad(dropping)(recast(model)), "float32"),
+    }
+)
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_a_loop_that_trains_with_its_own_arithmetic_is_stopped_at_its_ninth_gradient(case, is_calibrated):
+    model = keeping(start().model)[1] if is_calibrated else start().model
+    model = repeated(lambda model: by_arithmetic(model, case(model)), model, 8)
+    with pytest.raises(ws.StateError, match="keeps no update"):
+        case(model)
+
+
 @pytest.mark.parametrize("steps_per_call", [1, 2])
 @cases({"step": {"step": lambda s, x: (plain_step(s), x.sum())}, "loss_fn": {"loss_fn": lambda m, x: dropping(m)}})
 def test_the_trainer_refuses_such_a_step(case, steps_per_call):

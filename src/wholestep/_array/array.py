@@ -383,8 +383,12 @@ class Array:
             reading.require_own_thread(value)
         if value.dtype != dtype:
             return build.cast(value, dtype)
+        if tape.nodes is not None:
+            return value
         # A function may hand its operand straight back. As a Value of its own, that survives this array's donation.
-        return Value(value.shape, dtype, value.host()) if tape.nodes is None else value
+        own = Value(value.shape, dtype, value.host())
+        own.lineage = value.lineage
+        return own
 
     def _host(self) -> Host:
         with np.errstate(over="ignore"):

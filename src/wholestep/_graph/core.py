@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from wholestep._base.errors import DonatedError, TraceError
 from wholestep._base.observing import unobserved
 from wholestep._graph import varying
-from wholestep._graph.lineage import Lineage, inherit, lineage_of, link
+from wholestep._graph.lineage import Lineage, inherit, lineage_of, link, note_source
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -276,6 +276,8 @@ def bind(primitive: Primitive, inputs: Sequence[Value]) -> tuple[Value, ...]:
             output.data = data
     if primitive.keeps_lineage and outputs[0].shape == inputs[0].shape:
         inherit(outputs[0], inputs[0], is_alias=type(primitive) is Alias)
+    elif not tape.tracing and outputs:
+        note_source(outputs[0], inputs)
     record(primitive, inputs, outputs)
     return outputs
 

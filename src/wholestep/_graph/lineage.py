@@ -6,6 +6,7 @@ serve the check that a training step keeps its buffers' updates (`nn/_statistics
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 class Lineage:
     """It holds no value and no contents. Two values stand for one array if their lineages have the same `root`."""
 
-    __slots__ = ("__weakref__", "calls_to_follow", "is_alias", "is_traced", "parent")
+    __slots__ = ("__weakref__", "calls_to_follow", "is_alias", "is_followed", "is_traced", "parent", "source")
 
     def __init__(self, *, is_traced: bool, parent: Lineage | None = None, is_alias: bool = False) -> None:
         self.is_traced = is_traced  # whether it began with a value that has no contents
@@ -23,6 +24,9 @@ class Lineage:
         self.is_alias = is_alias  # whether it began with the argument of a function that is being differentiated
         # A compiled call takes longer if it passes a lineage on to its result, so only this many more calls will.
         self.calls_to_follow = 0
+        # Outside a trace, an array that is computed from a followed one of its own shape has that one as its source.
+        self.is_followed = False
+        self.source: Lineage | None = None
 
     @property
     def root(self) -> Lineage:
@@ -52,6 +56,16 @@ def inherit(value: Value, source: Value, *, is_alias: bool = False) -> None:
     lineage = lineage_of(source)
     root, is_alias = lineage.root, is_alias or lineage.is_differentiated
     value.lineage = Lineage(is_traced=root.is_traced, parent=root, is_alias=True) if is_alias else root
+
+
+def note_source(value: Value, inputs: Sequence[Value]) -> None:
+    """Give a result the source that the first of its inputs has, or is."""
+    for x in inputs:
+        if x.lineage is not None and x.shape == value.shape:
+            root = x.lineage.root
+            if source := root if root.is_followed else root.source:
+                lineage_of(value).source = source
+                return
 
 
 def link(placeholder: Value, source: Value) -> None:

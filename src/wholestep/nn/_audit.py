@@ -190,7 +190,8 @@ class Audit:
             if (buffers := _outside(note.buffers, given)) is None:
                 continue
             if isinstance(note, Pass):
-                histories.note_outdated(buffers, has_escaped=note.has_escaped)
+                weight = next((root_of(given[x.root]) for x in note.weights if x.root in given), None)
+                histories.note_outdated(buffers, weight, has_escaped=note.has_escaped)
             elif isinstance(note, Step):
                 old, new = _given(note.old_weight.root, given), Lineage(is_traced=False)
                 if histories.note_step(buffers, old, new, is_final=note.is_final):

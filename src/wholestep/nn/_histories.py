@@ -2,7 +2,8 @@
 
 Plain Python has no end at which to see what it kept, and a single step proves little: the optimiser may have made a
 trial, or the buffers may be put in afterwards. So a pass marks the buffers that it started from as outdated, and the
-mistake shows when an optimiser goes on training the weights beside those same buffers, each step from the last.
+mistake shows when an optimiser goes on training the weights beside those same buffers, each step from the last. A
+loop that trains with its own arithmetic shows only by its passes, each at weights that were computed from the last's.
 """
 
 import dataclasses
@@ -15,6 +16,8 @@ from wholestep._graph.lineage import Lineage
 # A right program may take so many steps in a row before it puts in new buffers. Sharpness-aware minimisation does, if
 # it steps to the nearby weights and back.
 _MAX_STEPS = 2
+# It may take more passes in a row, each at weights that follow from the last's, as a few steps of an inner loop do.
+_MAX_PASSES = 8
 # So many compiled calls may lie between one pass and the next, and still be seen to leave the buffers as they were.
 _CALLS_TO_FOLLOW = 8
 
@@ -38,6 +41,7 @@ class _Updates:
     def __init__(self) -> None:
         self.arrays: list[weakref.ref[Lineage]] = []
         self.is_taken = False  # one has been trained, or a traced function's results were computed from one
+        self.trained_at: int | None = None  # the value of `_time` when one was last trained
 
     @property
     def may_be_kept(self) -> bool:
@@ -53,6 +57,9 @@ class _History:
     updates: _Updates = dataclasses.field(default_factory=_Updates)
     # For each weight that a step has made beside the outdated buffers, how many such steps in a row led to it.
     steps: weakref.WeakKeyDictionary[Lineage, int] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+    # The same for each weight that a pass has used, and the value of `_time` at the last pass.
+    passes: weakref.WeakKeyDictionary[Lineage, int] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+    passed_at: int = 0
 
 
 _time = 0  # how many steps have been noted, of any layer
@@ -88,13 +95,26 @@ def note_update(old: Buffers, new: Buffers) -> None:
     following.is_fresh, following.updates = True, updates
 
 
-def note_outdated(buffers: Buffers, *, has_escaped: bool = False) -> None:
-    """A pass has updated these buffers, and gives gradients to the weights."""
+def note_outdated(buffers: Buffers, weight: Lineage | None, *, has_escaped: bool = False) -> None:
+    """A pass has updated these buffers, and gives gradients to the weights. `weight` is the root of one of those."""
     history = _history(buffers)
     history.outdated_at = _time
     history.updates.is_taken |= has_escaped
     for root in buffers.roots:
         root.calls_to_follow = _CALLS_TO_FOLLOW
+    if weight is not None and _count_passes(history, weight) > _MAX_PASSES:
+        raise dropped(buffers)
+
+
+def _count_passes(history: _History, weight: Lineage) -> int:
+    """How many passes in a row have led to this weight, with the one that is using it."""
+    if (trained_at := history.updates.trained_at) is not None and trained_at >= history.passed_at:
+        history.passes.clear()  # the last pass's update was kept, and the buffers have been reset since
+    history.passed_at, weight.is_followed = _time, True
+    if (source := weight.source) is None:
+        return history.passes.setdefault(weight, 1)
+    source.source = None  # or each weight would keep the lineages of all the earlier ones
+    return history.passes.setdefault(weight, history.passes.get(source, 0) + 1)
 
 
 def note_inference(buffers: Buffers) -> None:
@@ -113,7 +133,7 @@ def note_step(buffers: Buffers, old_weight: Lineage, new_weight: Lineage, *, is_
     if (history := _find(buffers)) is None:
         return False
     if history.is_fresh:
-        history.updates.is_taken = True
+        history.updates.is_taken, history.updates.trained_at = True, now
         history.is_fresh, history.outdated_at, history.updates = False, None, _Updates()
     may_be_kept = history.updates.may_be_kept
     # An earlier step may have applied the pass's gradients beside its update, as a client in federated learning does.

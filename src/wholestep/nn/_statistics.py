@@ -92,7 +92,7 @@ def note_pass(before: Sequence[Stateful], after: Sequence[Stateful], *, train: b
         else:
             histories.note_update(_buffers(layer), _buffers(updated))
             if may_train:
-                histories.note_outdated(_buffers(layer))
+                histories.note_outdated(_buffers(layer), root_of(weights[0]) if weights else None)
 
 
 def require_kept(model: Any, trained: Mapping[str, ws.Array], *, is_final: bool) -> None:
