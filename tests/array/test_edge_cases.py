@@ -114,6 +114,8 @@ def test_python_control_flow_works_outside_jit_and_under_grad():
 )
 def test_a_power_of_one_half_is_positive_at_minus_zero_and_minus_infinity(root, dtype, device):
     """There a power differs from a square root, which gives -0 and NaN."""
+    if dtype == "float64" and device not in ("interpreter", "cpu"):
+        pytest.skip("Metal and Vulkan have no float64 arithmetic")
     x, half = ws.asarray([-0.0, -np.inf, 0.0, np.inf, -4.0, 4.0], dtype=dtype), ws.asarray(0.5, dtype=dtype)
     for result in (root(x, half), ws.jit(root, device=device)(x, half)):
         assert_array_equal(result, np.array([0, np.inf, 0, np.inf, np.nan, 2], dtype), strict=True)
