@@ -148,7 +148,7 @@ class _Noisy(Primitive):
                 return None if op in _EXACT else np.abs(y)
             case Cast():
                 return np.where(y == y.astype(primitive.dtype), 0, np.abs(y)) if primitive.dtype == _FLOAT32 else None
-            case Conv() if math.prod(primitive.output_shape + primitive.weight_shape[1:]) >= _MIN_WINOGRAD_PRODUCTS:
+            case Conv() if _products(primitive) >= _MIN_WINOGRAD_PRODUCTS:
                 # Winograd's algorithm mixes the pixels of a tile, so a sum is as rough as its largest neighbour.
                 sums = primitive.evaluate(*map(np.abs, inputs))
                 return np.broadcast_to(sums.max(axis=tuple(range(2, y.ndim)), keepdims=True), y.shape)
@@ -160,3 +160,12 @@ class _Noisy(Primitive):
             case Scatter("add"):
                 return primitive.evaluate(np.abs(inputs[0]), np.abs(inputs[1]), *inputs[2:])
         return None
+
+
+def _products(conv):
+    """An input's gradient has a sum for every pixel, even those that a stride leaves at the edge."""
+    forward = math.prod(conv.output_shape + conv.weight_shape[1:])
+    if conv.role != "input":
+        return forward
+    taps = math.prod(math.ceil(size / step) for size, step in zip(conv.weight_shape[2:], conv.stride, strict=True))
+    return max(forward, math.prod(conv.input_shape) * conv.weight_shape[0] // conv.groups * taps)
