@@ -322,6 +322,24 @@ def test_torch_cond_keeps_working(shapes):
         twins(torch.randn(2 + number % shapes, 4))
 
 
+def with_cond(file, uses_cond):
+    def step(number):
+        if number == 2:
+            file.write("once")
+        x = torch.ones(2)
+        return torch.cond(x.sum() > 0, lambda y: y + 1, lambda y: y - 1, (x,)).tolist() if uses_cond(number) else None
+
+    return wholestep.torch.jit(step, device="interpreter")
+
+
+@pytest.mark.slow
+def test_torch_cond_makes_no_rare_effect_happen_twice():
+    always, rarely = io.StringIO(), io.StringIO()
+    assert outcomes(with_cond(always, lambda number: True), 6) == [[2, 2]] * 6
+    assert outcomes(with_cond(rarely, lambda number: number == 2), 4) == [None, None, ws.TraceError, None]
+    assert always.getvalue() == rarely.getvalue() == "once"
+
+
 @pytest.mark.slow
 def test_a_part_under_torch_compile_is_recorded_and_stays_compiled_for_other_callers():
     runs = []

@@ -20,6 +20,7 @@ from wholestep.torch import _private
 _TORCH, _OURS, _NUMPY = (package.__path__[0] + os.sep for package in (torch, wholestep, np))
 _NOT_THE_USERS = (_TORCH, _OURS, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib")
+_GENERATED = "<eval_with_key>"  # the code that torch.fx writes for a graph
 _BUILDERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _PUSHERS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL", "EXTENDED_ARG")
 _PLUMBING = (_OURS, _NUMPY, *(_TORCH + file for file in _private.PLUMBING))
@@ -41,7 +42,7 @@ def users_line() -> Origin:
 def _kind_of_file(file: str) -> str:
     if file.startswith(_NOT_THE_USERS):
         return "ours"
-    return "library" if is_installed(file) or file.startswith(_STANDARD) else "user"
+    return "library" if is_installed(file) or file.startswith((_STANDARD, _GENERATED)) else "user"
 
 
 def call_user(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

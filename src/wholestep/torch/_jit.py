@@ -198,8 +198,10 @@ class TorchJitted(Wrapper[P, R]):
             try:
                 if captured.error is None:
                     self._compile(signature, captured)
-                elif isinstance(captured.error, Unsupported) or captured.can_undo():
+                elif captured.can_undo():
                     captured.undo()
+                elif isinstance(problem := captured.error, Unsupported):
+                    self._recover_from(signature, captured, problem)
                 else:  # to make the call again would repeat what it has done
                     self._refuse(signature, _raised(captured.error, may_pass=True), captured.error)
                     raise captured.error
@@ -209,6 +211,13 @@ class TorchJitted(Wrapper[P, R]):
                 return plain_result(captured)
             failure = captured.error
         return self._run_again(signature, arguments, failure)
+
+    def _recover_from(self, signature: _Signature, captured: Capture, problem: Unsupported) -> None:
+        """The recording has ended the call, so it must be made again, unless that would repeat an effect."""
+        if (effect := captured.observer.lasting_effect()) and not effect.may_pass:
+            self._refuse(signature, problem)
+            raise TraceError(f"This call of {self.__name__} was stopped: it {problem}, and it also {effect}.") from None
+        captured.undo()
 
     def _compile(self, signature: _Signature, captured: Capture) -> None:
         try:

@@ -36,6 +36,7 @@ _NOTED_NAMES = {"step", "emit", "write", "isEnabledFor", "remove", _private.COMP
 # These write numbers out, and go by their exact types. Each is listed with the parameter that holds its data.
 _SERIALISERS = {json.JSONEncoder.iterencode.__code__: "o", torch.save.__code__: "obj"}
 _NOTED_NAMES |= {code.co_name for code in (*_effects.FUNCTIONS, *_SERIALISERS)}
+_HIGHER_ORDER_CALL = _private.HigherOrderOperator.__call__.__code__  # that of an operation such as `torch.cond`
 
 
 def checked_call(name: str, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Unsupported | None]:
@@ -106,7 +107,7 @@ class EffectObserver(Observer):
                 if self._muted_by is None:
                     self._c_call(frame, argument)
             elif event == "call":
-                if frame.f_code.co_name in _NOTED_NAMES:
+                if frame.f_code.co_name in _NOTED_NAMES or frame.f_code is _HIGHER_ORDER_CALL:
                     self._named_call(frame)
                 elif frame.f_globals.get("__package__") == "wholestep.track":
                     self._note(f"uses wholestep.track, {_effects.LOST}")
@@ -128,7 +129,9 @@ class EffectObserver(Observer):
 
     def _named_call(self, frame: types.FrameType) -> None:
         code, first = frame.f_code, _first_argument(frame)
-        if self._muted_by is not None:
+        if code is _HIGHER_ORDER_CALL:  # a recording would have to end the call there
+            self._note(f"calls {first.name()}, which wholestep cannot translate")
+        elif self._muted_by is not None:
             if code.co_name == "emit":
                 self._note(f"logs a message, {_effects.LOST}", may_pass=True)
         elif code.co_name == "write" and any(first is x for x in (sys.stdout, sys.stderr)):
@@ -214,7 +217,7 @@ class TorchObserver(EffectObserver):
                 self._recording.checks.append(check)
         elif name == "remove" and _hooks.is_handle_from_before(first, self._first_handle):
             self._recording.refuse(f"removes a hook, {_effects.LOST}", may_pass=True)
-        elif name != _private.COMPILED_REGION:
+        elif name != _private.COMPILED_REGION and frame.f_code is not _HIGHER_ORDER_CALL:
             super()._named_call(frame)
         if parameter := _SERIALISERS.get(frame.f_code):  # it comes last, since reading `f_locals` again would undo it
             frame.f_locals[parameter] = with_plain_numbers(frame.f_locals[parameter])
